@@ -1,0 +1,29 @@
+"""One module per array library: how a call runs there, and its bridge to autodiff."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from xploss._backends import numpy as numpy_backend
+from xploss._backends.protocol import Backend
+
+
+def backend_of(x: Any) -> Backend:
+    """The backend for an array. It never imports a library that the caller has not."""
+    if isinstance(x, np.ndarray):
+        return numpy_backend
+    # Import statements and no cache, because torch.compile has to trace this function.
+    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+        import xploss._backends.torch as torch_backend
+
+        return torch_backend
+    if "jax" in sys.modules and isinstance(x, sys.modules["jax"].Array):
+        import xploss._backends.jax as jax_backend
+
+        return jax_backend
+    if hasattr(x, "__array_namespace__") and not isinstance(x, np.generic):
+        import xploss._backends.standard as standard_backend
+
+        return standard_backend
+    return numpy_backend

@@ -1,0 +1,34 @@
+"""torch tensors: kernels in plain eager mode, and the formulas under any tracer or transform."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from xploss._backends.fused import Unfused, describe
+from xploss._backends.host import as_numpy
+from xploss._backends.protocol import Operands, Request
+from xploss._backends.torch import autograd, execution
+from xploss.typing import Array
+
+
+def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
+    if torch.compiler.is_dynamo_compiling():
+        import xploss._backends.torch.dynamo as dynamo  # slow to import, so only here
+
+        return dynamo.run(loss, request, operands)
+    return autograd.run(loss._spec, request, execution.as_tensors(loss._spec, operands))
+
+
+def explain(loss: Any, request: Request, operands: Operands) -> str:
+    operands = execution.as_tensors(loss._spec, operands)
+    call, _ = execution.prepare(loss._spec, request, operands)
+    if isinstance(call, Unfused):
+        execution.check(loss._spec, request, operands)
+    return describe(call, "torch")
+
+
+def to_numpy(x: torch.Tensor, label: str) -> np.ndarray | None:
+    if not execution.holds_data(x):
+        return None
+    return as_numpy((x.double() if x.is_floating_point() else x).numpy(force=True), label)

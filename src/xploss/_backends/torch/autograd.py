@@ -1,0 +1,137 @@
+"""Makes the closed form what autograd, forward mode and `torch.func` use.
+
+Higher derivatives differentiate the closed form's own formula, so they are right to any order.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from xploss._backends.protocol import VALUE, Operands, Request, Spec, gradient_of
+from xploss._backends.torch.execution import compute, is_transformed, run_plain
+from xploss.typing import Array
+
+_VALUE_ONLY = (VALUE,)
+
+
+def run(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
+    """The outputs, differentiable if any operand is."""
+    if is_transformed():
+        apply = _TransformedValue.apply
+    elif _records(operands):
+        apply = _EagerValue.apply
+    else:
+        return compute(spec, request, operands)
+    if request == _VALUE_ONLY:
+        return (apply(spec, *operands),)
+    derivatives = tuple(output for output in request if output != VALUE)
+    results = iter(run_plain(spec, derivatives, operands, differentiable=True))
+    return tuple(apply(spec, *operands) if out == VALUE else next(results) for out in request)
+
+
+def _records(operands: Operands) -> bool:
+    if torch.is_grad_enabled():
+        for x in operands:
+            if x is not None and type(x) is not float and x.requires_grad:  # type: ignore[union-attr]
+                return True
+    return False
+
+
+def _save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor | None]:
+    """Keeps what is not a tensor on the context, and returns the rest."""
+    ctx.spec = spec
+    ctx.floats = [x if type(x) is float else None for x in operands]
+    return [None if type(x) is float else _savable(x) for x in operands]
+
+
+def _savable(x: Any) -> Any:
+    # Such as a target that was made in inference mode, or a module's buffer.
+    return x.clone() if x is not None and x.is_inference() else x
+
+
+def _restore(ctx: Any, tensors: Sequence[Tensor | None]) -> Operands:
+    return tuple(
+        [number if x is None else x for x, number in zip(tensors, ctx.floats, strict=True)]
+    )
+
+
+def _pull_back(spec: Spec, operands: Operands, wanted: list[int], upstream: Tensor) -> list[Any]:
+    """The gradient for each wanted operand, and None for the others."""
+    names, grads = spec.operand_names, [None] * len(operands)
+    closed = [index for index in wanted if names[index] in spec.closed_forms]
+    if closed:
+        request = tuple([gradient_of(names[index]) for index in closed])
+        for index, grad in zip(closed, run(spec, request, (*operands[:-1], upstream)), strict=True):
+            grads[index] = grad
+    if len(closed) < len(wanted):
+        others = [index for index in wanted if index not in closed]
+
+        def formula(*changed: Tensor) -> Tensor:
+            replaced = dict(zip(others, changed, strict=True))
+            current = tuple(replaced.get(index, x) for index, x in enumerate(operands))
+            return run_plain(spec, _VALUE_ONLY, current, differentiable=True)[0]
+
+        vjp = torch.func.vjp(formula, *(operands[index] for index in others))[1]
+        for index, grad in zip(others, vjp(upstream), strict=True):
+            grads[index] = grad
+    return grads
+
+
+def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
+    wanted = [index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
+    return None, *_pull_back(ctx.spec, _restore(ctx, ctx.saved_tensors), wanted, upstream)
+
+
+class _EagerValue(torch.autograd.Function):
+    """The cheapest kind of Function to call. Transforms cannot use it."""
+
+    @staticmethod
+    def forward(ctx: Any, spec: Spec, *operands: Any) -> Tensor:
+        ctx.save_for_backward(*_save(ctx, spec, operands))
+        return compute(spec, _VALUE_ONLY, operands)[0]
+
+    backward = staticmethod(_backward)  # type: ignore[assignment]
+
+
+class _TransformedValue(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(spec: Spec, *operands: Any) -> Tensor:
+        return compute(spec, _VALUE_ONLY, operands)[0]
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        tensors = _save(ctx, inputs[0], inputs[1:])
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
+        ctx.output = output.shape, output.dtype, output.device
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Any, ...]:
+        if upstream is None:
+            return (None,) * len(ctx.needs_input_grad)
+        return _backward(ctx, upstream)
+
+    @staticmethod
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+        """The gradients are linear in the upstream value, and their transpose is the tangent."""
+        moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
+        # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
+        with forward_ad._set_fwd_grad_enabled(True):
+            primals = [
+                x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors
+            ]
+            operands = _restore(ctx, primals)
+
+            def pull_back(upstream: Tensor) -> list[Tensor]:
+                grads = _pull_back(ctx.spec, operands, moving, upstream)
+                return [grads[index] for index in moving]
+
+            shape, dtype, device = ctx.output
+            transposed = torch.func.vjp(pull_back, torch.ones(shape, dtype=dtype, device=device))[1]
+            return transposed([tangents[index] for index in moving])[0]

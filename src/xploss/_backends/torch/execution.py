@@ -1,0 +1,168 @@
+"""Computes a request on tensors, by a kernel where one can run. Autograd is not its concern."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any
+
+import array_api_compat.torch as xp
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from xploss._backends.formulas import Library, plan_for, run_formulas
+from xploss._backends.fused import SWITCHED_OFF, Unfused, compile_for_cpu
+from xploss._backends.host import as_numpy
+from xploss._backends.protocol import Operands, Request, Spec, named
+from xploss._kernels import switch
+from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo
+from xploss.typing import Array
+
+_TRACED = Unfused("a torch transform or tracer is active")
+_NOT_PLAIN = Unfused("a tensor is not plain memory on the CPU")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_HUGE_PAGE_THRESHOLD = 2**22
+
+
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward mode is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _is_traced() -> bool:
+    return is_transformed() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def holds_data(x: Tensor) -> bool:
+    """Whether a tensor is numbers in memory, and not a wrapper or a placeholder."""
+    return (
+        type(x) in _PLAIN_TYPES
+        and torch._C._has_storage(x)
+        and not (x.is_meta or x._is_zerotensor())
+    )
+
+
+def as_tensors(spec: Spec, operands: Operands) -> Operands:
+    """The operands, with lists and other libraries' arrays moved to the prediction's device."""
+    for x in operands:
+        if x is not None and type(x) is not float and not isinstance(x, Tensor):
+            break
+    else:
+        return operands
+    device = operands[0].device  # type: ignore[union-attr]
+
+    def convert(name: str, x: Any) -> Any:
+        if x is None or type(x) is float or isinstance(x, Tensor):
+            return x
+        array = as_numpy(x, f"{spec.name}: {name}")
+        if array.dtype.kind not in "biuf" or (device.type == "mps" and array.dtype == np.float64):
+            array = array.astype(np.float32)
+        # torch takes neither read-only memory nor strides that are not whole steps forward.
+        if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
+            array = array.copy()
+        return torch.as_tensor(array, device=device)
+
+    return tuple(map(convert, spec.operand_names, operands))
+
+
+def compute(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
+    """The outputs, with no graph for autograd."""
+    call, words = prepare(spec, request, operands)
+    # A kernel that met a bad value returns None too, and plain code then says which it was.
+    return call.run(words) or run_plain(spec, request, operands, differentiable=is_transformed())
+
+
+def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list[Any]]:
+    """The compiled call for these operands, and its arguments."""
+    if not switch.enabled:
+        return SWITCHED_OFF, []
+    if _is_traced():
+        return _TRACED, []
+    if operands[0].is_cuda:  # type: ignore[union-attr]
+        import xploss._backends.torch.cuda as cuda
+
+        return cuda.prepare(spec, request, operands)
+    layouts: list[Any] = []
+    words: list[Any] = []
+    x: Any
+    for x in operands:
+        if x is None or type(x) is float:
+            layouts.append(x if x is None else SCALAR)
+            words.append(x)
+        elif x.is_cpu and holds_data(x) and not x.is_neg():
+            layouts.append((x.shape, x.dtype, x.stride()))
+            words.append(x.data_ptr())
+        else:
+            return _NOT_PLAIN, []
+    return _compile(spec, request, torch.get_default_dtype(), *layouts), words
+
+
+def run_plain(
+    spec: Spec, request: Request, operands: Operands, *, differentiable: bool
+) -> tuple[Array, ...]:
+    """The outputs by the formulas, which autograd records like any tensor code."""
+    library = _library(operands, differentiable)
+    kind = library.device.type
+    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
+    with torch.autocast(kind, enabled=False) if autocasts else contextlib.nullcontext():
+        return run_formulas(spec, request, operands, library)
+
+
+def check(spec: Spec, request: Request, operands: Operands) -> None:
+    """Raises if the shapes or dtypes are wrong."""
+    plan_for(spec, request, operands, _library(operands, differentiable=False))
+
+
+def _name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _library(operands: Operands, differentiable: bool) -> Library:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    return Library(
+        xp,
+        lambda name: getattr(torch, name),
+        _name_of,
+        _name_of(torch.get_default_dtype()),
+        tensors[0].device,
+        concrete=not _is_traced() and all(x.is_cpu and holds_data(x) for x in tensors),
+        detach=torch.detach if differentiable else None,
+    )
+
+
+@lru_cache(maxsize=2048)
+def _compile(spec: Spec, request: Request, default_float: torch.dtype, *layouts: Any) -> Any:
+    def describe(shape: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) -> ArrayInfo:
+        return ArrayInfo(tuple(shape), _name_of(dtype), tuple(s * dtype.itemsize for s in strides))
+
+    given = {
+        name: ArrayInfo((), SCALAR) if layout == SCALAR else describe(*layout)
+        for name, layout in named(spec, layouts).items()
+    }
+    return compile_for_cpu(
+        spec, request, given, _name_of(default_float), _allocator, _scalar, torch.get_num_threads
+    )
+
+
+def _allocator(array: ArrayInfo) -> Callable[[], tuple[Tensor, int]]:
+    shape, dtype, item = array.shape, getattr(torch, array.dtype), ITEM_SIZES[array.dtype]
+    strides, size = tuple(s // item for s in array.strides), math.prod(shape) * item
+
+    def allocate() -> tuple[Tensor, int]:
+        if size < _HUGE_PAGE_THRESHOLD:
+            fresh = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+        else:
+            # NumPy asks for huge pages. With torch's small ones, faults would take most of the time.
+            memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+            fresh = torch.empty(0, dtype=dtype, device=_CPU).set_(memory, 0, shape, strides)
+        return fresh, fresh.data_ptr()
+
+    return allocate
+
+
+def _scalar(name: str) -> Callable[[float], Tensor]:
+    dtype = getattr(torch, name)
+    return lambda value: torch.scalar_tensor(value, dtype=dtype, device=_CPU)

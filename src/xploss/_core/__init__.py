@@ -1,0 +1,1 @@
+"""What every loss shares: its fields, its inputs, their checks, and reduction."""

@@ -1,0 +1,213 @@
+"""The operands of one stage as formulas need them: which units count, and which are spoiled."""
+
+import math
+import operator
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from typing import Any, NamedTuple
+
+from xploss._core.class_target import ClassTarget, Labels
+from xploss._core.domains import FLAG, NON_NEGATIVE, Domain
+from xploss._core.layout import MASK, VECTOR, WEIGHT
+from xploss._kernels.stage import Scope
+from xploss.typing import Array
+
+CLASSES = "_classes"
+CLASS_COUNT = "_class_count"
+
+
+class Traits(NamedTuple):
+    """What a program knows of a call. It holds no sizes, so one kernel serves them all."""
+
+    spec: Any
+    labels: str | None
+    """The input that was given as integer labels."""
+    within_units: frozenset[str]
+    """The operands that vary inside a unit."""
+    unchecked: tuple[str, ...]
+    """The parameters that may have been traced or changed since the constructor saw them."""
+    rounding: tuple[tuple[str, float], ...]
+    """How far each input may overshoot its domain."""
+    counts_classes: bool
+    """Whether class weights enter the mean's denominator."""
+
+
+class _Violation(NamedTuple):
+    name: str
+    outside: Array
+    domain: Domain | None
+    """None for labels."""
+
+
+def all_of(conditions: Iterable[Array | None]) -> Array | None:
+    """The conjunction of the conditions that are not None, or None if there are none."""
+    known = [condition for condition in conditions if condition is not None]
+    return reduce(operator.and_, known) if known else None
+
+
+def any_of(conditions: Iterable[Array | None]) -> Array | None:
+    """The disjunction of the conditions that are not None, or None if there are none."""
+    known = [condition for condition in conditions if condition is not None]
+    return reduce(operator.or_, known) if known else None
+
+
+class Batch:
+    """Applies masks, weights and domains to whichever operands a stage has.
+
+    A condition is None where it is known without looking at data.
+
+    Attributes:
+        unmasked: The units that no mask or `ignore_index` removes.
+        active: Those of them whose weight is not 0.
+        kept_elements: For a pooled loss, the elements that no mask removes.
+        spoiled: The active units that hold a NaN or a value outside its domain.
+    """
+
+    def __init__(
+        self, traits: Traits, scope: Scope, operands: Mapping[str, Array], dtype: Any, by_rows: bool
+    ) -> None:
+        self._traits = traits
+        self._scope = scope
+        self._xp = xp = scope.xp
+        self._dtype = dtype
+        self._by_rows = by_rows
+        self._operands = dict(operands)
+        self._template = template = traits.spec.template
+        self._violations: list[_Violation] = []
+
+        mask, weight = self._operands.get(MASK), self._operands.get(WEIGHT)
+        bad_mask = None
+        if mask is not None and mask.dtype != xp.bool:
+            bad_mask = (mask != 0) & (mask != 1)
+            mask = mask != 0
+
+        self.kept_elements = self._element_weight = None
+        if by_rows and WEIGHT in traits.within_units:
+            self._element_weight, weight = weight, None
+        if by_rows and MASK in traits.within_units:
+            self.kept_elements, mask = mask, None
+        self.unmasked = all_of([mask, self._pool_elements(), self._not_ignored()])
+
+        self.weight = weight
+        if (rescale := self._operands.get(template._rescaled_by)) is not None:
+            self.weight = rescale if weight is None else weight * rescale
+        self.active = all_of([self.unmasked, None if self.weight is None else self.weight != 0])
+
+        if bad_mask is not None:
+            self._violations.append(_Violation(MASK, bad_mask, FLAG))
+        spoiled = self._find_spoiled()
+        self.spoiled = None if spoiled is None else all_of([spoiled, self.active])
+
+    def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
+        """The loss bound to its parameters, the arguments of its hooks, and the vector.
+
+        No gradient flows back through a unit outside `keep`, so its NaNs stay where they are.
+        """
+        xp, traits, detach = self._xp, self._traits, self._scope.detach
+        operands = dict(self._operands)
+        if keep is not None and detach is not None:
+            for name in (*traits.spec.input_names, *traits.unchecked, VECTOR):
+                if name in operands and name != traits.labels:
+                    operands[name] = xp.where(keep, operands[name], detach(operands[name]))
+
+        loss = traits.spec.bind([operands.get(name) for name in traits.spec.parameters])
+        inputs = [
+            self._as_argument(declared, operands[declared.name])
+            for declared in loss.inputs
+            if declared.name in operands
+        ]
+        if loss._pools:
+            ones = xp.ones_like(inputs[0])
+            inputs.append(ones if self._element_weight is None else self._element_weight * ones)
+        return loss, inputs, operands.get(VECTOR)
+
+    def fault(self) -> Array | None:
+        """The active units with a target, weight or parameter outside its domain."""
+        outside = any_of(self._per_unit(found.name, found.outside) for found in self._violations)
+        return None if outside is None else all_of([outside, self.active])
+
+    def raise_on_fault(self) -> None:
+        xp = self._xp
+        for name, outside, domain in self._violations:
+            values, bad = xp.broadcast_arrays(self._operands[name], all_of([outside, self.active]))
+            if not xp.any(bad):
+                continue
+            value = xp.reshape(values, (-1,))[xp.reshape(bad, (-1,))][0]
+            if domain is None:
+                count = int(self._operands[CLASS_COUNT])
+                problem = f"the label {int(value)}, but {count} classes have labels in [0, {count})"
+            else:
+                value = value if self._scope.detach is None else self._scope.detach(value)
+                problem = f"{float(value):.8g}, but its values must be in {domain}"
+            raise ValueError(f"{self._traits.spec.name}: {name} holds {problem}.")
+
+    def _per_unit(self, name: str, condition: Array) -> Array:
+        if self._by_rows and name in self._traits.within_units:
+            return self._xp.any(condition, axis=-1, keepdims=True)
+        return condition
+
+    def _pool_elements(self) -> Array | None:
+        """Takes removed elements out of the inputs, and returns the units that have any left."""
+        xp, kept, weight = self._xp, self.kept_elements, self._element_weight
+        if kept is None and weight is None:
+            return None
+        if weight is None:
+            weight = xp.astype(kept, self._dtype)
+        elif kept is not None:
+            weight = self._operands[WEIGHT] = xp.where(kept, weight, 0.0)
+        counted = weight != 0
+        harmless = {item.name: item.domain.example for item in self._template.inputs} | {
+            VECTOR: 0.0
+        }
+        for name, value in harmless.items():
+            if name in self._operands and name in self._traits.within_units:
+                x = self._operands[name]
+                # An element of weight 0 stays if it can, for the derivative by that weight.
+                stays = counted
+                if self._element_weight is not None and self._scope.detach is not None:
+                    stays = counted | all_of([kept, xp.isfinite(x)])
+                self._operands[name] = xp.where(stays, x, value)
+        self._element_weight = weight
+        return xp.any(counted, axis=-1, keepdims=True)
+
+    def _not_ignored(self) -> Array | None:
+        labels, ignored = self._operands.get(self._traits.labels or ""), self._template.ignore_index
+        return None if labels is None or ignored is None else labels != ignored
+
+    def _find_spoiled(self) -> Array | None:
+        xp, traits = self._xp, self._traits
+        inputs = self._template.inputs
+        predicted = {item.name for item in inputs if item.predicted} | {inputs[0].name}
+        domains = {item.name: item.domain for item in inputs} | {WEIGHT: NON_NEGATIVE}
+        domains |= {name: traits.spec.parameters[name].domain for name in traits.unchecked}
+
+        spoiled = []
+        for name, domain in domains.items():
+            if (x := self._operands.get(name)) is None:
+                continue
+            if name == traits.labels:
+                self._violations.append(_Violation(name, ~self._in_range(x), None))
+                continue
+            # A maximum carries a NaN, and a softmax needs that maximum anyway.
+            in_rows = self._by_rows and name in traits.within_units
+            spoiled.append(xp.isnan(xp.max(x, axis=-1, keepdims=True) if in_rows else x))
+            outside = domain.outside(x, dict(traits.rounding).get(name, 0.0))
+            if outside is not None and name in predicted:
+                spoiled.append(self._per_unit(name, outside))
+            elif outside is not None:
+                self._violations.append(_Violation(name, outside, domain))
+        return any_of([*spoiled, self.fault()])
+
+    def _in_range(self, labels: Array) -> Array:
+        return (labels >= 0) & (labels < self._operands[CLASS_COUNT])
+
+    def _as_argument(self, declared: Any, x: Array) -> Any:
+        xp, wrapped = self._xp, declared.classes and self._template._takes_class_target
+        if declared.name != self._traits.labels:
+            return ClassTarget(xp, x) if wrapped else x
+        labels = Labels(xp, xp.where(self._in_range(x), x, 0), self._operands[CLASSES], self._dtype)
+        return labels if wrapped else labels.dense
+
+    def spoil(self, x: Array) -> Array:
+        """`x`, with NaN for the spoiled units."""
+        return x if self.spoiled is None else self._xp.where(self.spoiled, math.nan, x)

@@ -1,0 +1,159 @@
+"""How a loss declares its inputs, parameters and options."""
+
+import dataclasses
+import operator
+from collections.abc import Callable
+from dataclasses import MISSING, dataclass
+from typing import Any
+
+import numpy as np
+
+from xploss._backends import backend_of
+from xploss._backends import numpy as numpy_backend
+from xploss._core.domains import REAL, Domain
+
+
+@dataclass(frozen=True)
+class Input:
+    """One array that a loss takes. By default it has the shape of the first.
+
+    Attributes:
+        name: Its name in messages, in `wrt=` and in the hook `derivative_<name>`.
+        domain: The values it may hold.
+        predicted: Whether a model produces it, as it always does the first input. A value outside
+            the domain then gives NaN, where a target's raises.
+        per_row: Whether it has one value for each row.
+        classes: Whether integer labels, with the class axis left out, may stand for it.
+        broadcasts: Whether it may lack trailing axes or have axes of length 1. The name of a
+            parameter allows that only while the parameter is an array.
+    """
+
+    name: str
+    domain: Domain = REAL
+    _: dataclasses.KW_ONLY
+    predicted: bool = False
+    per_row: bool = False
+    classes: bool = False
+    broadcasts: bool | str = False
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What `param` declared."""
+
+    domain: Domain
+    optional: bool
+    per_class: bool
+
+    def clean(self, label: str, value: Any) -> Any:
+        """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
+        if value is None and self.optional:
+            return None
+        backend = backend_of(value)
+        numbers = backend.to_numpy(value, label)
+        if numbers is None:  # traced, so a bad value gives NaN when the loss runs
+            return value
+        numbers = numbers.astype(np.float64)
+        bad = ~np.isfinite(numbers) & (numbers != self.domain.le)
+        if (outside := self.domain.outside(numbers)) is not None:
+            bad |= outside
+        if bad.any():
+            raise ValueError(f"{label} is {numbers[bad][0]:g}, but must be in {self.domain}.")
+        if self.per_class and numbers.ndim != 1:
+            raise ValueError(f"{label} has shape {numbers.shape}, but needs one number per class.")
+        if backend is not numpy_backend:
+            return value
+        numbers.flags.writeable = False
+        return numbers if numbers.ndim else float(numbers)
+
+
+@dataclass(frozen=True)
+class Option:
+    """What `option` declared."""
+
+    choices: tuple[Any, ...] = ()
+    convert: Callable[[Any], Any] | None = None
+
+    def clean(self, label: str, value: Any) -> Any:
+        if self.choices:
+            if value not in self.choices:
+                allowed = ", ".join(map(repr, self.choices))
+                raise ValueError(f"{label} is {value!r}, but must be one of {allowed}.")
+            return self.choices[self.choices.index(value)]
+        try:
+            cleaned = self.convert(value) if self.convert else value
+            hash(cleaned)
+        except (TypeError, ValueError) as error:
+            kind = TypeError if isinstance(error, TypeError) else ValueError
+            raise kind(f"{label} is {value!r}, but {error}.") from None
+        return cleaned
+
+
+def param(
+    *,
+    default: Any = MISSING,
+    gt: float | None = None,
+    ge: float | None = None,
+    lt: float | None = None,
+    le: float | None = None,
+    per_class: bool = False,
+    kw_only: bool = False,
+) -> Any:
+    """Declares a parameter: a number or an array that formulas compute with and never branch on.
+
+    A new value compiles nothing, and torch and JAX can differentiate with respect to it.
+
+    Args:
+        default: Its default. With a default of None it may be None, which formulas may test.
+        gt: It must be greater than this.
+        ge: It must be at least this.
+        lt: It must be less than this.
+        le: It must be at most this. It must be finite unless this is infinite.
+        per_class: Whether it is a vector along the rows of a `Rowwise` loss.
+        kw_only: Whether the constructor takes it by keyword only.
+    """
+    declared = Parameter(Domain(gt=gt, ge=ge, lt=lt, le=le), default is None, per_class)
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
+
+
+def option(
+    *,
+    default: Any = MISSING,
+    choices: tuple[Any, ...] = (),
+    convert: Callable[[Any], Any] | None = None,
+    kw_only: bool = False,
+) -> Any:
+    """Declares an option: a static, hashable setting that formulas may branch on.
+
+    Args:
+        default: Its default.
+        choices: The values it may take. True and False, if the default is one of them.
+        convert: Returns the value to store, or raises an error that says what it "must be".
+        kw_only: Whether the constructor takes it by keyword only.
+    """
+    declared = Option(choices or ((False, True) if isinstance(default, bool) else ()), convert)
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
+
+
+def declarations(cls: Any) -> dict[str, Parameter | Option]:
+    """The fields of a loss class. One that is only annotated is an option."""
+    return {field.name: field.metadata.get("xploss", Option()) for field in dataclasses.fields(cls)}
+
+
+def integer(value: Any) -> int:
+    """Converts an option that is an integer."""
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError("must be an integer")
+    return operator.index(value)
+
+
+def optional_integer(value: Any) -> int | None:
+    """Converts an option that is an integer or None."""
+    return None if value is None else integer(value)
+
+
+def axes(value: Any) -> int | tuple[int, ...] | None:
+    """Converts an option that is an axis, several axes or None."""
+    return (
+        tuple(map(integer, value)) if isinstance(value, tuple | list) else optional_integer(value)
+    )

@@ -1,0 +1,165 @@
+"""Checks the shapes and dtypes of a call, and places each array along the prediction's axes."""
+
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from xploss._backends.protocol import UPSTREAM
+from xploss._core.fields import Input, Parameter
+from xploss._kernels.stage import SCALAR, ArrayInfo, Shape
+
+WEIGHT = "sample_weight"
+MASK = "where"
+VECTOR = "vector"
+
+
+def is_floating(dtype: str) -> bool:
+    return "float" in dtype or dtype == SCALAR
+
+
+class Layout:
+    """Where each given array lies in the space of the prediction.
+
+    Attributes:
+        axes: For each array, the axis of the prediction that each of its own runs along.
+        labels: The input that was given as integer labels, if any.
+        class_axis: The axis that those labels index.
+    """
+
+    def __init__(self, loss: Any, given: Mapping[str, ArrayInfo]) -> None:
+        self._loss = loss
+        self._given = given
+        self._first = loss.inputs[0].name
+        for declared in loss.inputs:
+            if declared.name not in given:
+                self._refuse(f"{declared.name} is None, but must be an array.", TypeError)
+        for name, array in given.items():
+            if array.dtype.startswith("complex"):
+                self._refuse(f"{name} is complex ({array.dtype}), but must be real.", TypeError)
+
+        self.space = given[self._first].shape
+        self._all_axes = tuple(range(len(self.space)))
+        self.row_axes: Shape | None = loss._row_axes(len(self.space))
+        self.unit_axes = tuple(a for a in self._all_axes if a not in (self.row_axes or ()))
+        self.labels: str | None = None
+        self.class_axis = 0
+        if 0 in self.shape_of(self.row_axes or ()) and not loss._masks_elements:
+            self._refuse(f"{self._first} has shape {self.space}, so its rows are empty.")
+
+        self.axes = {declared.name: self._place_input(declared) for declared in loss.inputs}
+        for name, parameter in loss._spec.parameters.items():
+            if name in given:
+                self.axes[name] = self._place_parameter(name, parameter)
+        for name in (WEIGHT, MASK):
+            if name in given:
+                self.axes[name] = self._place_weight(name)
+        if VECTOR in given:
+            self.axes[VECTOR] = self._place_input(Input(VECTOR))
+        if UPSTREAM in given:
+            self.axes[UPSTREAM] = self.unit_axes if loss.reduction == "none" else ()
+
+    def shape_of(self, axes: Shape) -> Shape:
+        return tuple(self.space[axis] for axis in axes)
+
+    def within_units(self, name: str) -> bool:
+        """Whether an array was given that varies inside a unit."""
+        return any(axis not in self.unit_axes for axis in self.axes.get(name, ()))
+
+    def _refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:
+        raise error(f"{type(self._loss).__name__}: {problem}")
+
+    def _fits(self, shape: Shape, axes: Shape) -> bool:
+        return len(shape) == len(axes) and all(
+            size == self.space[axis] or size == 1 for size, axis in zip(shape, axes, strict=True)
+        )
+
+    def _place_input(self, declared: Input) -> Shape:
+        name = declared.name
+        shape = self._given[name].shape
+        axes = self.unit_axes if declared.per_row else self._all_axes
+        if shape == self.shape_of(axes):
+            ignored = self._loss.ignore_index
+            if declared.classes and ignored is not None and ignored >= 0:
+                self._refuse(f"ignore_index={ignored} needs integer labels, but {name} is dense.")
+            return axes
+        if declared.classes and axes:
+            return self._place_labels(name, axes)
+        broadcasts = declared.broadcasts
+        if isinstance(broadcasts, str):
+            broadcasts = bool(self._given[broadcasts].shape)
+        if broadcasts and self._fits(shape, axes[: len(shape)]):
+            return axes[: len(shape)]
+
+        first, space = self._first, self.space
+        if declared.per_row:
+            need = f"It needs one value per row, in shape {self.shape_of(axes)}."
+        elif broadcasts:
+            need = f"Its axes must match the leading axes of {first}, or have length 1."
+        elif (*shape, 1) == space:
+            need = f"They must match; use {_with_axis(name, space)} or {_less_axis(first, space)}."
+        elif (*space, 1) == shape:
+            need = f"They must match; use {_less_axis(name, shape)} or {_with_axis(first, shape)}."
+        else:
+            need = "They must match; reshape or broadcast one of them."
+        self._refuse(f"{first} has shape {space} but {name} has shape {shape}. {need}")
+
+    def _place_labels(self, name: str, dense_axes: Shape) -> Shape:
+        array = self._given[name]
+        rows = self.row_axes if self._loss._takes_class_target else None
+        self.class_axis = rows[0] if rows else dense_axes[-1]
+        axes = tuple(axis for axis in dense_axes if axis != self.class_axis)
+        if array.shape != self.shape_of(axes):
+            fix = f"; use {_less_axis(name, array.shape)}" * (
+                array.shape == (*self.shape_of(axes), 1)
+            )
+            self._refuse(
+                f"{self._first} has shape {self.space} but {name} has shape {array.shape}. "
+                f"With the classes on axis {self.class_axis}, it must be dense with shape "
+                f"{self.shape_of(dense_axes)} or integer labels with shape {self.shape_of(axes)}{fix}."
+            )
+        if is_floating(array.dtype) and 0 not in array.shape:
+            self._refuse(
+                f"{name} has the shape of class labels, {array.shape}, but is not integer. Cast it "
+                f"to integers, or give a dense target of shape {self.shape_of(dense_axes)}."
+            )
+        self.labels = name
+        return axes
+
+    def _place_parameter(self, name: str, parameter: Parameter) -> Shape:
+        shape = self._given[name].shape
+        if parameter.per_class:
+            axes = self.row_axes or self._all_axes[-1:]
+            if shape != self.shape_of(axes):
+                self._refuse(
+                    f"{name} has shape {shape}, but {self._first} has shape {self.space}. "
+                    f"It needs one number per class, in shape {self.shape_of(axes)}."
+                )
+            return axes
+        candidates = self.unit_axes if self._loss._has_rows else self._all_axes
+        axes = candidates[max(len(candidates) - len(shape), 0) :]
+        if not self._fits(shape, axes):
+            self._refuse(
+                f"{name} has shape {shape}, which does not broadcast to "
+                f"{self.shape_of(candidates)}. Give a number, or match the trailing axes."
+            )
+        return axes
+
+    def _place_weight(self, name: str) -> Shape:
+        shape = self._given[name].shape
+        whole = name == MASK and self._loss._masks_elements and len(shape) == len(self.space)
+        candidates = self._all_axes if whole or self._loss.weights_inside else self.unit_axes
+        axes = candidates[: len(shape)]
+        if not self._fits(shape, axes):
+            self._refuse(
+                f"{name} has shape {shape}, but {self._first} of shape {self.space} has units of "
+                f"shape {self.shape_of(candidates)}. It must match their leading axes, or have "
+                "length 1 along those that it does not match."
+            )
+        return axes
+
+
+def _with_axis(name: str, longer: Shape) -> str:
+    return f"{name}[{':' if len(longer) == 2 else '...'}, None]"
+
+
+def _less_axis(name: str, longer: Shape) -> str:
+    return f"{name}[{':' if len(longer) == 2 else '...'}, 0]"

@@ -1,0 +1,275 @@
+"""The base class of every loss, and its public methods."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, Self, dataclass_transform, get_args
+
+import numpy as np
+
+from xploss._backends import backend_of
+from xploss._backends.protocol import HESSIAN, HVP, VALUE, Request, gradient_of
+from xploss._core.fields import Input, Parameter, declarations, option, param
+from xploss._core.spec import Spec
+from xploss.typing import Array, Namespace, Reduction
+
+_subclass_observers: list[Callable[[type["Loss"]], None]] = []
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(param, option))
+class _Declarative:
+    """Makes each subclass a frozen dataclass."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Loss(_Declarative):
+    """An immutable loss function with closed-form derivatives.
+
+    Every method takes the prediction, the target and any further input of the loss, and these:
+
+    - `sample_weight`: a weight for each unit, aligned with the units' leading axes.
+    - `where`: a mask aligned in the same way. A unit where it is false adds nothing.
+
+    Derivatives are those of the reduced value, or of the sum if `reduction` is `"none"`.
+    To write a loss, subclass `Residual`, `Agreement`, `Pointwise`, `Rowwise`, `Multiclass` or
+    `Pooled`.
+    """
+
+    reduction: Reduction = option(default="mean", choices=get_args(Reduction), kw_only=True)
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target"))
+    """The arrays that the loss takes, in order."""
+
+    # Set on each instance by `_assemble`.
+    _spec: ClassVar[Spec]
+    _parameters: ClassVar[tuple[Any, ...]]
+    _scalars: ClassVar[np.ndarray]
+
+    def __call__(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> Array:
+        """The value of the loss."""
+        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        return backend_of(pred).run(self, (VALUE,), operands)[0]
+
+    def grad(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        wrt: str | Sequence[str] | None = None,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> Array:
+        """The gradient for the first input, or for the one that `wrt` names.
+
+        If `wrt` is a tuple of names, the result is a tuple of gradients.
+        """
+        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        grads = backend_of(pred).run(self, self._gradients(wrt), operands)
+        return grads[0] if wrt is None or isinstance(wrt, str) else grads
+
+    def value_and_grad(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        wrt: str | Sequence[str] | None = None,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> tuple[Array, Array]:
+        """The value and what `grad` returns, in one pass."""
+        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        results = backend_of(pred).run(self, (VALUE, *self._gradients(wrt)), operands)
+        return results[0], results[1] if wrt is None or isinstance(wrt, str) else results[1:]
+
+    def grad_and_hessian(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> tuple[Array, Array]:
+        """The gradient and the exact diagonal of the Hessian, for the first input."""
+        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        grad, hessian = backend_of(pred).run(self, (*self._gradients(None), HESSIAN), operands)
+        return grad, hessian
+
+    def hvp(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        vector: Array,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> Array:
+        """The exact product of the first input's Hessian with `vector`, which has its shape."""
+        operands = self._operands((pred, target, *others), named, sample_weight, where, vector)
+        return backend_of(pred).run(self, (HVP,), operands)[0]
+
+    def explain(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> str:
+        """Says which path would compute the value and gradient for these inputs, and why."""
+        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        differentiable = self.inputs[0].name in self._spec.closed_forms
+        request = (VALUE, *self._gradients(None)) if differentiable else (VALUE,)
+        return f"{self._spec.name} runs as {backend_of(pred).explain(self, request, operands)}."
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some parameters or options changed."""
+        return dataclasses.replace(self, **changes)
+
+    def _gradients(self, wrt: str | Sequence[str] | None) -> Request:
+        if wrt is None:
+            return self._spec.first_gradient
+        return tuple(gradient_of(name) for name in ((wrt,) if isinstance(wrt, str) else wrt))
+
+    def _operands(
+        self,
+        inputs: tuple[Array, ...],
+        named: dict[str, Array],
+        sample_weight: Array | None,
+        where: Array | None,
+        vector: Array | None = None,
+    ) -> tuple[Array | None, ...]:
+        """Everything that a call depends on, in the order of `Spec.operand_names`."""
+        return (
+            *self._all_inputs(inputs, named),
+            *self._parameters,
+            sample_weight,
+            where,
+            vector,
+            None,
+        )
+
+    def _all_inputs(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
+        if not named and len(inputs) == len(self.inputs):
+            return inputs
+        names = self._spec.input_names
+        if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
+            raise TypeError(
+                f"{self._spec.name} takes the inputs {', '.join(names)}, but was given "
+                f"{len(inputs)} by position and {list(named) or 'none'} by name. "
+                "Pass sample_weight and where by name."
+            )
+        return (*inputs, *(named[name] for name in names[len(inputs) :]))
+
+    # How the core reaches the hooks. The classes in `shapes` fill these in.
+
+    _has_rows: ClassVar[bool] = False
+    """Whether the hooks see whole rows."""
+    _masks_elements: ClassVar[bool] = False
+    """Whether a mask of the prediction's shape removes elements from a unit."""
+    _pools: ClassVar[bool] = False
+    """Whether the hooks take each element's weight as a last argument."""
+    _takes_class_target: ClassVar[bool] = False
+    """Whether the hooks take the target as a `ClassTarget`."""
+    weights_inside: ClassVar[bool] = False
+    class_weight: ClassVar[Any] = None
+    ignore_index: ClassVar[Any] = None
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
+        """The axes within one unit, or None if each element is a unit."""
+        return None
+
+    def _hook_name(self, output: str) -> str:
+        """The hook without which `output` cannot be computed."""
+        names = {gradient_of(item.name): f"derivative_{item.name}" for item in self.inputs[1:]}
+        names[gradient_of(self.inputs[0].name)] = "derivative"
+        product = "hessian_product" if self._has_rows else "second_derivative"
+        return {VALUE: "formula", HESSIAN: "second_derivative", HVP: product, **names}[output]
+
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        """One output for each unit, before weights and reduction."""
+        return getattr(self, self._hook_name(output))(xp, *inputs)
+
+    def _counts_class_weights(self, labels: bool) -> bool:
+        """Whether `class_weight` enters the mean's denominator."""
+        return True
+
+    _rescaled_by: ClassVar[str | None] = None
+    """A parameter that multiplies each unit but not the mean's denominator, as torch's `weight`."""
+
+    # Construction and storage
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        for observer in _subclass_observers:
+            observer(cls)
+
+    def __post_init__(self) -> None:
+        options, parameters = {}, []
+        for name, declared in declarations(self).items():
+            value = declared.clean(f"{type(self).__name__}: {name}", getattr(self, name))
+            if isinstance(declared, Parameter):
+                parameters.append(value)
+            else:
+                options[name] = value
+        self._assemble(Spec.of(type(self), options), tuple(parameters))
+
+    def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
+        # torch.compile takes an array as an input to its graph, but a float as a constant in it.
+        scalars = np.array([value if type(value) is float else 0.0 for value in parameters])
+        vars(self).update(spec.options, _spec=spec, _parameters=parameters, _scalars=scalars)
+        vars(self).update(zip(spec.parameters, parameters, strict=True))
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The constructor's arguments and nothing else, so that any later release can load them."""
+        values = {name: getattr(self, name) for name in declarations(self)}
+        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        type(self).__init__(self, **state)
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Loss):
+            return NotImplemented
+        return self._spec is other._spec and self._comparable() == other._comparable()
+
+    def __hash__(self) -> int:
+        return hash((self._spec, self._comparable()))
+
+    def _comparable(self) -> tuple[Any, ...]:
+        # A framework's array may be traced or trained, so it equals only itself.
+        return tuple(
+            (np.shape(value), *np.ravel(value).tolist())
+            if isinstance(value, float | np.ndarray)
+            else id(value)
+            for value in self._parameters
+        )
+
+    def __repr__(self) -> str:
+        state = self.__getstate__()
+        fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
+        settings = ", ".join(f"{field.name}={state[field.name]!r}" for field in fields)
+        return f"{type(self).__name__}({settings})"
+
+
+def observe_subclasses(observer: Callable[[type[Loss]], None]) -> None:
+    """Calls `observer` once with every loss class, whether it exists already or is defined later."""
+    classes: list[type[Loss]] = [Loss]
+    for cls in classes:
+        classes += [subclass for subclass in cls.__subclasses__() if subclass not in classes]
+        observer(cls)
+    _subclass_observers.append(observer)

@@ -1,0 +1,236 @@
+"""Turns a request and the shapes of its arrays into the stages that compute it."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._core.batch import CLASS_COUNT, CLASSES, Traits
+from xploss._core.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
+from xploss._core.programs import (
+    IN_FULL,
+    PER_SAMPLE,
+    REPEATS,
+    Evaluate,
+    SumRows,
+    TotalWeight,
+    Zeros,
+)
+from xploss._kernels.stage import FAULT, SCALAR, ArrayInfo, Level, Plan, Program, Shape, Slot, Stage
+
+# How far above 1 rounding can leave a probability. Wider types are often converted from float32.
+_ROUNDING = {"float16": 2.0**-9, "bfloat16": 2.0**-6}
+_FLOAT32_ROUNDING = 2.0**-20
+_INT32_LIMIT = 2**31
+
+
+def plan_call(
+    loss: Any,
+    request: Request,
+    given: Mapping[str, ArrayInfo],
+    default_float: str,
+    flag_faults: bool,
+) -> Plan:
+    """Checks a call and plans it.
+
+    With `flag_faults`, a stage that reads an input outside its domain says so in its result `FAULT`.
+    """
+    return _Planner(loss, given, default_float, flag_faults).plan(request)
+
+
+def _working_dtype(dtype: str, default_float: str) -> str:
+    if dtype == SCALAR or not is_floating(dtype):
+        return default_float
+    return dtype if dtype in ("float64", "float96", "float128") else "float32"
+
+
+class _Planner:
+    def __init__(
+        self, loss: Any, given: Mapping[str, ArrayInfo], default_float: str, flag_faults: bool
+    ) -> None:
+        self.loss = loss
+        self.given = given
+        self.flag_faults = flag_faults
+        self.layout = layout = Layout(loss, given)
+        self.first = loss.inputs[0].name
+        self.dtype = _working_dtype(given[self.first].dtype, default_float)
+        self.constants: dict[str, float] = {}
+        self.stages: list[Stage] = []
+
+        # The shape, axes and dtype of whatever a stage may read.
+        self.arrays = {
+            name: (given[name].shape, axes, self._read_as(name))
+            for name, axes in layout.axes.items()
+        }
+        if layout.labels:
+            count = layout.space[layout.class_axis]
+            self.add_constant(CLASS_COUNT, count, "int64")
+            narrow = isinstance(count, int) and count < _INT32_LIMIT
+            self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
+
+        self.traits = Traits(
+            spec=loss._spec,
+            labels=layout.labels,
+            within_units=frozenset(name for name in layout.axes if layout.within_units(name)),
+            unchecked=tuple(
+                name
+                for name in loss._spec.parameters
+                if name in given and given[name].dtype != SCALAR
+            ),
+            rounding=tuple(
+                (item.name, _ROUNDING.get(given[item.name].dtype, _FLOAT32_ROUNDING))
+                for item in loss.inputs
+            ),
+            counts_classes="class_weight" in given
+            and loss._takes_class_target
+            and loss._counts_class_weights(layout.labels is not None),
+        )
+
+    def plan(self, request: Request) -> Plan:
+        for output in request:
+            self._check_available(output)
+        layout = self.layout
+        results = {output: self._result(output) for output in request}
+        if 0 in layout.space:
+            self.add_stage(Zeros(request, self.first), layout.row_axes, [self.first], results)
+        elif request == (TOTAL_WEIGHT,):
+            self._plan_total_weight(always=True)
+        else:
+            if self.loss.reduction in ("mean", "batchmean"):
+                self._plan_total_weight(always=False)
+            self._plan_evaluation(results)
+        positions = (CLASSES,) if layout.labels else ()
+        return Plan(tuple(self.stages), self.constants, positions, request, self.dtype)
+
+    def add_constant(self, name: str, value: float, dtype: str) -> None:
+        self.constants[name] = value
+        self.arrays[name] = ((), (), dtype)
+
+    def add_stage(
+        self,
+        program: Program,
+        row_axes: Shape | None,
+        operands: Iterable[str],
+        results: Mapping[str, tuple[Shape, Shape, str]],
+        space: Shape | None = None,
+    ) -> None:
+        def slot(name: str, shape: Shape, axes: Shape, dtype: str, scalar: Level) -> Slot:
+            in_row = any(axis in (row_axes or ()) for axis in axes)
+            level = Level.ELEMENT if in_row else Level.UNIT if axes else scalar
+            return Slot(name, shape, axes, dtype, level)
+
+        def read(name: str) -> Slot:
+            # A label without a batch axis still belongs to a row.
+            scalar = Level.UNIT if name in self.loss._spec.input_names else Level.UNIFORM
+            return slot(name, *self.arrays[name], scalar)
+
+        def write(name: str) -> Slot:
+            reduced = name == VALUE and self.loss.reduction != "none"
+            scalar = Level.FINAL if reduced or name in (TOTAL_WEIGHT, FAULT) else Level.UNIT
+            return slot(name, *results[name], scalar)
+
+        space = self.layout.space if space is None else space
+        slots = tuple(map(read, operands)), tuple(map(write, results))
+        self.stages.append(Stage(program, space, row_axes, *slots))
+        self.arrays.update(results)
+
+    def _read_as(self, name: str) -> str:
+        if name == self.layout.labels:
+            return "int64"
+        return "bool" if name == MASK and self.given[name].dtype == "bool" else self.dtype
+
+    def _input_of(self, output: str) -> str | None:
+        """The input whose shape a derivative has."""
+        owners = {gradient_of(item.name): item.name for item in self.loss.inputs}
+        return {HESSIAN: self.first, HVP: self.first, **owners}.get(output)
+
+    def _check_available(self, output: str) -> None:
+        if output == TOTAL_WEIGHT:
+            return
+        name, owner = type(self.loss).__name__, self._input_of(output)
+        if output != VALUE and owner is None:
+            raise ValueError(
+                f"{name}: wrt is {output.removeprefix(gradient_of(''))!r}, but must be among "
+                f"the inputs {self.loss._spec.input_names}."
+            )
+        if owner is not None and owner == self.layout.labels:
+            raise ValueError(f"{name}: {owner} holds class labels, which have no gradient.")
+        if output == HVP and VECTOR not in self.given:
+            raise TypeError(f"{name}: vector is None, but must be an array.")
+        if not hasattr(self.loss, hook := self.loss._hook_name(output)):
+            raise NotImplementedError(f"{name} does not define `{hook}`, which this call needs.")
+
+    def _result(self, output: str) -> tuple[Shape, Shape, str]:
+        if (owner := self._input_of(output)) is not None:
+            shape, stored, _ = self.given[owner]
+            return shape, self.layout.axes[owner], stored if "float" in stored else self.dtype
+        axes = self.layout.unit_axes if output == VALUE and self.loss.reduction == "none" else ()
+        return self.layout.shape_of(axes), axes, self.dtype
+
+    def _plan_total_weight(self, *, always: bool) -> None:
+        """The mean's denominator: a sweep over the axes along which it varies, if there are any."""
+        layout = self.layout
+        names = [name for name in (WEIGHT, MASK) if name in self.given]
+        if self.traits.counts_classes:
+            names += [self.loss.inputs[1].name, "class_weight"]
+        elif layout.labels and self.loss.ignore_index is not None:
+            names.append(layout.labels)
+        if layout.labels in names:
+            names += [CLASSES, CLASS_COUNT]
+
+        varying = {axis for name in names for axis in self.arrays[name][1]}
+        space = tuple(size if axis in varying else 1 for axis, size in enumerate(layout.space))
+        repeats = math.prod(layout.space[axis] for axis in layout.unit_axes if axis not in varying)
+        if names or always:
+            self.add_constant(REPEATS, repeats, self.dtype)
+            results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
+            self.add_stage(
+                TotalWeight(self.traits), layout.row_axes, [*names, REPEATS], results, space
+            )
+        else:
+            self.add_constant(TOTAL_WEIGHT, repeats, self.dtype)
+        if self.loss.reduction == "batchmean":
+            per_sample = math.prod(layout.shape_of(layout.unit_axes[1:]))
+            self.add_constant(PER_SAMPLE, per_sample, self.dtype)
+
+    def _plan_evaluation(self, results: dict[str, tuple[Shape, Shape, str]]) -> None:
+        layout, loss = self.layout, self.loss
+        # A pointwise formula needs rows only to report a sum for each sample.
+        sums_rows = (
+            VALUE in results
+            and loss.reduction == "none"
+            and bool(layout.row_axes)
+            and not loss._has_rows
+        )
+        row_axes = layout.row_axes if loss._has_rows or sums_rows else None
+
+        def evaluate(results: Mapping[str, tuple[Shape, Shape, str]]) -> None:
+            program = Evaluate(self.traits, tuple(results), self.flag_faults, sums_rows)
+            operands = [name for name in self.arrays if name != REPEATS and name != FAULT]
+            fault = {FAULT: ((), (), "bool")} if self.flag_faults else {}
+            self.add_stage(program, row_axes, operands, {**results, **fault})
+
+        # Class weights make the mean's denominator depend on a dense target, through the value.
+        moves_denominator = gradient_of(loss.inputs[1].name) in results
+        if self.traits.counts_classes and TOTAL_WEIGHT in self.arrays and moves_denominator:
+            evaluate({VALUE: results.pop(VALUE, self._result(VALUE))})
+
+        # The gradient of an input that was broadcast is computed in full, and then summed.
+        broadcast = {}
+        for item in loss.inputs:
+            axes = layout.unit_axes if item.per_row else layout.axes[self.first]
+            output = gradient_of(item.name)
+            if output in results and self.given[item.name].shape != layout.shape_of(axes):
+                broadcast[output] = results.pop(output)
+                results[output + IN_FULL] = layout.shape_of(axes), axes, self.dtype
+        evaluate(results)
+        for output, (shape, axes, dtype) in broadcast.items():
+            self._plan_sum(Slot(output, shape, axes, dtype, Level.UNIT))
+
+    def _plan_sum(self, result: Slot) -> None:
+        name = result.name + IN_FULL
+        full = Slot(name, *self.arrays[name], Level.ELEMENT)
+        kept = {axis for axis, size in zip(result.axes, result.shape, strict=True) if size != 1}
+        space = tuple(n if axis in full.axes else 1 for axis, n in enumerate(self.layout.space))
+        row_axes = tuple(axis for axis in range(len(space)) if axis not in kept)
+        self.stages.append(Stage(SumRows(result.name), space, row_axes, (full,), (result,)))

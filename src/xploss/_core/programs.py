@@ -1,0 +1,142 @@
+"""The programs of the stages: weights, reduction and the chain rule around a loss's hooks.
+
+This is array API code like the formulas, and is traced into the same kernel with them.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xploss._backends.protocol import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
+from xploss._core.batch import Batch, Traits, all_of
+from xploss._kernels.stage import FAULT, Scope
+from xploss.special import row_sum
+from xploss.typing import Array, Namespace
+
+REPEATS = "_repeats"
+"""How many units each position of the weights stands for."""
+
+PER_SAMPLE = "_units_per_sample"
+
+IN_FULL = "_in_full"
+"""Ends the name of a broadcast input's gradient before it is summed."""
+
+
+def _masked(xp: Namespace, keep: Array | None, x: Array) -> Array:
+    return x if keep is None else xp.where(keep, x, 0.0)
+
+
+@dataclass(frozen=True)
+class TotalWeight:
+    """The denominator of a mean."""
+
+    traits: Traits
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, repeats = scope.xp, operands[REPEATS]
+        batch = Batch(self.traits, scope, operands, repeats.dtype, by_rows=True)
+        count = xp.ones_like(repeats) if batch.weight is None else batch.weight
+        if self.traits.counts_classes:
+            loss, (target,), _ = batch.arguments(batch.active)
+            share = target.expect(loss.class_weight)
+            if batch.active is not None:
+                share = xp.where(batch.active | xp.isfinite(share), share, 0.0)
+            count = count * share
+        return {
+            TOTAL_WEIGHT: scope.total(batch.spoil(_masked(xp, batch.unmasked, count))) * repeats
+        }
+
+
+@dataclass(frozen=True)
+class Evaluate:
+    """The value and derivatives that were asked for."""
+
+    traits: Traits
+    outputs: Request
+    flag_faults: bool
+    sums_rows: bool
+    """Whether a pointwise formula is to be summed over each row."""
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, spec = scope.xp, self.traits.spec
+        pred = operands[spec.input_names[0]]
+        batch = Batch(self.traits, scope, operands, pred.dtype, by_rows=spec.cls._has_rows)
+        if scope.concrete:
+            batch.raise_on_fault()
+
+        # Autodiff must see the loss of a unit of weight 0: it is the derivative by that weight.
+        keep = batch.active
+        sees_zero_weights = scope.detach is not None and batch.weight is not None
+        if sees_zero_weights:
+            loss, inputs, _ = batch.arguments()
+            finite = xp.isfinite(loss._evaluate(VALUE, xp, *inputs))
+            keep = all_of([batch.unmasked, batch.active | finite])
+        loss, inputs, vector = batch.arguments(keep)
+
+        weight = (
+            xp.ones_like(batch.spoiled, dtype=pred.dtype) if batch.weight is None else batch.weight
+        )
+        scale, divisor = weight, self._divisor(xp, operands)
+        if divisor is not None:
+            scale = (1 if batch.weight is None else weight) / divisor
+        weight, scale = (_masked(xp, keep, batch.spoil(factor)) for factor in (weight, scale))
+        if UPSTREAM in operands:
+            scale = scale * _masked(xp, keep, operands[UPSTREAM])
+
+        results = {}
+        for name in self.outputs:
+            output = name.removesuffix(IN_FULL)
+            x = loss._evaluate(output, xp, *inputs, *([vector] if output == HVP else []))
+            x = xp.ones_like(pred) * x if isinstance(x, int | float) else x
+            if output == VALUE:
+                values = _masked(xp, keep, x) * weight
+                results[name] = self._reduce(scope, values, divisor)
+                continue
+            if VALUE in operands and output == gradient_of(spec.input_names[1]):
+                # The quotient rule, for a target that also weighs in the denominator.
+                x = x - loss.class_weight * (operands[VALUE] / operands.get(PER_SAMPLE, 1))
+            usable = batch.active | (keep & xp.isfinite(x)) if sees_zero_weights else keep
+            results[name] = _masked(xp, usable, x) * scale
+            if batch.kept_elements is not None:
+                results[name] = xp.where(batch.kept_elements, results[name], 0.0)
+        if self.flag_faults:
+            fault = batch.fault()
+            if fault is None:
+                fault = xp.asarray(False)
+            elif self.sums_rows:
+                fault = xp.any(fault & batch.spoiled, axis=-1, keepdims=True)
+            results[FAULT] = scope.anywhere(fault)
+        return results
+
+    def _divisor(self, xp: Namespace, operands: Mapping[str, Array]) -> Array | None:
+        if TOTAL_WEIGHT not in operands:
+            return None
+        total = operands[TOTAL_WEIGHT]
+        divisor = total / operands[PER_SAMPLE] if PER_SAMPLE in operands else total
+        return xp.where(total == 0, math.inf, divisor)  # the mean of nothing is 0
+
+    def _reduce(self, scope: Scope, values: Array, divisor: Array | None) -> Array:
+        if self.traits.spec.options["reduction"] == "none":
+            return row_sum(scope.xp, values) if self.sums_rows else values
+        return scope.total(values) if divisor is None else scope.total(values) / divisor
+
+
+@dataclass(frozen=True)
+class SumRows:
+    """The gradient of an input that was broadcast."""
+
+    output: str
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        return {self.output: row_sum(scope.xp, operands[self.output + IN_FULL])}
+
+
+@dataclass(frozen=True)
+class Zeros:
+    """Every output for an empty prediction."""
+
+    outputs: Request
+    first: str
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        return dict.fromkeys(self.outputs, scope.xp.sum(operands[self.first]))

@@ -1,0 +1,149 @@
+"""The shapes of loss: the base classes that a formula is written against."""
+
+from typing import ClassVar
+
+from xploss._backends.protocol import HESSIAN, HVP, VALUE, gradient_of
+from xploss._core.domains import BINARY_LABEL, PROBABILITY
+from xploss._core.fields import Input, axes, integer, option, optional_integer
+from xploss._core.loss import Loss
+from xploss.typing import Array, Namespace
+
+
+class Pointwise(Loss):
+    """A loss with one value for each element.
+
+    Its hooks take `(self, xp, pred, target)`, then any further input:
+
+    - `formula`: the value;
+    - `derivative`: the derivative for `pred`;
+    - `derivative_<input>`: the derivative for another input;
+    - `second_derivative`: the second derivative for `pred`.
+
+    Only `formula` is required. A method that needs a missing hook raises and names it.
+    """
+
+    sums_each_sample: ClassVar[bool] = False
+    """If true, a unit is a sample, and its loss is the sum over every axis but the first."""
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        cls._masks_elements = cls.sums_each_sample
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
+        return tuple(range(1, ndim)) if self.sums_each_sample else None
+
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        if output == HVP:
+            return self._evaluate_elements(HESSIAN, xp, *inputs[:-1]) * inputs[-1]
+        return self._evaluate_elements(output, xp, *inputs)
+
+    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        return super()._evaluate(output, xp, *inputs)
+
+
+class _OneVariable(Pointwise):
+    """A function of one variable that is linear in each input, so one chain rule serves both."""
+
+    def _hook_name(self, output: str) -> str:
+        name = super()._hook_name(output)
+        return "derivative" if name.startswith("derivative_") else name
+
+
+class Residual(_OneVariable):
+    """A loss of the residual `r = pred - target`.
+
+    Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, r)`.
+    """
+
+    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        pred, target = inputs
+        result = super()._evaluate_elements(output, xp, pred - target)
+        return -result if output == gradient_of(self.inputs[1].name) else result
+
+
+class Agreement(_OneVariable):
+    """A loss of the agreement `a = pred * label`, where a target of 0 or −1 is the label −1.
+
+    Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, a)`.
+    """
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", BINARY_LABEL))
+
+    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        pred, target = inputs
+        label = xp.where(target == 0, target - 1, target)
+        result = super()._evaluate_elements(output, xp, pred * label)
+        if output in (VALUE, HESSIAN):  # the label's square is 1
+            return result
+        return result * (pred if output == gradient_of(self.inputs[1].name) else label)
+
+
+class Rowwise(Loss):
+    """A loss with one value for each row along `axis`.
+
+    The hooks are those of `Pointwise`. They see the row as the last axis, and a value that belongs
+    to a whole row, such as the result of `formula`, has a last axis of length 1.
+    `second_derivative` is the diagonal of the row's Hessian, and one more hook,
+    `hessian_product(self, xp, pred, target, vector)`, is the Hessian's product with a vector.
+    """
+
+    axis: int = option(default=-1, convert=integer, kw_only=True)
+
+    _has_rows: ClassVar[bool] = True
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...]:
+        return _resolve_axes(self, (self.axis,), ndim)
+
+
+class Multiclass(Rowwise):
+    """A `Rowwise` loss over classes, whose target is dense or integer labels.
+
+    Its hooks receive the target as a `ClassTarget`. A row whose label is `ignore_index` is masked.
+    If a subclass has a parameter `class_weight`, a row counts in the mean with its target's weight.
+    """
+
+    ignore_index: int | None = option(default=None, convert=optional_integer, kw_only=True)  # type: ignore[misc]
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred"),
+        Input("target", PROBABILITY, classes=True),
+    )
+    _takes_class_target: ClassVar[bool] = True
+
+
+class Pooled(Loss):
+    """A loss that pools the elements along `axis`, by default all but the first, into one value.
+
+    The hooks are those of `Rowwise`, with the pooled axes merged into the row, and with one more
+    argument after the inputs: `weight`, which is 1 for each element or 0 where a mask removes it.
+    The inputs hold harmless numbers there, and the formula must leave them out of its sums.
+    """
+
+    axis: int | tuple[int, ...] | None = option(default=None, convert=axes, kw_only=True)
+
+    weights_inside: ClassVar[bool] = False
+    """If true, a `sample_weight` or `where` that reaches a pooled axis goes into `weight`."""
+    pools_samples: ClassVar[bool] = False
+    """If true, `axis=None` pools the first axis too."""
+
+    _has_rows: ClassVar[bool] = True
+    _masks_elements: ClassVar[bool] = True
+    _pools: ClassVar[bool] = True
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...]:
+        if self.axis is None:
+            return tuple(range(0 if self.pools_samples else 1, ndim))
+        return _resolve_axes(
+            self, self.axis if isinstance(self.axis, tuple) else (self.axis,), ndim
+        )
+
+
+def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+    name, first = type(loss).__name__, loss.inputs[0].name
+    for axis in given:
+        if not -ndim <= axis < ndim:
+            raise ValueError(f"{name}: {first} has {ndim} axes, so it has no axis {axis}.")
+    resolved = sorted({axis % ndim for axis in given})
+    if len(resolved) < len(given):
+        raise ValueError(f"{name}: axis={given} names an axis of {first} twice.")
+    return tuple(resolved)

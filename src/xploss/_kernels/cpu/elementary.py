@@ -1,0 +1,192 @@
+"""Elementary functions as inline vector code. A call to libm for each lane would undo the fusion.
+
+Each reduces its argument exactly, or nearly so, and sums a Taylor series that is cut where the
+remainder falls below half an ulp. They are right for subnormals, infinities and NaN.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from xploss._kernels.cpu.ir import INDEX, Carried, Type, Value
+
+
+class _Format(NamedTuple):
+    integer: str
+    fraction_bits: int
+    bias: int
+    exp_terms: int
+    log_terms: int
+    sine_terms: int
+    ln2: tuple[float, float]
+    """ln 2 as a sum, whose first part can be multiplied by any exponent without rounding."""
+
+
+_LN2_ERROR = 2.3190468138462996e-17  # ln 2 less its nearest double
+
+
+def _split_ln2(bits: int) -> tuple[float, float]:
+    high = round(math.log(2) * 2**bits) / 2**bits
+    return high, (math.log(2) - high) + _LN2_ERROR
+
+
+_FORMATS = {
+    "float32": _Format("int32", 23, 127, 7, 4, 6, _split_ln2(12)),
+    "float64": _Format("int64", 52, 1023, 13, 10, 11, _split_ln2(32)),
+}
+
+
+def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The sum of coefficients[i] * x**i, as two interleaved chains to halve the latency."""
+    square = x * x
+
+    def horner(terms: Sequence[float]) -> Value:
+        total = x.like(terms[-1])
+        for term in reversed(terms[:-1]):
+            total = total.fma(square, term)
+        return total
+
+    return horner(coefficients[1::2]).fma(x, horner(coefficients[::2]))
+
+
+def _nearest_integer(x: Value, factor: float) -> tuple[Value, Value]:
+    """The integer nearest to x * factor, as a float and as an integer."""
+    form = _FORMATS[x.type.dtype]
+    shifter = x.like(1.5 * 2.0**form.fraction_bits)  # adding it pushes the fraction out
+    shifted = x.fma(factor, shifter)
+    return shifted - shifter, shifted.view(form.integer) - shifter.view(form.integer)
+
+
+def _power_of_two(exponent: Value, dtype: str) -> Value:
+    form = _FORMATS[dtype]
+    return ((exponent + form.bias) << form.fraction_bits).view(dtype)
+
+
+def _exp_parts(x: Value) -> tuple[Value, Value]:
+    """k and q such that exp(x) = 2**k * (1 + q)."""
+    form = _FORMATS[x.type.dtype]
+    k, exponent = _nearest_integer(x, 1 / math.log(2))
+    r = k.fma(-form.ln2[1], k.fma(-form.ln2[0], x))
+    series = _polynomial(r, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
+    return exponent, (r * r).fma(series, r)
+
+
+def exp(x: Value) -> Value:
+    dtype = x.type.dtype
+    form = _FORMATS[dtype]
+    # Masked logits get 0 by selection, since an underflowing product is slow on many CPUs.
+    vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
+    exponent, q = _exp_parts(vanishes.select(0.0, x).at_most((form.bias + 2) * math.log(2)))
+    half = exponent >> 1  # in two factors, each of which is a normal number
+    factor = _power_of_two(half, dtype)
+    return vanishes.select(0.0, q.fma(factor, factor) * _power_of_two(exponent - half, dtype))
+
+
+def expm1(x: Value) -> Value:
+    form = _FORMATS[x.type.dtype]
+    exponent, q = _exp_parts(x.at_least(-50.0).at_most((form.bias + 1.25) * math.log(2)))
+    half = _power_of_two(exponent - 1, x.type.dtype)  # 2**k itself may overflow
+    return (abs(x) < 2.0**-60).select(x, q.fma(half, half - 0.5) * 2.0)
+
+
+def tanh(x: Value) -> Value:
+    grown = expm1(abs(x).at_most(20.0) * 2.0)
+    return (grown / (grown + 2.0)).intrinsic("copysign", x)
+
+
+def _split_exponent(x: Value) -> tuple[Value, Value]:
+    """k and m such that x = 2**k * m, with m between √½ and √2."""
+    form = _FORMATS[x.type.dtype]
+    bits = x.view(form.integer)
+    exponent = (bits - x.like(math.sqrt(0.5)).view(form.integer)) >> form.fraction_bits
+    return exponent, (bits - (exponent << form.fraction_bits)).view(x.type.dtype)
+
+
+def _log_of_parts(x: Value, exponent: Value, f: Value) -> Value:
+    """log x, where x = 2**exponent * (1 + f), by the series of 2 atanh(f / (2 + f))."""
+    form = _FORMATS[x.type.dtype]
+    k = exponent.to("int32").to(x.type.dtype)
+    s = f / (f + 2.0)
+    square = s * s
+    series = _polynomial(square, [2 / (2 * n + 3) for n in range(form.log_terms)])
+    result = k.fma(form.ln2[0], f + s.fma(square.fma(series, -f), k * form.ln2[1]))
+    special = x.compare("eq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
+    return ((x > 0.0) & (x < math.inf)).select(result, special)
+
+
+def log(x: Value) -> Value:
+    form = _FORMATS[x.type.dtype]
+    subnormal = x < 2.0 ** (1 - form.bias)
+    exponent, m = _split_exponent(subnormal.select(x * 2.0**form.fraction_bits, x))
+    return _log_of_parts(x, subnormal.select(exponent - form.fraction_bits, exponent), m - 1.0)
+
+
+def log1p(x: Value) -> Value:
+    rounded = x + 1.0
+    exponent, m = _split_exponent(rounded)
+    # Taking f from x instead of from m recovers the digits that 1 + x rounded away.
+    scale = _power_of_two(-exponent, x.type.dtype)
+    f = (rounded < 2.0**20).select(x.fma(scale, scale - 1.0), m - 1.0)
+    return (abs(x) < 2.0**-60).select(x, _log_of_parts(rounded, exponent, f))
+
+
+_PI_ERROR = 1.2246467991473532e-16  # π less its nearest double
+_PI_HIGH = round(math.pi * 2**30) / 2**30
+_PI_PARTS = (_PI_HIGH, math.pi - _PI_HIGH, _PI_ERROR)
+_LARGEST_REDUCED_ANGLE = 2.0**19  # up to which the first two parts give exact products
+
+
+def _sinusoid(x: Value, name: str, phase: float) -> Value:
+    """sin(x + phase * π). The angle is reduced in float64, and by libm if it is huge."""
+    form, wide = _FORMATS[x.type.dtype], x.to("float64")
+    turns, count = _nearest_integer(wide.fma(1 / math.pi, phase), 1.0)
+    for part in _PI_PARTS:
+        wide = (turns - phase).fma(-part, wide)
+    r = (wide.view("int64") ^ (count << 63)).view("float64").to(x.type.dtype)
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, form.sine_terms + 1)]
+    result = r * (r * r).fma(_polynomial(r * r, terms), 1.0)
+    huge = abs(x) > _LARGEST_REDUCED_ANGLE
+    return x.function.when(
+        huge.fold(operator.or_), [result], lambda _: [huge.select(from_libm(name, x), result)]
+    )[0]
+
+
+def from_libm(name: str, *args: Value) -> Value:
+    """The C library's function, called for one lane after another."""
+    function, type = args[0].function, args[0].type
+    name += "f" * (type.dtype == "float32")
+
+    def compute(index: Value, result: Carried) -> Carried:
+        lanes = (arg.lane(index) for arg in args)
+        return [result[0].insert(index, function.call(Type(type.dtype), name, *lanes))]
+
+    return function.loop(0, function.constant(INDEX, type.lanes), args[:1], compute)[0]
+
+
+def power(x: Value, y: Value) -> Value:
+    if x.type.dtype == "float64":
+        return from_libm("pow", x, y)
+    # In float64, the error of the logarithm does not grow into a float32 digit.
+    result = exp(y.to("float64") * log(x.to("float64"))).to("float32")
+    result = y.compare("eq", 0.0).select(1.0, result)
+    unusual = result.is_nan | (x.view("int32") < 0)
+    return x.function.when(
+        unusual.fold(operator.or_),
+        [result],
+        lambda _: [unusual.select(from_libm("pow", x, y), result)],
+    )[0]
+
+
+INLINE: dict[str, Callable[..., Value]] = {
+    "exp": exp,
+    "expm1": expm1,
+    "log": log,
+    "log1p": log1p,
+    "log2": lambda x: log(x) * (1 / math.log(2)),
+    "log10": lambda x: log(x) * (1 / math.log(10)),
+    "tanh": tanh,
+    "sin": lambda x: _sinusoid(x, "sin", 0.0),
+    "cos": lambda x: _sinusoid(x, "cos", 0.5),
+    "pow": power,
+}

@@ -1,0 +1,108 @@
+"""What every loop of a kernel shares: its arguments, and the evaluation of graph nodes."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from xploss._kernels.cpu import operations
+from xploss._kernels.cpu.ir import INDEX, Carried, Function, Type, Value
+from xploss._kernels.cpu.signature import WORD, Block, Signature
+from xploss._kernels.cpu.storage import Place
+from xploss._kernels.graph import Node, ancestry
+from xploss._kernels.stage import ITEM_SIZES, SCALAR
+
+Addresses = Mapping[str, Value]
+Known = dict[Node, Value]
+
+
+class Frame:
+    """Every value of the graph is a vector of `lanes`, even if all its lanes are the same."""
+
+    def __init__(
+        self, function: Function, signature: Signature, block: Value, vector_bytes: int
+    ) -> None:
+        self.function = function
+        self.signature = signature
+        self.block = Block(signature)
+        self.lanes = vector_bytes // ITEM_SIZES[signature.schedule.dtype]
+        self.access = {access.name: access for access in signature.arrays}
+        self._address = block
+
+    def address_of(self, word: int) -> Value:
+        return self._address + word * WORD
+
+    def word(self, word: int) -> Value:
+        return self.function.load(INDEX, self.address_of(word))
+
+    def load_arguments(self) -> None:
+        """Reads the block, and computes the uniform nodes.
+
+        This follows the claim of a chunk, because a thread that comes too late for one may find
+        that the arrays are gone.
+        """
+        block, unit_rank = self.block, self.signature.unit_rank
+        rank = unit_rank + self.signature.row_rank
+        sizes = [self.word(block.sizes + loop) for loop in range(rank)]
+        self.unit_sizes, self.row_sizes = sizes[:unit_rank], sizes[unit_rank:]
+        self.origins = {name: self.word(index) for name, index in block.arrays.items()}
+        self.strides = {
+            name: [self.word(first + loop) for loop in range(rank)]
+            for name, first in block.strides.items()
+        }
+        for access in self.signature.arrays:
+            # A stride that is known lets LLVM fold it into the addressing mode.
+            for step, loop in ((access.across, unit_rank - 1), (access.along, rank - 1)):
+                if step == "dense":
+                    self.strides[access.name][loop] = self._address.like(ITEM_SIZES[access.storage])
+        self.uniforms: Known = {}
+        self.evaluate(self.signature.schedule.uniforms, self.uniforms, self._read_uniform)
+
+    def _read_uniform(self, node: Node) -> Value:
+        name = node.detail
+        storage, address = self.access[name].storage, self.origins[name]
+        if storage == SCALAR:
+            return address.view("float64").to(node.dtype).splat(self.lanes)
+        return Place(storage, address, "same", address, self.lanes).read(node.dtype)
+
+    def advance(self, addresses: Addresses, indices: Sequence[Value], first_loop: int) -> Addresses:
+        """The addresses after `indices` steps of the loops from `first_loop` on."""
+        moved = dict(addresses)
+        for name in moved:
+            for loop, index in enumerate(indices, first_loop):
+                moved[name] += index * self.strides[name][loop]
+        return moved
+
+    def evaluate(
+        self, roots: Iterable[Node], known: Known, read: Callable[[Node], Value] | None = None
+    ) -> list[Value]:
+        """Emits what `roots` need and `known` lacks. `read` emits the nodes that touch memory."""
+        roots = list(roots)
+        for node in ancestry(roots, known):
+            if node.op == "constant":
+                known[node] = self.function.constant(Type(node.dtype, self.lanes), node.detail)
+            elif node.op == "length":
+                known[node] = self.word(self.block.length).to(node.dtype).splat(self.lanes)
+            elif node.op == "operand":
+                assert read is not None
+                known[node] = read(node)
+            else:
+                known[node] = operations.apply(node, [known[arg] for arg in node.args])
+        return [known[node] for node in roots]
+
+    def first_lanes(self, count: Value) -> Value:
+        """A mask of the first `count` lanes, where `count` is small."""
+        counts = count.to("int32").splat(self.lanes)
+        return counts > list(range(self.lanes))
+
+    def vector_loop(
+        self,
+        begin: Value,
+        end: Value,
+        state: Carried,
+        body: Callable[[Value, Value | None, Carried], Carried],
+    ) -> Carried:
+        """Calls `body(index, count, state)` for whole vectors, with no count, and for the rest."""
+        rest = (end - begin) & (self.lanes - 1)
+        whole = end - rest
+        state = self.function.loop(
+            begin, whole, state, lambda index, state: body(index, None, state), step=self.lanes
+        )
+        return self.function.when(rest > 0, state, lambda state: body(whole, rest, state))

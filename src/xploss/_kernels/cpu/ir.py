@@ -1,0 +1,353 @@
+"""A small writer of LLVM IR in which values have Python's operators.
+
+It writes text, in SSA form and with no fast-math flags. Text is read alike by every LLVM that
+llvmlite has shipped, and needs no optimiser before code generation.
+"""
+
+import struct
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+_SCALAR_TYPES = {
+    "bool": "i1",
+    "int8": "i8",
+    "int16": "i16",
+    "int32": "i32",
+    "int64": "i64",
+    "float32": "float",
+    "float64": "double",
+}
+_FLOAT_PREDICATES = {"lt": "olt", "le": "ole", "eq": "oeq", "ne": "une"}
+_INTEGER_PREDICATES = {"lt": "slt", "le": "sle", "eq": "eq", "ne": "ne"}
+
+
+class Type(NamedTuple):
+    """A vector of `lanes` values, or a scalar if that is 0."""
+
+    dtype: str
+    lanes: int = 0
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype.startswith("float")
+
+    @property
+    def bits(self) -> int:
+        return 1 if self.dtype == "bool" else np.dtype(self.dtype).itemsize * 8
+
+    @property
+    def suffix(self) -> str:
+        """How the name of an intrinsic spells it."""
+        return f"v{self.lanes}" * bool(self.lanes) + f"{'f' if self.is_float else 'i'}{self.bits}"
+
+    def of(self, dtype: str) -> "Type":
+        return Type(dtype, self.lanes)
+
+    def __str__(self) -> str:
+        scalar = _SCALAR_TYPES[self.dtype]
+        return f"<{self.lanes} x {scalar}>" if self.lanes else scalar
+
+
+INDEX = Type("int64")
+
+
+def _arithmetic(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable[..., "Value"]:
+    def method(self: "Value", other: Any) -> "Value":
+        left, right = (self.like(other), self) if swap else (self, self.like(other))
+        instruction = on_floats if self.type.is_float else on_integers
+        return self.function.emit(self.type, f"{instruction} {left}, {right.name}")
+
+    return method
+
+
+class Value:
+    """A register or a constant. Python numbers in an expression take its type."""
+
+    def __init__(self, function: "Function", type: Type, name: str) -> None:
+        self.function = function
+        self.type = type
+        self.name = name
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.name}"
+
+    __add__ = __radd__ = _arithmetic("fadd", "add")
+    __mul__ = __rmul__ = _arithmetic("fmul", "mul")
+    __sub__, __rsub__ = _arithmetic("fsub", "sub"), _arithmetic("fsub", "sub", swap=True)
+    __truediv__, __rtruediv__ = _arithmetic("fdiv", ""), _arithmetic("fdiv", "", swap=True)
+    __floordiv__, __mod__ = _arithmetic("", "udiv"), _arithmetic("", "urem")
+    __and__, __or__ = _arithmetic("", "and"), _arithmetic("", "or")
+    __xor__ = _arithmetic("", "xor")
+    __lshift__, __rshift__ = _arithmetic("", "shl"), _arithmetic("", "ashr")
+
+    def __neg__(self) -> "Value":
+        return self.function.emit(self.type, f"fneg {self}") if self.type.is_float else 0 - self
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __abs__(self) -> "Value":
+        return self.intrinsic("fabs")
+
+    def __lt__(self, other: Any) -> "Value":
+        return self.compare("lt", other)
+
+    def __le__(self, other: Any) -> "Value":
+        return self.compare("le", other)
+
+    def __gt__(self, other: Any) -> "Value":
+        return self.like(other) < self
+
+    def __ge__(self, other: Any) -> "Value":
+        return self.like(other) <= self
+
+    def compare(self, relation: str, other: Any) -> "Value":
+        if self.type.is_float:
+            instruction = "fcmp " + _FLOAT_PREDICATES[relation]
+        else:
+            instruction = "icmp " + _INTEGER_PREDICATES[relation]
+        text = f"{instruction} {self}, {self.like(other).name}"
+        return self.function.emit(self.type.of("bool"), text)
+
+    @property
+    def is_nan(self) -> "Value":
+        return self.compare("ne", self)
+
+    def like(self, other: Any) -> "Value":
+        return other if isinstance(other, Value) else self.function.constant(self.type, other)
+
+    def select(self, if_true: Any, if_false: Any) -> "Value":
+        model = if_true if isinstance(if_true, Value) else if_false
+        text = f"select {self}, {model.like(if_true)}, {model.like(if_false)}"
+        return self.function.emit(model.type, text)
+
+    def at_least(self, bound: Any) -> "Value":
+        """The larger of the two, or this value if they do not compare."""
+        return (self < bound).select(bound, self)
+
+    def at_most(self, bound: Any) -> "Value":
+        return (self > bound).select(bound, self)
+
+    def intrinsic(self, name: str, *others: Any) -> "Value":
+        args = [self, *map(self.like, others)]
+        return self.function.call(self.type, f"llvm.{name}.{self.type.suffix}", *args)
+
+    def fma(self, factor: Any, addend: Any) -> "Value":
+        """self * factor + addend, in one instruction where the CPU has one."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def to(self, dtype: str, *, unsigned: bool = False) -> "Value":
+        old, new = self.type, self.type.of(dtype)
+        if old == new:
+            return self
+        if dtype == "bool":
+            return self.compare("ne", 0)
+        unsigned = unsigned or old.dtype == "bool"
+        if old.is_float and not new.is_float:  # plain fptosi is undefined out of range
+            return self.function.call(new, f"llvm.fptosi.sat.{new.suffix}.{old.suffix}", self)
+        if old.is_float:
+            instruction = "fpext" if new.bits > old.bits else "fptrunc"
+        elif new.is_float:
+            instruction = "uitofp" if unsigned else "sitofp"
+        else:
+            instruction = "trunc" if new.bits < old.bits else "zext" if unsigned else "sext"
+        return self.function.emit(new, f"{instruction} {self} to {new}")
+
+    def view(self, dtype: str) -> "Value":
+        new = self.type.of(dtype)
+        return self.function.emit(new, f"bitcast {self} to {new}")
+
+    def splat(self, lanes: int) -> "Value":
+        return (
+            self.function.constant(Type(self.type.dtype, 1), 0).insert(0, self).shuffle([0] * lanes)
+        )
+
+    def lane(self, index: "int | Value") -> "Value":
+        position = index if isinstance(index, Value) else f"i32 {index}"
+        return self.function.emit(Type(self.type.dtype), f"extractelement {self}, {position}")
+
+    def insert(self, index: "int | Value", scalar: "Value") -> "Value":
+        position = index if isinstance(index, Value) else f"i32 {index}"
+        return self.function.emit(self.type, f"insertelement {self}, {scalar}, {position}")
+
+    def shuffle(self, lanes: Sequence[int], other: "Value | None" = None) -> "Value":
+        order = self.function.constant(Type("int32", len(lanes)), list(lanes))
+        text = f"shufflevector {self}, {other or self}, {order}"
+        return self.function.emit(Type(self.type.dtype, len(lanes)), text)
+
+    def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        """Combines all lanes, as a tree, into a scalar."""
+        value = self
+        while (half := value.type.lanes // 2) > 0:
+            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        return value.lane(0)
+
+
+Carried = Sequence[Value]
+
+
+class Function:
+    """One function of 64-bit integers. An address is such an integer too."""
+
+    def __init__(self, name: str, arguments: Sequence[str]) -> None:
+        self.arguments = [Value(self, INDEX, f"%{argument}") for argument in arguments]
+        self._header = f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind #0"
+        self._declarations: dict[str, str] = {}
+        self._allocations: list[str] = []
+        self._lines: list[str] = []
+        self._block = "entry"
+        self._count = 0
+
+    def finish(self, result: Value) -> str:
+        """The text of the module."""
+        # Without this, x86 splits each 512-bit vector in two.
+        attributes = 'attributes #0 = { "min-legal-vector-width"="512" }'
+        body = ["entry:", *self._allocations, *self._lines, f"ret {result}"]
+        return "\n".join(
+            [*self._declarations.values(), self._header + " {", *body, "}", attributes]
+        )
+
+    def _fresh(self, prefix: str) -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def emit(self, type: Type, instruction: str) -> Value:
+        return Value(self, type, self._define(instruction))
+
+    def _define(self, instruction: str) -> str:
+        name = self._fresh("%v")
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def constant(self, type: Type, value: Any) -> Value:
+        """A number in every lane, or a list with one for each."""
+
+        def literal(number: Any) -> str:
+            if type.is_float:
+                return "0x" + struct.pack(">d", np.dtype(type.dtype).type(number)).hex()
+            return str(bool(number)).lower() if type.dtype == "bool" else str(int(number))
+
+        if not type.lanes:
+            return Value(self, type, literal(value))
+        scalar = Type(type.dtype)
+        texts = map(literal, value) if isinstance(value, list) else [literal(value)] * type.lanes
+        return Value(self, type, "<" + ", ".join(f"{scalar} {text}" for text in texts) + ">")
+
+    def call(self, returns: Type | None, name: str, *args: Value | str) -> Value:
+        """Calls a function that LLVM or the process has. A string argument is a type and a name."""
+        types = ", ".join(a.rsplit(" ", 1)[0] if isinstance(a, str) else str(a.type) for a in args)
+        self._declarations[name] = f"declare {returns or 'void'} @{name}({types})"
+        text = f"call {returns or 'void'} @{name}({', '.join(map(str, args))})"
+        if returns is None:
+            self._lines.append(text)
+            return self.constant(INDEX, 0)
+        return self.emit(returns, text)
+
+    # Memory
+
+    def allocate(self, size: int) -> Value:
+        """The address of `size` bytes on the stack."""
+        pointer, address = self._fresh("%p"), self._fresh("%v")
+        self._allocations.append(f"{pointer} = alloca i8, i64 {size}, align 64")
+        self._allocations.append(f"{address} = ptrtoint i8* {pointer} to i64")
+        return Value(self, INDEX, address)
+
+    def _pointer(self, type: Type, address: Value) -> str:
+        lanes = address.type.lanes
+        pointer = f"<{lanes} x {Type(type.dtype)}*>" if lanes else f"{type}*"
+        return f"{pointer} {self._define(f'inttoptr {address} to {pointer}')}"
+
+    def _masked(self, contiguous: str, scattered: str, type: Type, address: Value) -> str:
+        if address.type.lanes:
+            return f"llvm.masked.{scattered}.{type.suffix}.v{type.lanes}p0{Type(type.dtype).suffix}"
+        return f"llvm.masked.{contiguous}.{type.suffix}.p0{type.suffix}"
+
+    def load(self, type: Type, address: Value, mask: Value | None = None) -> Value:
+        """Reads from one address or from one per lane. Lanes outside `mask` read nothing, as 0."""
+        pointer = self._pointer(type, address)
+        if mask is None and not address.type.lanes:
+            return self.emit(type, f"load {type}, {pointer}, align 1")
+        mask = mask or self.constant(type.of("bool"), True)
+        name = self._masked("load", "gather", type, address)
+        return self.call(type, name, pointer, "i32 1", mask, self.constant(type, 0))
+
+    def store(self, value: Value, address: Value, mask: Value | None = None) -> None:
+        pointer = self._pointer(value.type, address)
+        if mask is None and not address.type.lanes:
+            self._lines.append(f"store {value}, {pointer}, align 1")
+        else:
+            mask = mask or self.constant(value.type.of("bool"), True)
+            name = self._masked("store", "scatter", value.type, address)
+            self.call(None, name, value, pointer, "i32 1", mask)
+
+    def atomic_add(self, address: Value, amount: int) -> Value:
+        """Adds to a word that threads share, and returns what it held before."""
+        return self.emit(
+            INDEX, f"atomicrmw add {self._pointer(INDEX, address)}, i64 {amount} acq_rel"
+        )
+
+    def atomic_load(self, address: Value) -> Value:
+        return self.emit(
+            INDEX, f"load atomic i64, {self._pointer(INDEX, address)} acquire, align 8"
+        )
+
+    # Control flow. What a body changes is passed in and out as `carried`.
+
+    def _start(self, block: str) -> None:
+        self._block = block
+        self._lines.append(f"{block}:")
+
+    def repeat(
+        self,
+        carried: Carried,
+        condition: Callable[[Carried], Value],
+        body: Callable[[Carried], Carried],
+    ) -> Carried:
+        """A while loop."""
+        before, head, inside, after = (
+            self._block,
+            *(self._fresh(n) for n in ("head", "body", "end")),
+        )
+        self._lines.append(f"br label %{head}")
+        self._start(head)
+        first_phi = len(self._lines)
+        current = [self.emit(v.type, f"phi {v.type} [{v.name}, %{before}]") for v in carried]
+        self._lines.append(f"br {condition(current)}, label %{inside}, label %{after}")
+        self._start(inside)
+        for line, value in enumerate(body(current), first_phi):
+            self._lines[line] += f", [{value.name}, %{self._block}]"
+        self._lines.append(f"br label %{head}")
+        self._start(after)
+        return current
+
+    def loop(
+        self,
+        start: Value | int,
+        stop: Value,
+        carried: Carried,
+        body: Callable[[Value, Carried], Carried],
+        step: int = 1,
+    ) -> Carried:
+        """A loop over `range(start, stop, step)`."""
+
+        def advance(state: Carried) -> Carried:
+            updated = body(state[0], state[1:])
+            return [state[0] + step, *updated]
+
+        return self.repeat([stop.like(start), *carried], lambda state: state[0] < stop, advance)[1:]
+
+    def when(
+        self, condition: Value, carried: Carried, body: Callable[[Carried], Carried]
+    ) -> Carried:
+        before, inside, after = self._block, self._fresh("then"), self._fresh("end")
+        self._lines.append(f"br {condition}, label %{inside}, label %{after}")
+        self._start(inside)
+        changed, last = body(carried), self._block
+        self._lines.append(f"br label %{after}")
+        self._start(after)
+        return [
+            self.emit(old.type, f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{last}]")
+            for old, new in zip(carried, changed, strict=True)
+        ]

@@ -1,0 +1,131 @@
+"""Running reductions, held in vectors that a loop carries."""
+
+import math
+import operator
+from collections.abc import Sequence
+
+from xploss._kernels.cpu.ir import Carried, Function, Type, Value
+from xploss._kernels.graph import Node
+
+
+class _Reduction:
+    """Its state is a few vectors, and each lane reduces on its own until `combine`."""
+
+    def start(self, function: Function, lanes: int) -> list[Value]:
+        raise NotImplementedError
+
+    def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
+        raise NotImplementedError
+
+    def combine(self, state: Carried) -> list[Value]:
+        """The state of all lanes together, as scalars."""
+        raise NotImplementedError
+
+    def result(self, state: Carried) -> Value:
+        return state[0]
+
+
+class _WideSum(_Reduction):
+    """A float32 sum stays accurate at any length if it is kept in float64."""
+
+    def start(self, function: Function, lanes: int) -> list[Value]:
+        return [function.constant(Type("float64", lanes), 0.0)]
+
+    def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
+        return [state[0] + (mask.select(x, 0.0) if mask else x).to("float64")]
+
+    def combine(self, state: Carried) -> list[Value]:
+        return [state[0].fold(operator.add)]
+
+
+class _CompensatedSum(_Reduction):
+    """A float64 sum, beside the sum of what each addition rounded away."""
+
+    def start(self, function: Function, lanes: int) -> list[Value]:
+        return [function.constant(Type("float64", lanes), 0.0)] * 2
+
+    def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
+        x = mask.select(x, 0.0) if mask else x
+        total = state[0] + x
+        taken = total - state[0]
+        return [total, state[1] + ((state[0] - (total - taken)) + (x - taken))]
+
+    def combine(self, state: Carried) -> list[Value]:
+        return [self.result(state).fold(operator.add), state[0].lane(0).like(0.0)]
+
+    def result(self, state: Carried) -> Value:
+        return state[1].is_nan.select(state[0], state[0] + state[1])  # NaN beside an infinite sum
+
+
+class _Maximum(_Reduction):
+    """A maximum, and apart from it whether a NaN was seen, which keeps both chains short."""
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def start(self, function: Function, lanes: int) -> list[Value]:
+        lowest = function.constant(Type(self._dtype, lanes), -math.inf)
+        return [lowest, function.constant(Type("bool", lanes), False)]
+
+    def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
+        x = mask.select(x, -math.inf) if mask else x
+        return [state[0].at_least(x), state[1] | x.is_nan]
+
+    def combine(self, state: Carried) -> list[Value]:
+        return [state[0].fold(Value.at_least), _any_lane(state[1])]
+
+    def result(self, state: Carried) -> Value:
+        return state[1].select(math.nan, state[0])
+
+
+class _Any(_Reduction):
+    def start(self, function: Function, lanes: int) -> list[Value]:
+        return [function.constant(Type("bool", lanes), False)]
+
+    def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
+        return [state[0] | (x & mask if mask else x)]
+
+    def combine(self, state: Carried) -> list[Value]:
+        return [_any_lane(state[0])]
+
+
+def _any_lane(flags: Value) -> Value:
+    return flags.function.call(Type("bool"), f"llvm.vector.reduce.or.{flags.type.suffix}", flags)
+
+
+class Reductions:
+    """The reductions of one loop, with their states laid end to end."""
+
+    def __init__(
+        self, function: Function, nodes: Sequence[Node], lanes: int, *, compensated: bool = False
+    ) -> None:
+        self._parts: list[tuple[_Reduction, slice]] = []
+        self.start: list[Value] = []
+        for node in nodes:
+            reduction: _Reduction
+            if node.dtype == "bool":
+                reduction = _Any()
+            elif node.op == "max":
+                reduction = _Maximum(node.dtype)
+            else:
+                reduction = (
+                    _CompensatedSum() if compensated or node.dtype == "float64" else _WideSum()
+                )
+            first = len(self.start)
+            self.start += reduction.start(function, lanes)
+            self._parts.append((reduction, slice(first, len(self.start))))
+
+    def add(self, state: Carried, values: Sequence[Value], mask: Value | None) -> Carried:
+        return [
+            updated
+            for (reduction, part), x in zip(self._parts, values, strict=True)
+            for updated in reduction.add(state[part], x, mask)
+        ]
+
+    def per_lane(self, state: Carried) -> list[Value]:
+        """What each lane has reduced. Sums are still in float64."""
+        return [reduction.result(state[part]) for reduction, part in self._parts]
+
+    def over_lanes(self, state: Carried) -> list[Value]:
+        """What all lanes have reduced, as scalars. Sums are still in float64."""
+        return [reduction.result(reduction.combine(state[part])) for reduction, part in self._parts]

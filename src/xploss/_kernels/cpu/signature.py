@@ -1,0 +1,83 @@
+"""What a CPU kernel is specialised on, and the block of words in which it is given the rest."""
+
+from typing import Literal, NamedTuple
+
+from xploss._kernels.geometry import Step, Sweep
+from xploss._kernels.graph import Schedule
+from xploss._kernels.stage import SCALAR, Level
+
+Lanes = Literal["along", "across", "tiled"]
+"""What the lanes of a vector hold: neighbours along one row, or one element of each of several
+units. `tiled` is `across` for short rows, which are first transposed into a tile on the stack."""
+
+LONGEST_TILED_ROW = 64
+WORD = 8
+
+
+class Access(NamedTuple):
+    """How a kernel reaches one array. A step that it never takes is `"same"`."""
+
+    name: str
+    storage: str
+    across: Step
+    along: Step
+
+
+class Signature(NamedTuple):
+    """All that machine code depends on. It holds no size, stride or address."""
+
+    schedule: Schedule
+    lanes: Lanes
+    unit_rank: int
+    row_rank: int
+    arrays: tuple[Access, ...]
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> "Signature":
+        lanes: Lanes = "across"
+        if sweep.rows_are_innermost:
+            whole = sweep.row.count == sweep.row.sizes[-1] == sweep.last_row_size
+            lanes = "tiled" if whole and sweep.row.count <= LONGEST_TILED_ROW else "along"
+        arrays = tuple(
+            Access(
+                name,
+                array.dtype,
+                "same" if lanes == "along" else sweep.step(name, sweep.units),
+                "same" if lanes == "across" else sweep.step(name, sweep.row),
+            )
+            for name, array in sweep.arrays.items()
+            if sweep.schedule.levels.get(name) != Level.FINAL
+        )
+        return cls(sweep.schedule, lanes, len(sweep.units.sizes), len(sweep.row.sizes), arrays)
+
+
+class Block:
+    """The index of each word in a call's block.
+
+    The block holds the arrays (an address each, or a float for a scalar), the geometry, a count of
+    finished chunks, the final results as floats, and one record per chunk. A record is a claim
+    counter and the chunk's share of each total.
+    """
+
+    def __init__(self, signature: Signature) -> None:
+        self.arrays = {access.name: index for index, access in enumerate(signature.arrays)}
+        self.array_format = "".join("d" if a.storage == SCALAR else "Q" for a in signature.arrays)
+        self.chunks, self.chunk_size, self.last_row_size, self.length, self.sizes = range(
+            len(self.arrays), len(self.arrays) + 5
+        )
+        rank = signature.unit_rank + signature.row_rank
+        self.strides = {
+            name: self.sizes + rank * (1 + index) for name, index in self.arrays.items()
+        }
+        self.done = self.sizes + rank * (1 + len(self.arrays))
+        self.finals = self.done + 1
+        self.records = self.finals + len(signature.schedule.final_results)
+        self.record_size = 1 + len(signature.schedule.totals)
+
+    def initial_words(self, sweep: Sweep, chunks: int, chunk_size: int) -> list[int]:
+        """The block of a call, but for the arrays."""
+        words = [0] * len(self.arrays) + [chunks, chunk_size, sweep.last_row_size, sweep.length]
+        words += sweep.units.sizes + sweep.row.sizes
+        for name in self.arrays:
+            words += sweep.units.strides[name] + sweep.row.strides[name]
+        return words + [0] * (self.records + chunks * self.record_size - self.done)

@@ -1,0 +1,112 @@
+"""What the core asks to have computed, described without arrays.
+
+A call is a short sequence of stages. Each is one sweep over a *space*, the shape of the prediction,
+whose axes index either the *units* or the *row* that belongs to a unit. A stage's program is array
+API code, so it can run as it stands or be traced into a kernel.
+"""
+
+from collections.abc import Callable, Mapping
+from enum import IntEnum
+from typing import NamedTuple, Protocol
+
+from xploss.typing import Array, Namespace
+
+Shape = tuple[int, ...]
+
+SCALAR = "scalar"
+"""The storage of a Python float, which is passed by value."""
+
+POSITION = "position"
+"""The storage of an operand that holds its own index along one axis, and so needs no memory."""
+
+FAULT = "_fault"
+"""The result that says whether an input was outside its domain."""
+
+ITEM_SIZES = {
+    "bool": 1,
+    "bfloat16": 2,
+    **{f"float{bits}": bits // 8 for bits in (16, 32, 64)},
+    **{f"{kind}{bits}": bits // 8 for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
+    POSITION: 1,
+    SCALAR: 8,
+}
+"""The storage types that kernels read, with their sizes in bytes."""
+
+
+class NotFusableError(Exception):
+    """No kernel can do this. The message says why, and `explain` shows it."""
+
+
+class Level(IntEnum):
+    """How often a value changes."""
+
+    UNIFORM = 0
+    UNIT = 1
+    ELEMENT = 2
+    FINAL = 3
+    """Known only once every unit has been visited."""
+
+
+class ArrayInfo(NamedTuple):
+    """An array without its data. Strides are in bytes, and only kernels need them."""
+
+    shape: Shape
+    dtype: str
+    strides: Shape = ()
+
+
+class Slot(NamedTuple):
+    """An array that a stage reads or writes."""
+
+    name: str
+    shape: Shape
+    axes: Shape
+    """The axis of the space that each of its own axes runs along, or is broadcast along."""
+    dtype: str
+    """What an operand is converted to as it is read, or a result as it is written."""
+    level: Level
+
+
+class Scope(Protocol):
+    """What a program may use beside its operands."""
+
+    xp: Namespace
+    concrete: bool
+    """Whether values can be read at no cost, so that a bad one can raise."""
+    detach: Callable[[Array], Array] | None
+    """Stops a gradient. None if no framework will differentiate the program."""
+
+    def total(self, x: Array) -> Array:
+        """The sum of a per-unit value over all units."""
+
+    def anywhere(self, x: Array) -> Array:
+        """Whether a per-unit condition holds for any unit."""
+
+
+Program = Callable[[Scope, Mapping[str, Array]], Mapping[str, Array]]
+"""Maps operands to results by name. It is hashable and knows no sizes, so kernels cache on it."""
+
+
+class Stage(NamedTuple):
+    """One sweep. With `row_axes`, the program sees them merged into one last axis."""
+
+    program: Program
+    space: Shape
+    row_axes: Shape | None
+    operands: tuple[Slot, ...]
+    results: tuple[Slot, ...]
+
+    @property
+    def unit_axes(self) -> Shape:
+        return tuple(axis for axis in range(len(self.space)) if axis not in (self.row_axes or ()))
+
+
+class Plan(NamedTuple):
+    """A whole call. An operand is a given array, a constant, a position or an earlier result."""
+
+    stages: tuple[Stage, ...]
+    constants: Mapping[str, float]
+    positions: tuple[str, ...]
+    outputs: tuple[str, ...]
+    dtype: str
+    """The working dtype."""

@@ -1,0 +1,310 @@
+"""An array API namespace whose arrays record a graph instead of holding numbers."""
+
+import math
+import operator
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
+
+import numpy as np
+
+from xploss._kernels.graph import MATH_FUNCTIONS, Graph, Node
+from xploss._kernels.stage import Level, NotFusableError
+
+_PROMOTION_ORDER = ("bool", "int32", "int64", "float32", "float64")
+_COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+_INTEGER_ARITHMETIC = frozenset({"add", "sub", "mul", "neg"})
+_LARGEST_UNROLLED_POWER = 4
+
+_OPERATORS: dict[str, Callable[..., Any]] = {
+    "abs": operator.abs,
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.truediv,
+    "negative": operator.neg,
+    "positive": operator.pos,
+    "pow": operator.pow,
+    "remainder": operator.mod,
+    "less": operator.lt,
+    "less_equal": operator.le,
+    "greater": operator.gt,
+    "greater_equal": operator.ge,
+    "equal": operator.eq,
+    "not_equal": operator.ne,
+    "logical_and": operator.and_,
+    "logical_or": operator.or_,
+    "logical_xor": operator.xor,
+    "logical_not": operator.invert,
+}
+
+
+def _operator(op: str, *, swap: bool = False) -> Callable[["Symbol", Any], "Symbol"]:
+    def method(self: "Symbol", other: Any) -> "Symbol":
+        return self.xp.apply(op, other, self) if swap else self.xp.apply(op, self, other)
+
+    return method
+
+
+class Symbol:
+    """Stands for an array while a program is traced."""
+
+    __array_ufunc__ = None  # a NumPy scalar on the left defers to the methods below
+    device = None
+
+    def __init__(self, xp: "SymbolicNamespace", node: Node) -> None:
+        self.xp = xp
+        self.node = node
+        self.dtype = node.dtype
+
+    __add__, __radd__ = _operator("add"), _operator("add", swap=True)
+    __sub__, __rsub__ = _operator("sub"), _operator("sub", swap=True)
+    __mul__, __rmul__ = _operator("mul"), _operator("mul", swap=True)
+    __truediv__, __rtruediv__ = _operator("div"), _operator("div", swap=True)
+    __lt__, __gt__ = _operator("lt"), _operator("lt", swap=True)
+    __le__, __ge__ = _operator("le"), _operator("le", swap=True)
+    __eq__, __ne__ = _operator("eq"), _operator("ne")  # type: ignore[assignment]
+    __and__ = __rand__ = _operator("and")
+    __or__ = __ror__ = _operator("or")
+    __xor__ = __rxor__ = _operator("ne")
+    __rpow__ = _operator("pow", swap=True)
+
+    def __pos__(self) -> "Symbol":
+        return self
+
+    def __neg__(self) -> "Symbol":
+        return self.xp.apply("neg", self)
+
+    def __abs__(self) -> "Symbol":
+        return self.xp.apply("abs", self)
+
+    def __invert__(self) -> "Symbol":
+        return self.xp.apply("not", self)
+
+    def __pow__(self, exponent: Any) -> "Symbol":
+        if isinstance(exponent, int | float):
+            if exponent == 0.5:
+                return self.xp.apply("sqrt", self)
+            if exponent == -1:
+                return 1 / self
+            if exponent in range(1, _LARGEST_UNROLLED_POWER + 1):
+                return self if exponent == 1 else self ** (exponent - 1) * self
+        return self.xp.apply("pow", self, exponent)
+
+    def __mod__(self, divisor: Any) -> "Symbol":
+        rest = self.xp.apply("fmod", self, divisor)
+        return self.xp.where((rest != 0) & ((rest < 0) != (divisor < 0)), rest + divisor, rest)
+
+    @property
+    def shape(self) -> "SymbolicShape":
+        return SymbolicShape(self)
+
+    def __array_namespace__(self, *, api_version: str | None = None) -> "SymbolicNamespace":
+        return self.xp
+
+    def __bool__(self) -> NoReturn:
+        raise NotFusableError("the formula branches on the value of an array or a parameter")
+
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise NotFusableError("the formula calls NumPy directly instead of xp")
+
+
+class SymbolicShape:
+    """A shape of which only the length of a row can be asked."""
+
+    def __init__(self, like: Symbol) -> None:
+        self.like = like
+
+    def __getitem__(self, axis: int) -> Symbol | int:
+        xp = self.like.xp
+        if axis != -1 or not xp.row_rank:
+            raise NotFusableError("the formula depends on the shape of its input")
+        return xp.length if self.like.node.level == Level.ELEMENT else 1
+
+
+class SymbolicNamespace:
+    """The elementwise functions of the standard, and its reductions along the last axis."""
+
+    inf, nan, pi, e = math.inf, math.nan, math.pi, math.e
+    bool, int32, int64, float32, float64 = _PROMOTION_ORDER
+
+    def __init__(self, dtype: str, row_rank: int) -> None:
+        self._graph = Graph()
+        self._float = dtype
+        self.row_rank = row_rank
+        self.length = self.symbol("length", (), dtype, Level.UNIFORM)
+
+    def symbol(
+        self, op: str, args: tuple[Symbol, ...], dtype: str, level: Level, detail: Any = None
+    ) -> Symbol:
+        if dtype not in _PROMOTION_ORDER:
+            raise NotFusableError(f"kernels do not compute in {dtype}")
+        nodes = tuple(arg.node for arg in args)
+        return Symbol(self, self._graph.node(op, nodes, dtype, level, detail))
+
+    def apply(self, op: str, *args: Any) -> Symbol:
+        """An elementwise operation, with its arguments promoted to one dtype."""
+        dtype = self.result_type(*args)
+        if op in ("and", "or", "not"):
+            if dtype != "bool":
+                raise NotFusableError("the formula uses a bitwise operation on numbers")
+        elif op not in _COMPARISONS and not dtype.startswith("float"):
+            stays_integer = op in _INTEGER_ARITHMETIC and dtype != "bool"
+            dtype = dtype if stays_integer else self._float
+        symbols = tuple(self.asarray(arg, dtype=dtype) for arg in args)
+        level = max(symbol.node.level for symbol in symbols)
+        if op == "mul":
+            for one, other in (symbols, symbols[::-1]):
+                if one.node.op == "constant" and one.node.detail == 1 and other.node.level == level:
+                    return other
+        return self.symbol(op, symbols, "bool" if op in _COMPARISONS else dtype, level)
+
+    def __getattr__(self, name: str) -> Callable[..., Symbol]:
+        if name in _OPERATORS:
+            return _OPERATORS[name]
+        if name in MATH_FUNCTIONS or name in ("sqrt", "floor", "copysign"):
+            return partial(self.apply, name)
+        raise NotFusableError(f"the formula uses xp.{name}, which has no fused form")
+
+    # Data types and creation
+
+    def result_type(self, *args: Any) -> str:
+        dtypes = [arg.dtype if isinstance(arg, Symbol) else arg for arg in args]
+        dtype = max(
+            (d for d in dtypes if isinstance(d, str)), key=_PROMOTION_ORDER.index, default="bool"
+        )
+        scalars = [d for d in dtypes if not isinstance(d, str | bool)]
+        if dtype.startswith("float") or not scalars:
+            return dtype
+        if dtype.startswith("int") and all(isinstance(scalar, int) for scalar in scalars):
+            return dtype
+        return self._float
+
+    def finfo(self, dtype: Any) -> Any:
+        return np.finfo(self.result_type(dtype))
+
+    def asarray(self, x: Any, *, dtype: str | None = None, device: None = None) -> Symbol:
+        if not isinstance(x, Symbol):
+            return self._constant(x, dtype or self.result_type(x), Level.UNIFORM)
+        if dtype in (None, x.dtype):
+            return x
+        return self.symbol("cast", (x,), str(dtype), x.node.level)
+
+    def astype(self, x: Symbol, dtype: str, *, copy: Any = True) -> Symbol:
+        return self.asarray(x, dtype=dtype)
+
+    def full_like(self, x: Symbol, fill_value: Any, *, dtype: str | None = None) -> Symbol:
+        return self._constant(fill_value, dtype or x.dtype, x.node.level)
+
+    def zeros_like(self, x: Symbol, *, dtype: str | None = None) -> Symbol:
+        return self.full_like(x, 0, dtype=dtype)
+
+    def ones_like(self, x: Symbol, *, dtype: str | None = None) -> Symbol:
+        return self.full_like(x, 1, dtype=dtype)
+
+    def _constant(self, value: Any, dtype: str, level: Level) -> Symbol:
+        if not isinstance(value, int | float | np.number):
+            raise NotFusableError("the formula uses an array that is not an input or a parameter")
+        with np.errstate(over="ignore"):
+            return self.symbol("constant", (), dtype, level, np.array(value, dtype).item())
+
+    # Elementwise functions that are made of others
+
+    def where(self, condition: Symbol, x: Any, y: Any) -> Symbol:
+        dtype = self.result_type(x, y)
+        args = (
+            self.asarray(condition, dtype="bool"),
+            self.asarray(x, dtype=dtype),
+            self.asarray(y, dtype=dtype),
+        )
+        return self.symbol("where", args, dtype, max(arg.node.level for arg in args))
+
+    def maximum(self, x: Any, y: Any) -> Symbol:
+        return self.where((x < y) | self.isnan(y), y, x)
+
+    def minimum(self, x: Any, y: Any) -> Symbol:
+        return self.where((y < x) | self.isnan(y), y, x)
+
+    def clip(self, x: Symbol, min: Any = None, max: Any = None) -> Symbol:
+        x = x if min is None else self.maximum(x, min)
+        return x if max is None else self.minimum(x, max)
+
+    def isnan(self, x: Any) -> Any:
+        return x != x
+
+    def isinf(self, x: Symbol) -> Symbol:
+        return abs(x) == math.inf
+
+    def isfinite(self, x: Symbol) -> Symbol:
+        return abs(x) < math.inf
+
+    def sign(self, x: Symbol) -> Symbol:
+        return self.where(x > 0, 1, self.where(x < 0, -1, x))
+
+    def signbit(self, x: Symbol) -> Symbol:
+        return self.apply("copysign", 1.0, x) < 0
+
+    def square(self, x: Symbol) -> Symbol:
+        return x * x
+
+    def reciprocal(self, x: Symbol) -> Symbol:
+        return 1 / x
+
+    def round(self, x: Symbol) -> Symbol:
+        return self.apply("rint", x)
+
+    def ceil(self, x: Symbol) -> Symbol:
+        return -self.apply("floor", -x)
+
+    def trunc(self, x: Symbol) -> Symbol:
+        return self.apply("copysign", self.apply("floor", abs(x)), x)
+
+    def logaddexp(self, x: Any, y: Any) -> Symbol:
+        gap = self.where(x == y, 0, abs(x - y))  # equal infinities would give NaN
+        return self.maximum(x, y) + self.apply("log1p", self.apply("exp", -gap))
+
+    # Along a row
+
+    def _reduce(self, op: str, x: Symbol, axis: Any = None, keepdims: Any = False) -> Symbol:
+        if axis != -1 or not keepdims or not self.row_rank:
+            raise NotFusableError("the formula reduces other than with axis=-1, keepdims=True")
+        if x.node.level != Level.ELEMENT:
+            return x
+        if op == "sum" and x.node.op == "constant":
+            return x.node.detail * self.length
+        return self.symbol(op, (x,), x.dtype, Level.UNIT)
+
+    def sum(self, x: Symbol, **options: Any) -> Symbol:
+        return self._reduce("sum", self._floating(x), **options)
+
+    def mean(self, x: Symbol, **options: Any) -> Symbol:
+        return self.sum(x, **options) / x.shape[-1]
+
+    def max(self, x: Symbol, **options: Any) -> Symbol:
+        return self._reduce("max", self._floating(x), **options)
+
+    def min(self, x: Symbol, **options: Any) -> Symbol:
+        return -self.max(-x, **options)
+
+    def any(self, x: Symbol, **options: Any) -> Symbol:
+        return self._reduce("any", self.astype(x, "bool"), **options)
+
+    def all(self, x: Symbol, **options: Any) -> Symbol:
+        return ~self.any(~self.astype(x, "bool"), **options)
+
+    def broadcast_arrays(self, *arrays: Symbol) -> list[Symbol]:
+        widest = max(arrays, key=lambda x: x.node.level)
+        return [
+            x if x.node.level == widest.node.level else x * self.ones_like(widest, dtype=x.dtype)
+            for x in arrays
+        ]
+
+    def take_along_axis(self, x: Symbol, indices: Symbol, *, axis: int = -1) -> Symbol:
+        if axis != -1 or self.row_rank != 1 or indices.node.level != Level.UNIT:
+            raise NotFusableError("the formula takes other than one element of each row")
+        return self.symbol("pick", (x, indices), x.dtype, Level.UNIT)
+
+    def _floating(self, x: Symbol) -> Symbol:
+        if not x.dtype.startswith("float"):
+            raise NotFusableError(f"the formula reduces {x.dtype} values")
+        return x

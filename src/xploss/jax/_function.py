@@ -1,0 +1,65 @@
+"""What makes a loss a JAX function."""
+
+import dataclasses
+import inspect
+from typing import Any
+
+import jax
+
+from xploss._backends.jax import as_jax
+from xploss._core.loss import Loss
+
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+
+
+def evaluate(loss: Loss, *inputs: Any, sample_weight: Any, where: Any) -> jax.Array:
+    """The value as a JAX array, whichever library the prediction came from."""
+    pred = as_jax(inputs[0], f"{loss._spec.name}: {loss.inputs[0].name}")
+    return loss(pred, *inputs[1:], sample_weight=sample_weight, where=where)
+
+
+class LossFunction:
+    """Any loss as a function whose keywords override the loss's parameters and options."""
+
+    def __init__(self, loss: Loss) -> None:
+        if not isinstance(loss, Loss):
+            raise TypeError(
+                f"xploss.jax.function needs a loss such as xploss.MSELoss(), not {loss!r}."
+            )
+        self.loss = loss
+        self.__name__ = type(loss).__name__
+        self.__doc__ = type(loss).__doc__
+        keywords = {field.name: getattr(loss, field.name) for field in dataclasses.fields(loss)}
+        keywords |= {"sample_weight": None, "where": None}
+        self.__signature__ = inspect.Signature(
+            [
+                inspect.Parameter(x.name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+                for x in loss.inputs
+            ]
+            + [inspect.Parameter(name, _KEYWORD, default=value) for name, value in keywords.items()]
+        )
+
+    def __call__(
+        self, *inputs: Any, sample_weight: Any = None, where: Any = None, **settings: Any
+    ) -> jax.Array:
+        given = self.__signature__.bind(*inputs, **settings)
+        loss = self.loss.replace(**given.kwargs) if given.kwargs else self.loss
+        return evaluate(loss, *given.args, sample_weight=sample_weight, where=where)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.loss,)
+
+    def __repr__(self) -> str:
+        return f"xploss.jax.function({self.loss!r})"
+
+
+def function(loss: Loss) -> LossFunction:
+    """Wraps any loss, such as one of your own, as a function like those of this module.
+
+    Examples:
+        >>> import xploss.jax
+        >>> margin = xploss.jax.function(xploss.MarginLoss(m_minus=0.0))
+        >>> margin([0.5, 0.5], [0, 0], lambda_=2.0, reduction="sum")
+        Array(1., dtype=float32)
+    """
+    return LossFunction(loss)

@@ -1,0 +1,16 @@
+"""Registers every loss class as a pytree whose leaves are its parameters."""
+
+from typing import Any
+
+from jax import tree_util
+
+from xploss._core.loss import Loss, observe_subclasses
+from xploss._core.spec import Spec
+
+
+def _flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], Spec]:
+    keys = map(tree_util.GetAttrKey, loss._spec.parameters)
+    return list(zip(keys, loss._parameters, strict=True)), loss._spec
+
+
+observe_subclasses(lambda cls: tree_util.register_pytree_with_keys(cls, _flatten, Spec.bind))

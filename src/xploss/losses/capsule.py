@@ -1,0 +1,141 @@
+"""The margin loss of capsule networks."""
+
+from typing import ClassVar
+
+from xploss._core.domains import PROBABILITY
+from xploss._core.fields import Input, param
+from xploss._core.loss import Loss
+from xploss._core.shapes import Pointwise, Rowwise
+from xploss.special import Direction, relu, times
+from xploss.typing import Array, Namespace, Param
+
+
+class _Margins(Loss):
+    """The loss of one capsule's length v, and its derivatives."""
+
+    m_plus: Param = param(default=0.9, ge=0)
+    m_minus: Param = param(default=0.1, ge=0)
+    lambda_: Param = param(default=0.5, ge=0)
+
+    def _gaps(self, xp: Namespace, v: Array) -> tuple[Array, Array]:
+        return relu(xp, self.m_plus - v), relu(xp, v - self.m_minus)
+
+    def _pulls(self, xp: Namespace, v: Array, target: Array) -> tuple[Array, Array]:
+        short, excess = self._gaps(xp, v)
+        return times(xp, target, short), times(xp, self.lambda_ * (1 - target), excess)
+
+    def _value(self, xp: Namespace, v: Array, target: Array) -> Array:
+        (short, excess), (up, down) = self._gaps(xp, v), self._pulls(xp, v, target)
+        return times(xp, up, short) + times(xp, down, excess)
+
+    def _slope(self, xp: Namespace, v: Array, target: Array) -> Array:
+        up, down = self._pulls(xp, v, target)
+        return 2 * (down - up)
+
+    def _curvature(self, xp: Namespace, v: Array, target: Array) -> Array:
+        present = xp.where(v < self.m_plus, target, 0.0)
+        return 2 * (present + xp.where(v >= self.m_minus, self.lambda_ * (1 - target), 0.0))
+
+    def _target_slope(self, xp: Namespace, v: Array) -> Array:
+        short, excess = self._gaps(xp, v)
+        return short * short - times(xp, times(xp, self.lambda_, excess), excess)
+
+
+class MarginLoss(_Margins, Pointwise):
+    r"""Pushes the capsule of a present class above one length, and the others below another.
+
+    Use it on the lengths v of a capsule network's outputs. The target T is integer labels for the
+    last axis, or has the shape of v and may be multi-hot or soft.
+
+    $$ \ell = T \max(0, m^+ - v)^2 + \lambda (1 - T) \max(0, v - m^-)^2 $$
+
+    The default averages over all elements, as AiDotNet does. `reduction="batchmean"` sums over the
+    classes, as the capsule paper does. That is C times larger, so plain SGD trains very differently.
+
+    Args:
+        m_plus: The length that a present class should reach.
+        m_minus: The length that an absent class may have.
+        lambda_: The weight of the absent classes.
+
+    Examples:
+        >>> xploss.MarginLoss(reduction="none")([[0.4, 0.3, 0.05]], [0])
+        array([[0.25, 0.02, 0.  ]])
+
+    References:
+        Sabour, Frosst and Hinton (2017), Dynamic routing between capsules, Eq. 4.
+    """
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred"),
+        Input("target", PROBABILITY, classes=True),
+    )
+
+    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return self._value(xp, pred, target)
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return self._slope(xp, pred, target)
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return self._curvature(xp, pred, target)
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return self._target_slope(xp, pred)
+
+
+class CapsuleMarginLoss(_Margins, Rowwise):
+    r"""`MarginLoss` of the lengths of capsule vectors, which have shape `(..., C, D)`.
+
+    Use it in place of taking the lengths yourself: its gradient at a zero vector is 0, not NaN.
+    The target has shape `(..., C)`, or is integer labels of shape `(...)`.
+
+    $$ \ell = T \max(0, m^+ - \|v\|)^2 + \lambda (1 - T) \max(0, \|v\| - m^-)^2 $$
+
+    The default averages over all capsules. `reduction="batchmean"` sums over the classes, as the
+    capsule paper does.
+
+    Args:
+        m_plus: The length that a present class should reach.
+        m_minus: The length that an absent class may have.
+        lambda_: The weight of the absent classes.
+        axis: The axis along each vector.
+
+    Examples:
+        >>> xploss.CapsuleMarginLoss(reduction="none")([[[0.0, 0.4], [0.3, 0.4]]], [0])
+        array([[0.25, 0.08]])
+
+    References:
+        Sabour, Frosst and Hinton (2017), Dynamic routing between capsules, Eq. 4.
+    """
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred"),
+        Input("target", PROBABILITY, per_row=True, classes=True),
+    )
+
+    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return self._value(xp, Direction(xp, pred).length, target)
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        direction = Direction(xp, pred)
+        return self._slope(xp, direction.length, target) * direction.unit
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        direction = Direction(xp, pred)
+        along, across = self._curvatures(xp, direction.length, target)
+        return along * direction.unit * direction.unit + across * direction.complement
+
+    def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
+        direction = Direction(xp, pred)
+        along, across = self._curvatures(xp, direction.length, target)
+        return along * direction.along(vector) + across * direction.across(vector)
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return self._target_slope(xp, Direction(xp, pred).length)
+
+    def _curvatures(self, xp: Namespace, length: Array, target: Array) -> tuple[Array, Array]:
+        """The Hessian's eigenvalues along the vector and at right angles to it."""
+        along, slope = self._curvature(xp, length, target), self._slope(xp, length, target)
+        # At a zero vector the loss is smooth if its slope is 0, and otherwise the tip of a cone.
+        at_zero = xp.where(slope == 0, along, 0.0)
+        return along, xp.where(length == 0, at_zero, slope / xp.where(length == 0, 1.0, length))

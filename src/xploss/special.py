@@ -1,0 +1,174 @@
+"""Stable primitives for formulas, written in the array API standard.
+
+Row functions work along the last axis, and keep it with length 1 in a per-row result.
+
+Each function is also safe to differentiate, to any order. That is why they choose between branches
+with `where`: `abs`, `maximum` and `clip` would put a false kink into a smooth function.
+"""
+
+import math
+
+from xploss.typing import Array, Namespace
+
+__all__ = [
+    "Direction",
+    "Logistic",
+    "Softmax",
+    "log_softmax",
+    "norm",
+    "relu",
+    "row_sum",
+    "sigmoid",
+    "softplus",
+    "sum_of_others",
+    "times",
+    "xlogy",
+]
+
+
+def relu(xp: Namespace, x: Array) -> Array:
+    """max(0, x), with slope 0 at 0 in every framework."""
+    return xp.where(x <= 0, 0.0, x)
+
+
+def times(xp: Namespace, weight: Array, x: Array) -> Array:
+    """weight · x, where 0 · ∞ is 0."""
+    return weight * xp.where((weight == 0) & xp.isinf(x), 0.0, x)
+
+
+def xlogy(xp: Namespace, x: Array, y: Array) -> Array:
+    """x · log y, where 0 · log 0 is 0."""
+    return x * xp.log(xp.where((x == 0) & ((y == 0) | (y == math.inf)), 1.0, y))
+
+
+def row_sum(xp: Namespace, x: Array) -> Array:
+    """The sum of each row."""
+    return xp.sum(x, axis=-1, keepdims=True)
+
+
+def sum_of_others(xp: Namespace, x: Array, top: Array) -> Array:
+    """For each element, the sum of the rest of its row.
+
+    `top` marks the elements that may dwarf the rest, for which `row_sum(x) - x` would cancel.
+    """
+    return row_sum(xp, xp.where(top, 0.0, x)) + (row_sum(xp, xp.where(top, x, 0.0)) - x)
+
+
+class Logistic:
+    """Both sides of the logistic function at `x`, from one exponential."""
+
+    def __init__(self, xp: Namespace, x: Array) -> None:
+        self._xp = xp
+        self.positive = x > 0
+        self.magnitude = xp.where(self.positive, x, -x)
+        self._decay = xp.exp(-self.magnitude)
+
+    @property
+    def probability(self) -> Array:
+        """sigmoid(x)."""
+        return self._xp.where(self.positive, 1.0, self._decay) * self._larger
+
+    @property
+    def complement(self) -> Array:
+        """1 − sigmoid(x)."""
+        return self._xp.where(self.positive, self._decay, 1.0) * self._larger
+
+    @property
+    def tail(self) -> Array:
+        """log(1 + exp(−|x|)), by which softplus exceeds relu on either side."""
+        return self._xp.log1p(self._decay)
+
+    @property
+    def _larger(self) -> Array:
+        return 1 / (1 + self._decay)
+
+
+def sigmoid(xp: Namespace, x: Array) -> Array:
+    """1 / (1 + exp(−x))."""
+    return Logistic(xp, x).probability
+
+
+def softplus(xp: Namespace, x: Array) -> Array:
+    """log(1 + exp(x))."""
+    return relu(xp, x) + Logistic(xp, x).tail
+
+
+class Softmax:
+    """The softmax of each row of `x`, with the quantities that cancel if taken from it."""
+
+    def __init__(self, xp: Namespace, x: Array) -> None:
+        self._xp = xp
+        peak = xp.max(x, axis=-1, keepdims=True)
+        self.top = x == peak
+        # An infinite peak would give ∞ − ∞.
+        self._shifted = xp.where(self.top & (peak == math.inf), 0.0, x - peak)
+        self._exp = xp.exp(self._shifted)
+        # Summed apart, so that a tail far below 1 keeps its digits.
+        self._peaks = row_sum(xp, xp.where(self.top, self._exp, 0.0))
+        self._tail = row_sum(xp, xp.where(self.top, 0.0, self._exp))
+        self._scale = 1 / (self._peaks + self._tail)
+
+    @property
+    def probability(self) -> Array:
+        """p."""
+        return self._exp * self._scale
+
+    @property
+    def complement(self) -> Array:
+        """1 − p."""
+        return (self._tail + (self._peaks - self._exp)) * self._scale
+
+    @property
+    def log_probability(self) -> Array:
+        """log p."""
+        return self._shifted - self._xp.log1p(self._tail + (self._peaks - 1))
+
+    def centered(self, x: Array) -> Array:
+        """x − Σ p·x."""
+        return self.complement * x - sum_of_others(self._xp, self.probability * x, self.top)
+
+
+def log_softmax(xp: Namespace, x: Array) -> Array:
+    """x − log Σ exp(x), along each row."""
+    return Softmax(xp, x).log_probability
+
+
+class Direction:
+    """The Euclidean `length` of each row of `x`, and its `unit` vector, which is 0 for a zero row."""
+
+    def __init__(self, xp: Namespace, x: Array) -> None:
+        self._xp = xp
+        size = xp.abs(x)
+        peak = xp.max(size, axis=-1, keepdims=True)
+        self.top = size == peak
+        # Scaling by a power of two is exact, and keeps the squares in range.
+        _, exponents = math.frexp(xp.finfo(x.dtype).max)
+        limit, step = 2.0 ** int(0.3 * exponents), 2.0 ** int(0.7 * exponents)
+        scale = xp.where(
+            peak > limit, 1 / step, xp.where(peak < 1 / limit, step, xp.ones_like(peak))
+        )
+        scaled = x * scale
+        squares = row_sum(xp, scaled * scaled)
+        zero = squares == 0
+        root = xp.sqrt(xp.where(zero, 1.0, squares))
+        self.length = xp.where(zero, 0.0, root / scale)
+        self.unit = scaled * xp.where(zero, 0.0, 1 / root)
+
+    @property
+    def complement(self) -> Array:
+        """1 − unit², the diagonal of the projection away from the direction."""
+        others = sum_of_others(self._xp, self.unit * self.unit, self.top)
+        return self._xp.where(self.length == 0, 1.0, others)
+
+    def along(self, x: Array) -> Array:
+        """The part of `x` along the direction."""
+        return self.unit * row_sum(self._xp, self.unit * x)
+
+    def across(self, x: Array) -> Array:
+        """The part of `x` at right angles to the direction."""
+        return self.complement * x - self.unit * sum_of_others(self._xp, self.unit * x, self.top)
+
+
+def norm(xp: Namespace, x: Array) -> Array:
+    """The Euclidean length of each row, without overflow or underflow in the squares."""
+    return Direction(xp, x).length

@@ -1,0 +1,12 @@
+"""Every loss as a `torch.nn.Module`."""
+
+from xploss.torch import _generated
+from xploss.torch._generated import *  # noqa: F403
+from xploss.torch._module import LossModule, module
+
+__all__ = ["LossModule", "module"]
+__all__ += _generated.__all__
+
+# A checkpoint then holds the public name.
+for _name in __all__:
+    globals()[_name].__module__ = __name__

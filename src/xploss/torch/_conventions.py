@@ -1,0 +1,28 @@
+"""The losses whose weights `torch.nn` counts differently. No formula belongs here.
+
+A class here stands behind the module of the same name, in place of the one in `xploss`.
+"""
+
+from typing import ClassVar
+
+from xploss import losses
+from xploss._core.fields import param
+from xploss._core.loss import Loss
+from xploss.typing import Param
+
+
+class _Rescaled(Loss):
+    """With torch's `weight`, which multiplies each element but not the mean's denominator."""
+
+    weight: Param | None = param(default=None, ge=0, kw_only=True)
+
+    _rescaled_by: ClassVar[str | None] = "weight"
+
+
+class BCEWithLogitsLoss(_Rescaled, losses.BCEWithLogitsLoss):
+    pass
+
+
+class CrossEntropyLoss(losses.CrossEntropyLoss):
+    def _counts_class_weights(self, labels: bool) -> bool:
+        return labels  # with a dense target, torch divides by the number of rows

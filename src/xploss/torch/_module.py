@@ -1,0 +1,163 @@
+"""What makes a loss a Module: mutable settings, buffers, and storage."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from xploss._backends import backend_of
+from xploss._backends.protocol import VALUE
+from xploss._core.loss import Loss
+
+_DERIVED = ("_loss", "_unbatched_loss", "_tensor_slots")
+
+
+class _Module(nn.Module):
+    """Keeps each setting as an ordinary attribute, and a loss that is rebuilt when one changes."""
+
+    _loss_class: type[Loss]
+    _torch_buffers: ClassVar[Mapping[str, str]] = {}
+    """The settings that torch's class of this name keeps as buffers, and their fields in the loss."""
+    _classes_on_axis_1: ClassVar[bool] = False
+
+    def _configure(self, **settings: Any) -> None:
+        nn.Module.__init__(self)
+        self._update(settings)
+
+    @property
+    def loss(self) -> Loss:
+        """The loss with the current settings, for `grad`, `hvp`, `explain` and so on."""
+        return self._build({})
+
+    def _evaluate(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
+        loss = self._loss
+        if self._classes_on_axis_1 and getattr(inputs[0], "ndim", None) == 1:
+            loss = self._unbatched_loss
+        parameters = loss._parameters
+        # Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them.
+        for index, name in self._tensor_slots:
+            parameters = (*parameters[:index], getattr(self, name), *parameters[index + 1 :])
+        operands = (*inputs, *parameters, sample_weight, where, None, None)
+        return backend_of(inputs[0]).run(loss, (VALUE,), operands)[0]
+
+    def _fields(self) -> dict[str, str]:
+        """The field of the loss for each setting."""
+        names = {field: name for name, field in self._torch_buffers.items()}
+        fields = dataclasses.fields(self._loss_class)
+        return {names.get(field.name, field.name): field.name for field in fields}
+
+    def _build(self, changes: Mapping[str, Any]) -> Loss:
+        settings = {
+            field: changes[name] if name in changes else getattr(self, name)
+            for name, field in self._fields().items()
+        }
+        return self._loss_class(**settings)
+
+    def _update(self, changes: Mapping[str, Any]) -> None:
+        loss = self._build({name: self._plain(name, value) for name, value in changes.items()})
+        fields = self._fields()
+        for name in changes:
+            self._store(name, getattr(loss, fields[name]))
+        parameters = list(loss._spec.parameters)
+        self._tensor_slots = tuple(
+            (parameters.index(field), name)
+            for name, field in fields.items()
+            if name in self._torch_buffers or isinstance(getattr(self, name), Tensor)
+        )
+        self._loss = loss
+        on_axis_1 = self._classes_on_axis_1 and loss._spec.options["axis"] == 1
+        self._unbatched_loss = loss.replace(axis=0) if on_axis_1 else loss
+
+    def _plain(self, name: str, value: Any) -> Any:
+        """A constant scalar as a float, which `.half()` will not round."""
+        scalar = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
+        fixed = scalar and not isinstance(value, nn.Parameter) and name not in self._torch_buffers
+        return value.item() if fixed else value
+
+    def _store(self, name: str, value: Any) -> None:
+        for holder in (vars(self), self._buffers, self._parameters):
+            holder.pop(name, None)
+        if name in self._torch_buffers and isinstance(value, float | np.ndarray):
+            value = torch.tensor(value, dtype=torch.float64)
+        if isinstance(value, nn.Parameter):
+            self.register_parameter(name, value)
+        elif isinstance(value, Tensor) or name in self._torch_buffers:
+            self.register_buffer(name, value)
+        else:
+            vars(self)[name] = value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if "_loss" in vars(self) and name in self._fields():
+            self._update({name: value})
+        else:
+            super().__setattr__(name, value)
+
+    def extra_repr(self) -> str:
+        settings = {name: getattr(self, name) for name in self._fields()}
+        shown = {k: v for k, v in settings.items() if v is not None and not isinstance(v, Tensor)}
+        return ", ".join(f"{name}={value!r}" for name, value in shown.items())
+
+    def __getstate__(self) -> dict[str, Any]:
+        """What torch keeps of any Module, and the settings. Nothing private to xploss."""
+        state = {k: v for k, v in super().__getstate__().items() if k not in _DERIVED}
+        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in state.items()}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # A setting that is newer than the checkpoint takes its default.
+        defaults = inspect.signature(self._loss_class).parameters
+        self._update(
+            {
+                name: getattr(self, name, defaults[field].default)
+                for name, field in self._fields().items()
+            }
+        )
+
+
+class LossModule(_Module):
+    """Any loss as a Module. Its parameters and options are attributes that can be assigned."""
+
+    def __init__(self, loss: Loss) -> None:
+        if not isinstance(loss, Loss):
+            raise TypeError(
+                f"xploss.torch.module needs a loss such as xploss.MSELoss(), not {loss!r}."
+            )
+        vars(self)["loss_class"] = type(loss)
+        self._configure(**{name: getattr(loss, name) for name in self._fields()})
+
+    @property
+    def _loss_class(self) -> type[Loss]:  # type: ignore[override]
+        return vars(self)["loss_class"]
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Any,
+        *others: Any,
+        sample_weight: Any = None,
+        where: Any = None,
+        **named: Any,
+    ) -> Tensor:
+        """The value of the loss."""
+        inputs = self._loss._all_inputs((input, target, *others), named)
+        return self._evaluate(inputs, sample_weight, where)
+
+    def _get_name(self) -> str:
+        return self._loss_class.__name__
+
+
+def module(loss: Loss) -> LossModule:
+    """Wraps any loss, such as one of your own, as a `torch.nn.Module`. It keeps the loss's axis.
+
+    Examples:
+        >>> import torch, xploss.torch
+        >>> criterion = xploss.torch.module(xploss.MSELoss())
+        >>> criterion.reduction = "sum"
+        >>> criterion(torch.tensor([1.0, 3.0]), torch.zeros(2))
+        tensor(10.)
+    """
+    return LossModule(loss)

@@ -1,0 +1,131 @@
+"""Each way in which a loss can run, behind one interface."""
+
+import contextlib
+
+import array_api_strict
+import jax
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+
+import xploss
+import xploss.jax
+
+
+class Backend:
+    """NumPy. The other backends override what differs."""
+
+    raises_on_bad_values = True
+    """If false, a target outside its domain gives NaN."""
+    has_half_precision = True
+
+    def __init__(self, name, *, kernels):
+        self.name = name
+        self.kernels = kernels
+
+    @contextlib.contextmanager
+    def activate(self, *, float64):
+        with xploss.use_kernels(self.kernels):
+            yield
+
+    def asarray(self, array):
+        view = array.view()
+        view.flags.writeable = False
+        return view
+
+    def to_numpy(self, result):
+        assert isinstance(result, np.ndarray | np.generic)
+        return np.asarray(result)
+
+    def invoke(self, loss, method, args, arrays, options):
+        return getattr(loss, method)(*args, **arrays, **options)
+
+    def run(self, loss, method, *inputs, **keywords):
+        """Calls a method of a loss on this library's copies of NumPy arrays."""
+        options = {name: x for name, x in keywords.items() if not isinstance(x, np.ndarray)}
+        given = [list(inputs), {name: x for name, x in keywords.items() if name not in options}]
+        args, arrays = jax.tree.map(self.asarray, given)
+        before = jax.tree.map(lambda x: self.to_numpy(x).tobytes(), [args, arrays])
+        results = self.invoke(loss, method, args, arrays, options)
+        assert jax.tree.map(lambda x: self.to_numpy(x).tobytes(), [args, arrays]) == before
+        return jax.tree.map(self.to_numpy, results)
+
+
+class Strict(Backend):
+    has_half_precision = False
+
+    def asarray(self, array):
+        return array_api_strict.asarray(array)
+
+    def to_numpy(self, result):
+        assert result.__array_namespace__() is array_api_strict
+        return np.from_dlpack(result)
+
+
+class Torch(Backend):
+    def asarray(self, array):
+        if array.dtype == ml_dtypes.bfloat16:
+            return self.asarray(array.view(np.int16)).view(torch.bfloat16)
+        usable = array.flags.writeable and min(array.strides, default=0) >= 0
+        return torch.from_numpy(array if usable else array.copy())
+
+    def to_numpy(self, result):
+        if result.dtype == torch.bfloat16:
+            return result.view(torch.int16).numpy(force=True).view(ml_dtypes.bfloat16)
+        return result.numpy(force=True)
+
+
+class Jax(Backend):
+    def activate(self, *, float64):
+        return jax.enable_x64(float64)
+
+    def asarray(self, array):
+        return jax.numpy.asarray(array)
+
+    def to_numpy(self, result):
+        assert isinstance(result, jax.Array)
+        return np.asarray(result)
+
+
+class JittedJax(Jax):
+    """The loss is an argument of the jitted function, so its parameters are traced too."""
+
+    raises_on_bad_values = False
+
+    def invoke(self, loss, method, args, arrays, options):
+        return _jitted(loss, args, arrays, method, tuple(options.items()))
+
+
+@jax.jit(static_argnums=(3, 4))
+def _jitted(loss, args, arrays, method, options):
+    return getattr(loss, method)(*args, **arrays, **dict(options))
+
+
+class CuPy(Backend):
+    raises_on_bad_values = False
+
+    def activate(self, *, float64):
+        self._cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
+        if not self._cupy.is_available():
+            pytest.skip("there is no GPU")
+        return super().activate(float64=float64)
+
+    def asarray(self, array):
+        return self._cupy.asarray(array)
+
+    def to_numpy(self, result):
+        assert isinstance(result, self._cupy.ndarray)
+        return result.get()
+
+
+BACKENDS = [
+    Backend("numpy", kernels=True),
+    Backend("numpy-plain", kernels=False),
+    Strict("strict", kernels=False),
+    Torch("torch", kernels=True),
+    Torch("torch-plain", kernels=False),
+    Jax("jax", kernels=False),
+    JittedJax("jax-jit", kernels=False),
+    CuPy("cupy", kernels=True),
+]

@@ -1,0 +1,89 @@
+"""One loss under test: its settings, its textbook definition, and data from its declared domains."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+import xploss
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Case:
+    """
+    `reference(settings, *inputs)` is the loss of one unit in mpmath, written from the textbook and
+    not from the source. An input or a parameter is a list if it runs along the unit's row and a
+    number otherwise. Labels reach it as a one-hot target.
+    """
+
+    loss: xploss.Loss
+    reference: Callable
+    variant: str = ""
+    labels: bool = False
+    """Whether the class target is given as integer labels."""
+    shape: tuple[int, ...] = (3, 2, 4)
+    adjust: Callable | None = None
+    """Maps the sampled inputs to others, where the declared domains do not say enough."""
+    fused: bool = True
+    typical: bool = False
+    """Whether it stands for its shape of loss in the tests of the core."""
+
+    def __str__(self):
+        return "-".join(filter(None, [type(self.loss).__name__, self.variant]))
+
+    def row_axes(self, ndim):
+        return self.loss._row_axes(ndim) or ()
+
+    def unit_shape(self, shape=None):
+        shape = shape or self.shape
+        return tuple(n for axis, n in enumerate(shape) if axis not in self.row_axes(len(shape)))
+
+    def class_axis(self, ndim):
+        """Its position in the dense target."""
+        return self.row_axes(ndim)[0] if isinstance(self.loss, xploss.Multiclass) else -1
+
+    @property
+    def real_inputs(self):
+        """The names of the inputs that have a gradient."""
+        return tuple(item.name for item in self.loss.inputs if not (item.classes and self.labels))
+
+    def sample(self, dtype="float32", shape=None, seed=0):
+        """Inputs in the domains. They hold the same numbers in float32 and in float64."""
+        rng, shape = np.random.default_rng(seed), shape or self.shape
+        inputs = []
+        for item in self.loss.inputs:
+            size = list(self.unit_shape(shape) if item.per_row else shape)
+            if item.classes and self.labels:
+                inputs.append(rng.integers(size.pop(self.class_axis(len(shape))), size=size))
+            else:
+                inputs.append(sample_domain(item.domain, rng, size))
+        inputs = self.adjust(*inputs) if self.adjust else inputs
+        return [
+            x.astype("float32").astype(dtype) if x.dtype.kind == "f" else x
+            for x in map(np.asarray, inputs)
+        ]
+
+    def dense(self, inputs):
+        """The inputs, with labels as a one-hot target."""
+        shape, result = inputs[0].shape, list(inputs)
+        for index, item in enumerate(self.loss.inputs):
+            if item.classes and self.labels:
+                axis = self.class_axis(len(shape))
+                count = (self.unit_shape(shape) if item.per_row else shape)[axis]
+                result[index] = np.moveaxis(
+                    np.eye(count, dtype=inputs[0].dtype)[inputs[index]], -1, axis
+                )
+        return result
+
+
+def sample_domain(domain, rng, size):
+    if domain.among:
+        return rng.choice(np.array(domain.among, dtype=float), size)
+    low, high = domain.bounds
+    if np.isfinite(low) and np.isfinite(high):
+        return low + (high - low) * rng.uniform(0.02, 0.98, size)
+    if np.isfinite(low) or np.isfinite(high):
+        return (
+            low + rng.lognormal(size=size) if np.isfinite(low) else high - rng.lognormal(size=size)
+        )
+    return rng.normal(scale=1.5, size=size)

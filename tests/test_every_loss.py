@@ -1,0 +1,89 @@
+"""What holds for every loss, on every backend."""
+
+import functools
+import pickle
+
+import numpy as np
+import pytest
+
+import xploss
+from tests.cases import CASES
+from tests.support.compare import assert_close
+from tests.support.oracle import assert_within_contract, exact_outputs
+
+every_case = pytest.mark.parametrize("case", CASES, ids=str)
+
+
+def vector_for(pred):
+    return np.random.default_rng(1).normal(size=pred.shape).astype("float32").astype(pred.dtype)
+
+
+@functools.cache
+def exact_for(case):
+    inputs = case.sample()
+    return exact_outputs(case, inputs, vector_for(inputs[0]))
+
+
+def test_every_exported_loss_has_a_case():
+    assert {type(case.loss).__name__ for case in CASES} == set(xploss.losses.__all__)
+
+
+@every_case
+def test_value_and_derivatives_match_mpmath(xp, case, dtype):
+    loss, inputs = case.loss.replace(reduction="none"), case.sample(dtype)
+    value, grads = xp.run(loss, "value_and_grad", *inputs, wrt=case.real_inputs)
+    grad, hessian = xp.run(loss, "grad_and_hessian", *inputs)
+    hvp = xp.run(loss, "hvp", *inputs, vector=vector_for(inputs[0]))
+
+    results = [("value", value), *zip(case.real_inputs, grads, strict=True)]
+    for name, got in [*results, (case.real_inputs[0], grad), ("hessian", hessian), ("hvp", hvp)]:
+        assert got.dtype == dtype
+        assert_within_contract(got, exact_for(case)[name], name)
+
+
+@every_case
+def test_nan_reaches_value_and_derivatives_of_its_unit_only(xp, case):
+    loss, clean = case.loss.replace(reduction="none"), case.sample()
+    want, _ = xp.run(loss, "value_and_grad", *clean, wrt=case.real_inputs)
+    for index, item in enumerate(loss.inputs):
+        if item.name not in case.real_inputs:
+            continue
+        inputs = [x.copy() for x in clean]
+        inputs[index].flat[0] = np.nan
+        value, grads = xp.run(loss, "value_and_grad", *inputs, wrt=case.real_inputs)
+        _, hessian = xp.run(loss, "grad_and_hessian", *inputs)
+        hvp = xp.run(loss, "hvp", *inputs, vector=vector_for(inputs[0]))
+        assert all(np.isnan(x.flat[0]) for x in (value, *grads, hessian, hvp)), item.name
+        if value.size > 1:
+            assert value.flat[-1] == want.flat[-1]
+
+
+@every_case
+def test_masked_and_weightless_samples_add_nothing(xp, case):
+    """Even if they hold NaN, or a label that does not exist."""
+    inputs = case.sample()
+    weight = np.linspace(0, 2, case.shape[0], dtype="float32")
+    where = np.arange(case.shape[0]) != 1
+    keywords = {"wrt": case.real_inputs, "sample_weight": weight, "where": where}
+    with xploss.use_kernels(False):
+        kept = [x[2:].astype(float) if x.dtype.kind == "f" else x[2:] for x in inputs]
+        want = case.loss.value_and_grad(*kept, wrt=case.real_inputs, sample_weight=weight[2:])
+    for x in inputs:
+        x[:2] = np.nan if x.dtype.kind == "f" else 10**6
+
+    value, grads = xp.run(case.loss, "value_and_grad", *inputs, **keywords)
+    assert all((grad[:2] == 0).all() for grad in grads)
+    assert_close((value, [grad[2:] for grad in grads]), want)
+
+
+@every_case
+def test_runs_on_a_kernel(case):
+    assert ("fused CPU kernel" in case.loss.explain(*case.sample())) == case.fused
+
+
+@every_case
+def test_pickles_as_its_public_name_and_settings(case):
+    stored = pickle.dumps(case.loss)
+    assert pickle.loads(stored) == case.loss
+    assert b"xploss." not in stored
+    assert b"numpy" not in stored

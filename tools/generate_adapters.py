@@ -1,0 +1,202 @@
+"""Writes the torch classes and the JAX functions from the loss classes.
+
+They are source and not made at import, so that an IDE and mypy see real signatures and docstrings.
+Run `nox -s adapters` after adding a loss or changing its fields or docstring.
+"""
+
+import inspect
+import re
+import subprocess
+import sys
+import textwrap
+from inspect import Parameter
+from pathlib import Path
+from types import ModuleType
+
+from torch import nn
+
+import xploss
+from xploss._core import fields
+
+PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
+LOSSES = [getattr(xploss, name) for name in xploss.losses.__all__]
+
+# highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
+TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
+ALSO_OVER_CLASSES = ("MultiLabelSoftMarginLoss",)
+DEPRECATED = ("size_average", "reduce")
+TORCH_BUFFERS = ("weight", "pos_weight")
+
+HEADER = '"""Written by tools/generate_adapters.py from the loss classes. Do not edit."""\n\n'
+WEIGHTS = "sample_weight: Array | None = None, where: Array | None = None"
+
+
+def load_conventions():
+    """Loaded by path, because importing `xploss.torch` would need the file that this writes."""
+    module = ModuleType(__name__)
+    exec((PACKAGE / "torch" / "_conventions.py").read_text(encoding="utf-8"), vars(module))
+    return module
+
+
+def snake_case(name):
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
+
+
+def annotation(cls, field):
+    declared = fields.declarations(cls)[field]
+    if isinstance(declared, fields.Parameter):
+        return "Param | None" if declared.optional else "Param"
+    if field == "reduction":
+        return "Reduction"
+    hint = cls.__dataclass_fields__[field].type
+    return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+
+
+def declaration(name, hint, default):
+    return f"{name}: {hint}" + ("" if default is Parameter.empty else f" = {default!r}")
+
+
+def description(cls):
+    """The docstring up to its examples, which are written for NumPy."""
+    return inspect.getdoc(cls).partition("\nExamples:")[0].rstrip()
+
+
+def docstring(text):
+    return textwrap.indent(f'r"""{text}\n"""', "    ")
+
+
+def is_multiclass(cls):
+    return issubclass(cls, xploss.Multiclass) or cls.__name__ in ALSO_OVER_CLASSES
+
+
+def torch_settings(cls, peer):
+    """Each argument of the module's constructor, with its field in the loss."""
+    own = dict(inspect.signature(cls).parameters)
+    settings = []
+    for theirs in inspect.signature(peer).parameters.values() if peer else ():
+        if theirs.name not in DEPRECATED:
+            field = (
+                "class_weight" if theirs.name == "weight" and "weight" not in own else theirs.name
+            )
+            del own[field]
+            settings.append((theirs, field))
+    for field, ours in own.items():
+        if field == "axis" and is_multiclass(cls):
+            ours = ours.replace(default=1)
+        settings.append((ours.replace(kind=Parameter.KEYWORD_ONLY) if peer else ours, field))
+    return settings
+
+
+def torch_class(public, conventions):
+    name = public.__name__
+    cls = getattr(conventions, name, public)
+    peer = getattr(nn, name, None)
+    base = name if peer else TORCH_BASES.get(name)
+    settings = torch_settings(cls, peer)
+    buffers = {p.name: field for p, field in settings if peer and p.name in TORCH_BUFFERS}
+
+    arguments = [declaration(p.name, annotation(cls, field), p.default) for p, field in settings]
+    positional = sum(p.kind != Parameter.KEYWORD_ONLY for p, _ in settings)
+    if positional < len(arguments):
+        arguments.insert(positional, "*")
+    inputs = ["input" if item.name == "pred" else item.name for item in cls.inputs]
+    if peer:
+        inputs = list(inspect.signature(peer.forward).parameters)[1:]
+
+    text = description(public)
+    notes = [f"A drop-in for `torch.nn.{name}`, with its arguments and defaults."] if peer else []
+    if buffers.get("weight") == "class_weight":
+        text = text.replace("class_weight", "weight")
+    elif "weight" in buffers:
+        notes.append("`weight` multiplies the terms, and does not change the mean's denominator.")
+    if is_multiclass(cls):
+        notes.append("The classes are on axis 1, or on axis 0 of an input without a batch.")
+    if notes:
+        head, marker, rest = text.partition("\nArgs:")
+        text = head.rstrip() + "\n\n" + "\n".join(notes) + ("\n" + marker + rest if marker else "")
+
+    lines = [
+        f"class {name}(_Module{f', nn.{base}' if base else ''}):",
+        docstring(text),
+        "",
+        f"    _loss_class = {'losses' if cls is public else '_conventions'}.{name}",
+        f"    _torch_buffers = MappingProxyType({buffers})" if buffers else "",
+        "    _classes_on_axis_1 = True" if is_multiclass(cls) else "",
+    ]
+    lines = [*lines[:3], *filter(None, lines[3:]), ""]
+    lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in settings]
+    others = ", ".join(f"{item}: Array" for item in inputs[1:])
+    lines += [
+        f"    def __init__(self, {', '.join(arguments)}) -> None:",
+        f"        self._configure({', '.join(f'{p.name}={p.name}' for p, _ in settings)})",
+        f"    def forward(self, {inputs[0]}: Tensor, {others}, *, {WEIGHTS}) -> Tensor:",
+        '        """The value of the loss."""',
+        f"        return self._evaluate(({', '.join(inputs)}), sample_weight, where)",
+    ]
+    return "\n".join(lines)
+
+
+def torch_source():
+    conventions = load_conventions()
+    return "\n".join(
+        [
+            HEADER + "from types import MappingProxyType",
+            "from typing import Literal",
+            "from torch import Tensor, nn",
+            "from xploss import losses",
+            "from xploss.torch import _conventions",
+            "from xploss.torch._module import _Module",
+            "from xploss.typing import Array, Param, Reduction",
+            f"__all__ = {[cls.__name__ for cls in LOSSES]}",
+            *(torch_class(cls, conventions) for cls in LOSSES),
+        ]
+    )
+
+
+def jax_function(cls):
+    settings = inspect.signature(cls).parameters.values()
+    inputs = [item.name for item in cls.inputs]
+    arguments = [f"{name}: Array" for name in inputs] + ["*"]
+    arguments += [declaration(p.name, annotation(cls, p.name), p.default) for p in settings]
+    return "\n".join(
+        [
+            f"def {snake_case(cls.__name__)}({', '.join(arguments)}, {WEIGHTS}) -> jax.Array:",
+            docstring(description(cls)),
+            f"    loss = losses.{cls.__name__}({', '.join(f'{p.name}={p.name}' for p in settings)})",
+            f"    return evaluate(loss, {', '.join(inputs)}, sample_weight=sample_weight, where=where)",
+        ]
+    )
+
+
+def jax_source():
+    return "\n".join(
+        [
+            HEADER + "from typing import Literal",
+            "import jax",
+            "from xploss import losses",
+            "from xploss.jax._function import evaluate",
+            "from xploss.typing import Array, Param, Reduction",
+            f"__all__ = {[snake_case(cls.__name__) for cls in LOSSES]}",
+            *map(jax_function, LOSSES),
+        ]
+    )
+
+
+def tidy(source, path):
+    """Sorts the imports, drops the unused ones, and formats."""
+    for command in (["check", "--fix-only", "--select=I,F401,RUF022"], ["format"]):
+        ruff = [sys.executable, "-m", "ruff", *command, "--quiet", f"--stdin-filename={path}"]
+        source = subprocess.check_output(ruff, input=source, encoding="utf-8")
+    return source
+
+
+def generated_files():
+    """The text that each generated file should have."""
+    sources = {"torch": torch_source(), "jax": jax_source()}
+    paths = {PACKAGE / package / "_generated.py": source for package, source in sources.items()}
+    return {path: tidy(source, path) for path, source in paths.items()}
+
+
+if __name__ == "__main__":
+    for path, text in generated_files().items():
+        path.write_text(text, encoding="utf-8")
