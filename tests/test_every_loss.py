@@ -1,44 +1,17 @@
 """What holds for every loss, on every backend."""
 
-import functools
 import pickle
 
 import numpy as np
-import pytest
 
 import xploss
-from tests.cases import CASES
+from tests.cases import CASES, every_case
 from tests.support.compare import assert_close
-from tests.support.oracle import assert_within_contract, exact_outputs
-
-every_case = pytest.mark.parametrize("case", CASES, ids=str)
-
-
-def vector_for(pred):
-    return np.random.default_rng(1).normal(size=pred.shape).astype("float32").astype(pred.dtype)
-
-
-@functools.cache
-def exact_for(case):
-    inputs = case.sample()
-    return exact_outputs(case, inputs, vector_for(inputs[0]))
+from tests.support.sweep import vector_for
 
 
 def test_every_exported_loss_has_a_case():
     assert {type(case.loss).__name__ for case in CASES} == set(xploss.losses.__all__)
-
-
-@every_case
-def test_value_and_derivatives_match_mpmath(xp, case, dtype):
-    loss, inputs = case.loss.replace(reduction="none"), case.sample(dtype)
-    value, grads = xp.run(loss, "value_and_grad", *inputs, wrt=case.real_inputs)
-    grad, hessian = xp.run(loss, "grad_and_hessian", *inputs)
-    hvp = xp.run(loss, "hvp", *inputs, vector=vector_for(inputs[0]))
-
-    results = [("value", value), *zip(case.real_inputs, grads, strict=True)]
-    for name, got in [*results, (case.real_inputs[0], grad), ("hessian", hessian), ("hvp", hvp)]:
-        assert got.dtype == dtype
-        assert_within_contract(got, exact_for(case)[name], name)
 
 
 @every_case

@@ -19,7 +19,7 @@ import xploss
 from xploss._core import fields
 
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
-LOSSES = [getattr(xploss, name) for name in xploss.losses.__all__]
+LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__)]
 
 # highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
@@ -124,7 +124,8 @@ def torch_class(public, conventions):
         "    _classes_on_axis_1 = True" if is_multiclass(cls) else "",
     ]
     lines = [*lines[:3], *filter(None, lines[3:]), ""]
-    lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in settings]
+    declared = set(getattr(peer, "__annotations__", ())) - {"reduction"}
+    lines += [f"    {p.name}: {annotation(cls, f)}" for p, f in settings if p.name not in declared]
     others = ", ".join(f"{item}: Array" for item in inputs[1:])
     lines += [
         f"    def __init__(self, {', '.join(arguments)}) -> None:",
@@ -158,12 +159,14 @@ def jax_function(cls):
     inputs = [item.name for item in cls.inputs]
     arguments = [f"{name}: Array" for name in inputs] + ["*"]
     arguments += [declaration(p.name, annotation(cls, p.name), p.default) for p in settings]
+    keywords = ", ".join(f"{p.name}={p.name}" for p in settings)
+    weights = "sample_weight=sample_weight, where=where"
     return "\n".join(
         [
             f"def {snake_case(cls.__name__)}({', '.join(arguments)}, {WEIGHTS}) -> jax.Array:",
             docstring(description(cls)),
-            f"    loss = losses.{cls.__name__}({', '.join(f'{p.name}={p.name}' for p in settings)})",
-            f"    return evaluate(loss, {', '.join(inputs)}, sample_weight=sample_weight, where=where)",
+            f"    loss = losses.{cls.__name__}({keywords})",
+            f"    return evaluate(loss, {', '.join(inputs)}, {weights})",
         ]
     )
 

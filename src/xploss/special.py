@@ -134,10 +134,11 @@ def log_softmax(xp: Namespace, x: Array) -> Array:
 
 
 class Direction:
-    """The Euclidean `length` of each row of `x`, and its `unit` vector, which is 0 for a zero row."""
+    """The Euclidean `length` of each row of `x`, and its `unit` vector, 0 for a zero row."""
 
     def __init__(self, xp: Namespace, x: Array) -> None:
         self._xp = xp
+        self._x = x
         size = xp.abs(x)
         peak = xp.max(size, axis=-1, keepdims=True)
         self.top = size == peak
@@ -159,6 +160,12 @@ class Direction:
         """1 − unit², the diagonal of the projection away from the direction."""
         others = sum_of_others(self._xp, self.unit * self.unit, self.top)
         return self._xp.where(self.length == 0, 1.0, others)
+
+    def scaled(self, factor: Array) -> Array:
+        """factor · unit, even where a component of `unit` alone would underflow."""
+        large = (self._xp.abs(factor) > 2) & (self.length > 2) & (self.length < math.inf)
+        stretch = factor / self._xp.where(large, self.length, 1.0)
+        return stretch * self._xp.where(large, self._x, self.unit)
 
     def along(self, x: Array) -> Array:
         """The part of `x` along the direction."""

@@ -1,7 +1,6 @@
-from mpmath import exp, log
-
 import xploss
 from tests.support.case import Case
+from tests.support.textbook import exp, log
 
 
 def logistic(s, x, t):

@@ -1,7 +1,8 @@
-from mpmath import sqrt
+import numpy as np
 
 import xploss
 from tests.support.case import Case
+from tests.support.textbook import length
 
 
 def margin(s, v, t):
@@ -9,23 +10,39 @@ def margin(s, v, t):
 
 
 def capsule_margin(s, vector, t):
-    return margin(s, sqrt(sum(x**2 for x in vector)), t)
+    return margin(s, length(vector), t)
 
 
 def shorten(pred, target):
     return pred / 5, target
 
 
+LENGTHS = (lambda s, v, _: s.m_plus + 0 * v, lambda s, v, _: s.m_minus + 0 * v)
+VECTORS = (
+    lambda s, v, _: s.m_plus * v / np.linalg.norm(v, axis=-1, keepdims=True),
+    lambda s, v, _: s.m_minus * v / np.linalg.norm(v, axis=-1, keepdims=True),
+)
+SETTINGS = {"m_plus": 0.75, "m_minus": 0.25, "lambda_": 0.375}
+
 CASES = [
-    Case(xploss.MarginLoss(), margin, "labels", labels=True, typical=True),
-    Case(xploss.MarginLoss(0.75, 0.25, 0.375), margin, "soft"),
+    Case(xploss.MarginLoss(), margin, "labels", labels=True, landmarks=LENGTHS, typical=True),
+    Case(xploss.MarginLoss(**SETTINGS), margin, "soft", landmarks=LENGTHS),
     Case(
         xploss.CapsuleMarginLoss(),
         capsule_margin,
         "labels",
         labels=True,
         adjust=shorten,
+        landmarks=VECTORS,
+        smooth_at_zero=False,
         typical=True,
     ),
-    Case(xploss.CapsuleMarginLoss(0.75, 0.25, 0.375), capsule_margin, "soft", adjust=shorten),
+    Case(
+        xploss.CapsuleMarginLoss(**SETTINGS),
+        capsule_margin,
+        "soft",
+        adjust=shorten,
+        landmarks=VECTORS,
+        smooth_at_zero=False,
+    ),
 ]

@@ -1,4 +1,4 @@
-"""One loss under test: its settings, its textbook definition, and data from its declared domains."""
+"""One loss under test: its settings, its textbook definition, and data from its domains."""
 
 import dataclasses
 from collections.abc import Callable
@@ -24,6 +24,10 @@ class Case:
     shape: tuple[int, ...] = (3, 2, 4)
     adjust: Callable | None = None
     """Maps the sampled inputs to others, where the declared domains do not say enough."""
+    landmarks: tuple[Callable, ...] = ()
+    """Each maps `(loss, *dense inputs)` to a prediction on a kink, a branch point or a minimum."""
+    smooth_at_zero: bool = True
+    """Whether it has a second derivative where a whole sample's prediction is 0."""
     fused: bool = True
     typical: bool = False
     """Whether it stands for its shape of loss in the tests of the core."""
@@ -48,20 +52,19 @@ class Case:
         return tuple(item.name for item in self.loss.inputs if not (item.classes and self.labels))
 
     def sample(self, dtype="float32", shape=None, seed=0):
-        """Inputs in the domains. They hold the same numbers in float32 and in float64."""
-        rng, shape = np.random.default_rng(seed), shape or self.shape
+        """Ordinary inputs. They hold the same numbers in float32 and in float64."""
+        inputs = self.draw(sample_domain, np.random.default_rng(seed), shape or self.shape)
+        return [x.astype("float32").astype(dtype) if x.dtype.kind == "f" else x for x in inputs]
+
+    def draw(self, sampler, rng, shape):
         inputs = []
         for item in self.loss.inputs:
             size = list(self.unit_shape(shape) if item.per_row else shape)
             if item.classes and self.labels:
                 inputs.append(rng.integers(size.pop(self.class_axis(len(shape))), size=size))
             else:
-                inputs.append(sample_domain(item.domain, rng, size))
-        inputs = self.adjust(*inputs) if self.adjust else inputs
-        return [
-            x.astype("float32").astype(dtype) if x.dtype.kind == "f" else x
-            for x in map(np.asarray, inputs)
-        ]
+                inputs.append(sampler(item.domain, rng, size))
+        return [np.asarray(x) for x in (self.adjust(*inputs) if self.adjust else inputs)]
 
     def dense(self, inputs):
         """The inputs, with labels as a one-hot target."""

@@ -1,163 +1,218 @@
 """Exact values and derivatives from a case's mpmath definition, with the error that each may have.
 
 Derivatives are central differences at a precision far beyond float64, so they owe nothing to the
-closed forms under test. They are meaningless exactly on a kink.
+closed forms under test. Exactly on a kink they say nothing, and kinks have tests of their own.
 """
 
 import dataclasses
+import itertools
+import math
 from types import SimpleNamespace
-from typing import NamedTuple
 
 import numpy as np
 from mpmath import mp, mpf
 
 from xploss._core.fields import Parameter, declarations
 
+BOUND = 8
+"""The contract's limit on an error, in units of (1 + κ) eps."""
 
-class Exact(NamedTuple):
-    """Arrays of mpmath numbers."""
-
-    value: np.ndarray
-    scale: np.ndarray
-    """(1 + κ) times the value's size."""
-
-    def errors(self, got):
-        """The error of each result in units of (1 + κ) eps, of which the contract allows 8."""
-        info = np.finfo(got.dtype)
-
-        def error(got, value, scale):
-            if abs(value) > float(info.max) * (1 - 8 * float(info.eps)):
-                return 0.0  # not representable, so nothing is promised
-            gap = abs(mpf(float(got)) - value)
-            if gap == 0 or (abs(value) < float(info.tiny) and abs(got) <= info.tiny):
-                return 0.0
-            return float(gap / (scale * float(info.eps))) if scale and np.isfinite(got) else np.inf
-
-        assert got.shape == self.value.shape
-        return np.vectorize(error, otypes=[float])(got, self.value, self.scale)
+_STEP_BITS = 100
+_CONDITION_STEP = mpf(2) ** -80
 
 
-def assert_within_contract(got, exact, label=""):
-    errors = exact.errors(got)
-    worst = np.unravel_index(np.argmax(errors), errors.shape)
-    want = mp.nstr(exact.value[worst], 17)
-    assert errors[worst] <= 8, (
-        f"{label}: {got[worst]!r} for {want}, {errors[worst]:.3g} (1 + κ) eps"
-    )
+class Oracle:
+    """The outputs of one call with `reduction="none"`.
 
+    They are named "value", "hessian" and "hvp", and each gradient has its input's name.
+    """
 
-def exact_outputs(case, inputs, vector, *, bits=400):
-    """The per-unit "value", each input's gradient under its name, the "hessian" and the "hvp"."""
-    loss, shape = case.loss, inputs[0].shape
-    row_axes = case.row_axes(len(shape))
-    unit_axes = [axis for axis in range(len(shape)) if axis not in row_axes]
-    has_rows = loss._row_axes(len(shape)) is not None
+    def __init__(self, case, inputs, vector):
+        self.case = case
+        self.inputs = inputs
+        self._shape = shape = inputs[0].shape
+        self._row_axes = case.row_axes(len(shape))
+        loss, has_rows = case.loss, case.loss._row_axes(len(shape)) is not None
 
-    def to_units(array):
-        """One line for each unit."""
-        moved = np.transpose(np.broadcast_to(array, shape), [*unit_axes, *row_axes])
-        return moved.reshape(np.prod(case.unit_shape(shape), dtype=int), -1)
-
-    def from_units(lines, per_row):
-        if per_row:
-            return lines.reshape(case.unit_shape(shape))
-        order = [*unit_axes, *row_axes]
-        return np.transpose(lines.reshape([shape[axis] for axis in order]), np.argsort(order))
-
-    arrays, is_list, discrete = {"vector": to_units(vector)}, {}, set()
-    units = len(arrays["vector"])
-    for item, array in zip(loss.inputs, case.dense(inputs), strict=True):
-        padded = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
-        arrays[item.name] = array.reshape(units, 1) if item.per_row else to_units(padded)
-        is_list[item.name] = has_rows and not item.per_row
-        if item.domain.among or (item.domain.overshoots and item is not loss.inputs[0]):
-            discrete.add(item.name)
-    for name, declared in declarations(loss).items():
-        if isinstance(declared, Parameter) and (value := getattr(loss, name)) is not None:
-            is_list[name] = has_rows and declared.per_class
-            arrays[name] = np.tile(value, (units, 1)) if is_list[name] else to_units(value)[:, :1]
-
-    with mp.workprec(bits):
-        results = [
-            _Unit(
-                case, {k: [mpf(float(x)) for x in v[unit]] for k, v in arrays.items()}, is_list
-            ).exact(discrete)
-            for unit in range(units)
+        arrays, lists = {"vector": self._by_unit(vector)}, {"vector"}
+        count = len(arrays["vector"])
+        self._per_row = {"value"} | {item.name for item in loss.inputs if item.per_row}
+        for item, array in zip(loss.inputs, case.dense(inputs), strict=True):
+            padded = array.reshape(array.shape + (1,) * (len(shape) - array.ndim))
+            arrays[item.name] = array.reshape(count, 1) if item.per_row else self._by_unit(padded)
+            lists |= {item.name} if has_rows and not item.per_row else set()
+        for name, declared in declarations(loss).items():
+            if isinstance(declared, Parameter) and (value := getattr(loss, name)) is not None:
+                if has_rows and declared.per_class:
+                    arrays[name] = np.tile(value, (count, 1))
+                    lists.add(name)
+                else:
+                    arrays[name] = self._by_unit(value)[:, :1]
+        self.units = [
+            _Unit(case, {k: [mpf(float(x)) for x in v[i]] for k, v in arrays.items()}, lists)
+            for i in range(count)
         ]
-    per_row = {"value"} | {item.name for item in loss.inputs if item.per_row}
-    outputs = {}
-    for name in results[0]:
-        pairs = np.array([result[name] for result in results], dtype=object)
-        outputs[name] = Exact(*(from_units(pairs[..., part], name in per_row) for part in (0, 1)))
-    for item, array in zip(loss.inputs, inputs, strict=True):
-        if item.name in outputs and outputs[item.name].value.shape != array.shape:
-            outputs[item.name] = Exact(*(_sum_to(x, array.shape) for x in outputs[item.name]))
-    return outputs
+
+    def _by_unit(self, array):
+        """One line for each unit."""
+        ends = range(-len(self._row_axes), 0)
+        moved = np.moveaxis(np.broadcast_to(array, self._shape), self._row_axes, ends)
+        return moved.reshape(math.prod(self.case.unit_shape(self._shape)), -1)
+
+    def errors(self, name, got):
+        """For each unit, its worst error in units of (1 + κ) eps, and a description of it."""
+        info = np.finfo(got.dtype)
+        if name in self._per_row:
+            assert got.shape == self.case.unit_shape(self._shape)
+            lines = got.reshape(-1, 1)
+        elif got.shape == self._shape:
+            lines = self._by_unit(got)
+        else:
+            return self._errors_of_sums(name, got, info)
+        return [unit.error(name, line, info) for unit, line in zip(self.units, lines, strict=True)]
+
+    def _errors_of_sums(self, name, got, info):
+        """For the gradient of an input that a pointwise loss broadcast."""
+        padded = got.shape + (1,) * (len(self._shape) - got.ndim)
+        owners = self._by_unit(np.arange(got.size).reshape(padded))[:, 0]
+        errors = []
+        for index, result in enumerate(got.flat):
+            units = [unit for unit, owner in zip(self.units, owners, strict=True) if owner == index]
+            terms = [unit.exact(info)[name][0] for unit in units]
+            value, scale = (mp.fsum(term[part] for term in terms) for part in (0, 1))
+            promised = all(unit.promises(info) for unit in units)
+            error = _error(result, value, scale, info) if promised else 0.0
+            errors.append((error, f"{name} is {result!r} for {mp.nstr(value, 17)}"))
+        return errors
+
+    def assert_within_contract(self, name, got):
+        error, description = max(self.errors(name, got))
+        assert error <= BOUND, f"{error:.3g} (1 + κ) eps: {description}"
 
 
-def _sum_to(array, shape):
-    padded = shape + (1,) * (array.ndim - len(shape))
-    return array.sum(axis=tuple(i for i, n in enumerate(padded) if n == 1)).reshape(shape)
+def _error(got, value, scale, info):
+    if abs(value) > mpf(float(info.max)) * (1 - BOUND * float(info.eps)):
+        return 0.0  # not representable, so nothing is promised
+    if abs(value) < float(info.tiny) and abs(got) <= info.tiny:
+        return 0.0
+    if not np.isfinite(got):
+        return math.inf
+    with mp.workprec(200):
+        gap = abs(mpf(float(got)) - value)
+        return 0.0 if gap == 0 else float(gap / (scale * float(info.eps))) if scale else math.inf
 
 
 class _Unit:
-    def __init__(self, case, numbers, is_list):
+    def __init__(self, case, numbers, lists):
         self.case = case
         self.numbers = numbers
-        self.is_list = is_list
+        self.lists = lists
         self.names = [item.name for item in case.loss.inputs]
         self.options = {f.name: getattr(case.loss, f.name) for f in dataclasses.fields(case.loss)}
-        # Three differences are nested, and each costs as many bits as its step has.
-        self.relative_step = mpf(2) ** -min(mp.prec // 5, 100)
+        self.labels = {
+            item.name
+            for item in case.loss.inputs[1:]
+            if item.domain.among or item.domain.overshoots
+        }
+        self._exact = {}
 
-    def exact(self, discrete):
-        """For each output, a (value, scale) pair per element."""
-        outputs = self.outputs(self.numbers)
+    def __str__(self):
+        return str({k: [float(x) for x in v] for k, v in self.numbers.items()})
+
+    def promises(self, info):
+        """False if pred − target overflows or underflows."""
+        pred, target = (self.numbers[name] for name in self.names[:2])
+        gaps = [abs(p - t) for p, t in zip(pred, target, strict=False)]
+        return all(gap == 0 or float(info.tiny) <= gap <= float(info.max) for gap in gaps)
+
+    def error(self, name, got, info):
+        if not self.promises(info):
+            return 0.0, ""
+
+        def worst(unit):
+            pairs = zip(got, unit.exact(info)[name], strict=True)
+            return max(_error(x, value, scale, info) for x, (value, scale) in pairs)
+
+        error = worst(self)
+        if error > BOUND:
+            beside = [unit for unit in self._neighbours(info) if self._jumps_to(unit, name, info)]
+            error = min([error, *map(worst, beside)])
+        want = [mp.nstr(value, 17) for value, _ in self.exact(info)[name]]
+        return error, f"{name} is {got.tolist()} for {want} at {self}"
+
+    def _neighbours(self, info):
+        """Units whose prediction and target differ from these by 2 ulp."""
+        for signs in itertools.product((-1, 1), repeat=2):
+            numbers = dict(self.numbers)
+            for name, sign in zip(self.names, signs, strict=False):
+                with mp.workprec(200):
+                    factor = 1 + sign * mpf(float(info.eps))
+                    numbers[name] = [
+                        x if self._is_label(name, x) else x * factor for x in numbers[name]
+                    ]
+            yield _Unit(self.case, numbers, self.lists)
+
+    def _jumps_to(self, other, name, info):
+        """Whether the exact output changes by far more than its condition explains."""
+        pairs = zip(self.exact(info)[name], other.exact(info)[name], strict=True)
+        return any(abs(a - b) > 100 * float(info.eps) * scale for (a, scale), (b, _) in pairs)
+
+    def _is_label(self, name, x):
+        return x == 0 or (name in self.labels and abs(x) == 1)
+
+    def exact(self, info):
+        """For each output and element, its value and (1 + κ) times its size."""
+        spread = max(abs(mp.mag(x)) for values in self.numbers.values() for x in values if x)
+        # Enough to see the smallest result beside the largest, through three nested differences.
+        bits = 5 * _STEP_BITS + (3 * spread + 2 * info.maxexp if spread > 4 else 0)
+        if bits not in self._exact:
+            with mp.workprec(bits):
+                self._exact[bits] = self._with_conditions()
+        return self._exact[bits]
+
+    def _with_conditions(self):
+        outputs = self._outputs(self.numbers)
         scales = {name: [abs(x) for x in values] for name, values in outputs.items()}
         for name, values in self.numbers.items():
             for index, x in enumerate(values):
-                if x == 0 or (name in discrete and abs(x) == 1):
-                    continue
-                step = self.relative_step * 2**20
-                moved = self.outputs(_moved(self.numbers, name, {index: x * step}))
-                for output, scale in scales.items():
-                    for i, (new, old) in enumerate(
-                        zip(moved[output], outputs[output], strict=True)
-                    ):
-                        scale[i] += abs(new - old) / step
+                if not self._is_label(name, x):
+                    step = _CONDITION_STEP * min(abs(x), 1)
+                    moved = self._outputs(_moved(self.numbers, name, index, step))
+                    for output, scale in scales.items():
+                        for i, old in enumerate(outputs[output]):
+                            scale[i] += abs(x * (moved[output][i] - old)) / step
         return {name: list(zip(outputs[name], scales[name], strict=True)) for name in outputs}
 
-    def value(self, numbers):
-        seen = {k: v if self.is_list[k] else v[0] for k, v in numbers.items() if k != "vector"}
+    def _value(self, numbers):
+        seen = {k: v if k in self.lists else v[0] for k, v in numbers.items()}
         settings = SimpleNamespace(**{**self.options, **seen})
         return mpf(self.case.reference(settings, *(seen[name] for name in self.names)))
 
-    def step(self, name, index):
+    def _step(self, name, index):
         values = self.numbers[name]
-        return self.relative_step * (abs(values[index]) or min(max(map(abs, values)), 1) or 1)
+        size = abs(values[index]) or max(map(abs, values)) or 1
+        return mp.ldexp(min(size, 1), -_STEP_BITS)
 
-    def slope(self, numbers, name, index):
-        step = self.step(name, index)
-        up, down = (self.value(_moved(numbers, name, {index: h})) for h in (step, -step))
-        return _difference(up, down) / (2 * step)
-
-    def outputs(self, numbers):
+    def _outputs(self, numbers):
         first = self.names[0]
         indices = range(len(numbers[first]))
-        outputs = {"value": [self.value(numbers)]}
-        for name in self.case.real_inputs:
-            outputs[name] = [self.slope(numbers, name, i) for i in range(len(numbers[name]))]
+
+        def slope(name, index):
+            step = self._step(name, index)
+            up, down = (self._value(_moved(numbers, name, index, h)) for h in (step, -step))
+            return _difference(up, down) / (2 * step)
 
         def curvature(i, j):
-            steps = self.step(first, i), self.step(first, j)
+            a, b = self._step(first, i), self._step(first, j)
             corners = [
-                self.value(
-                    _moved(_moved(numbers, first, {i: a * steps[0]}), first, {j: b * steps[1]})
-                )
-                for a, b in ((1, 1), (-1, -1), (1, -1), (-1, 1))
+                self._value(_moved(_moved(numbers, first, i, da), first, j, db))
+                for da, db in ((a, b), (-a, -b), (a, -b), (-a, b))
             ]
-            return _difference(sum(corners[:2]), sum(corners[2:])) / (4 * steps[0] * steps[1])
+            return _difference(sum(corners[:2]), sum(corners[2:])) / (4 * a * b)
 
+        outputs = {"value": [self._value(numbers)]}
+        for name in self.case.real_inputs:
+            outputs[name] = [slope(name, index) for index in range(len(numbers[name]))]
         hessian = {(i, j): curvature(i, j) for i in indices for j in indices if i <= j}
         outputs["hessian"] = [hessian[i, i] for i in indices]
         outputs["hvp"] = [
@@ -167,8 +222,8 @@ class _Unit:
         return outputs
 
 
-def _moved(numbers, name, changes):
-    return {**numbers, name: [x + changes.get(i, 0) for i, x in enumerate(numbers[name])]}
+def _moved(numbers, name, index, change):
+    return {**numbers, name: [x + change * (i == index) for i, x in enumerate(numbers[name])]}
 
 
 def _difference(a, b):

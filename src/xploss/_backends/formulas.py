@@ -48,13 +48,13 @@ def run_formulas(
     arrays = {**named(spec, operands), **plan.constants}
     for stage in plan.stages:
         scope = _PlainScope(library, stage)
-        operands = {
+        inputs = {
             slot.name: scope.positions(slot)
             if slot.name in plan.positions
             else scope.read(slot, arrays[slot.name])
             for slot in stage.operands
         }
-        results = stage.program(scope, operands)
+        results = stage.program(scope, inputs)
         arrays |= {slot.name: scope.write(slot, results[slot.name]) for slot in stage.results}
     outputs = tuple(arrays[name] for name in plan.outputs)
     return (*outputs, arrays.get(FAULT, False)) if flag_faults else outputs

@@ -1,6 +1,6 @@
 """What the core and the backends know of each other."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, Protocol
 from weakref import WeakValueDictionary
 
@@ -36,7 +36,7 @@ def gradient_of(name: str) -> str:
     return "_grad_" + name
 
 
-class Spec(Protocol):
+class Spec(Hashable, Protocol):
     """A loss's class and options."""
 
     name: str

@@ -36,7 +36,7 @@ class Labels(ClassTarget):
         self.is_label = classes == self._labels
 
     @property
-    def dense(self) -> Array:  # type: ignore[override]
+    def dense(self) -> Array:
         return self._xp.astype(self.is_label, self._dtype)
 
     def expect(self, values: Array) -> Array:

@@ -1,7 +1,7 @@
 """Checks the shapes and dtypes of a call, and places each array along the prediction's axes."""
 
 from collections.abc import Mapping
-from typing import Any, NoReturn
+from typing import Any
 
 from xploss._backends.protocol import UPSTREAM
 from xploss._core.fields import Input, Parameter
@@ -31,10 +31,12 @@ class Layout:
         self._first = loss.inputs[0].name
         for declared in loss.inputs:
             if declared.name not in given:
-                self._refuse(f"{declared.name} is None, but must be an array.", TypeError)
+                raise self._error(f"{declared.name} is None, but must be an array.", TypeError)
         for name, array in given.items():
             if array.dtype.startswith("complex"):
-                self._refuse(f"{name} is complex ({array.dtype}), but must be real.", TypeError)
+                raise self._error(
+                    f"{name} is complex ({array.dtype}), but must be real.", TypeError
+                )
 
         self.space = given[self._first].shape
         self._all_axes = tuple(range(len(self.space)))
@@ -43,7 +45,7 @@ class Layout:
         self.labels: str | None = None
         self.class_axis = 0
         if 0 in self.shape_of(self.row_axes or ()) and not loss._masks_elements:
-            self._refuse(f"{self._first} has shape {self.space}, so its rows are empty.")
+            raise self._error(f"{self._first} has shape {self.space}, so its rows are empty.")
 
         self.axes = {declared.name: self._place_input(declared) for declared in loss.inputs}
         for name, parameter in loss._spec.parameters.items():
@@ -64,8 +66,8 @@ class Layout:
         """Whether an array was given that varies inside a unit."""
         return any(axis not in self.unit_axes for axis in self.axes.get(name, ()))
 
-    def _refuse(self, problem: str, error: type[Exception] = ValueError) -> NoReturn:
-        raise error(f"{type(self._loss).__name__}: {problem}")
+    def _error(self, problem: str, kind: type[Exception] = ValueError) -> Exception:
+        return kind(f"{type(self._loss).__name__}: {problem}")
 
     def _fits(self, shape: Shape, axes: Shape) -> bool:
         return len(shape) == len(axes) and all(
@@ -79,7 +81,9 @@ class Layout:
         if shape == self.shape_of(axes):
             ignored = self._loss.ignore_index
             if declared.classes and ignored is not None and ignored >= 0:
-                self._refuse(f"ignore_index={ignored} needs integer labels, but {name} is dense.")
+                raise self._error(
+                    f"ignore_index={ignored} needs integer labels, but {name} is dense."
+                )
             return axes
         if declared.classes and axes:
             return self._place_labels(name, axes)
@@ -100,7 +104,7 @@ class Layout:
             need = f"They must match; use {_less_axis(name, shape)} or {_with_axis(first, shape)}."
         else:
             need = "They must match; reshape or broadcast one of them."
-        self._refuse(f"{first} has shape {space} but {name} has shape {shape}. {need}")
+        raise self._error(f"{first} has shape {space} but {name} has shape {shape}. {need}")
 
     def _place_labels(self, name: str, dense_axes: Shape) -> Shape:
         array = self._given[name]
@@ -111,13 +115,14 @@ class Layout:
             fix = f"; use {_less_axis(name, array.shape)}" * (
                 array.shape == (*self.shape_of(axes), 1)
             )
-            self._refuse(
+            raise self._error(
                 f"{self._first} has shape {self.space} but {name} has shape {array.shape}. "
                 f"With the classes on axis {self.class_axis}, it must be dense with shape "
-                f"{self.shape_of(dense_axes)} or integer labels with shape {self.shape_of(axes)}{fix}."
+                f"{self.shape_of(dense_axes)} or integer labels with shape "
+                f"{self.shape_of(axes)}{fix}."
             )
         if is_floating(array.dtype) and 0 not in array.shape:
-            self._refuse(
+            raise self._error(
                 f"{name} has the shape of class labels, {array.shape}, but is not integer. Cast it "
                 f"to integers, or give a dense target of shape {self.shape_of(dense_axes)}."
             )
@@ -129,7 +134,7 @@ class Layout:
         if parameter.per_class:
             axes = self.row_axes or self._all_axes[-1:]
             if shape != self.shape_of(axes):
-                self._refuse(
+                raise self._error(
                     f"{name} has shape {shape}, but {self._first} has shape {self.space}. "
                     f"It needs one number per class, in shape {self.shape_of(axes)}."
                 )
@@ -137,7 +142,7 @@ class Layout:
         candidates = self.unit_axes if self._loss._has_rows else self._all_axes
         axes = candidates[max(len(candidates) - len(shape), 0) :]
         if not self._fits(shape, axes):
-            self._refuse(
+            raise self._error(
                 f"{name} has shape {shape}, which does not broadcast to "
                 f"{self.shape_of(candidates)}. Give a number, or match the trailing axes."
             )
@@ -149,7 +154,7 @@ class Layout:
         candidates = self._all_axes if whole or self._loss.weights_inside else self.unit_axes
         axes = candidates[: len(shape)]
         if not self._fits(shape, axes):
-            self._refuse(
+            raise self._error(
                 f"{name} has shape {shape}, but {self._first} of shape {self.space} has units of "
                 f"shape {self.shape_of(candidates)}. It must match their leading axes, or have "
                 "length 1 along those that it does not match."

@@ -267,7 +267,7 @@ class Loss(_Declarative):
 
 
 def observe_subclasses(observer: Callable[[type[Loss]], None]) -> None:
-    """Calls `observer` once with every loss class, whether it exists already or is defined later."""
+    """Calls `observer` once with every loss class, whether it exists or is defined later."""
     classes: list[type[Loss]] = [Loss]
     for cls in classes:
         classes += [subclass for subclass in cls.__subclasses__() if subclass not in classes]

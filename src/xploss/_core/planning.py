@@ -33,7 +33,7 @@ def plan_call(
 ) -> Plan:
     """Checks a call and plans it.
 
-    With `flag_faults`, a stage that reads an input outside its domain says so in its result `FAULT`.
+    With `flag_faults`, the result `FAULT` says whether an input was outside its domain.
     """
     return _Planner(loss, given, default_float, flag_faults).plan(request)
 

@@ -1,7 +1,7 @@
 """The static part of a loss: its class and options, without its parameters' values."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xploss._backends.protocol import SPECS, UPSTREAM, Request, gradient_of
@@ -45,7 +45,7 @@ class Spec:
         key = tuple(options.values())
         return cls._specs.get(key) or cls._specs.setdefault(key, Spec(cls, options))
 
-    def bind(self, parameters: Sequence[Any]) -> Any:
+    def bind(self, parameters: Iterable[Any]) -> Any:
         """The loss with these values, unchecked: they may be traced, or not numbers at all."""
         return object.__new__(self.cls)._assemble(self, tuple(parameters))
 

@@ -35,7 +35,7 @@ def split_long_rows(sweep: Sweep) -> list[Sweep]:
     parts = (*row.sizes[:-1], cuts)
     arrays = dict(sweep.arrays)
     # Each array's strides along the units, along the parts, and within a part.
-    strides = {
+    strides: dict[str, tuple[Shape, ...]] = {
         name: (units.strides[name], (*row.strides[name][:-1], step * size), (step,))
         for name in arrays
         for step in row.strides[name][-1:]

@@ -1,16 +1,42 @@
 """The built-in losses: formulas only, one module per family."""
 
-from xploss.losses.binary import BCEWithLogitsLoss
-from xploss.losses.capsule import CapsuleMarginLoss, MarginLoss
-from xploss.losses.multiclass import CrossEntropyLoss
-from xploss.losses.regression import HalfSumSquaredErrorLoss, MSELoss, SumSquaredErrorLoss
+from xploss.losses import (
+    binary,
+    capsule,
+    cross_entropy,
+    embedding,
+    likelihood,
+    margin,
+    multiclass,
+    multiclass_margin,
+    overlap,
+    ranking,
+    regression,
+    relative,
+)
+from xploss.losses.binary import *  # noqa: F403
+from xploss.losses.capsule import *  # noqa: F403
+from xploss.losses.cross_entropy import *  # noqa: F403
+from xploss.losses.embedding import *  # noqa: F403
+from xploss.losses.likelihood import *  # noqa: F403
+from xploss.losses.margin import *  # noqa: F403
+from xploss.losses.multiclass import *  # noqa: F403
+from xploss.losses.multiclass_margin import *  # noqa: F403
+from xploss.losses.overlap import *  # noqa: F403
+from xploss.losses.ranking import *  # noqa: F403
+from xploss.losses.regression import *  # noqa: F403
+from xploss.losses.relative import *  # noqa: F403
 
-__all__ = [
-    "BCEWithLogitsLoss",
-    "CapsuleMarginLoss",
-    "CrossEntropyLoss",
-    "HalfSumSquaredErrorLoss",
-    "MSELoss",
-    "MarginLoss",
-    "SumSquaredErrorLoss",
-]
+__all__: list[str] = []
+__all__ += binary.__all__
+__all__ += capsule.__all__
+__all__ += cross_entropy.__all__
+__all__ += embedding.__all__
+__all__ += likelihood.__all__
+__all__ += margin.__all__
+__all__ += multiclass.__all__
+__all__ += multiclass_margin.__all__
+__all__ += overlap.__all__
+__all__ += ranking.__all__
+__all__ += regression.__all__
+__all__ += relative.__all__

@@ -8,6 +8,8 @@ from xploss._core.shapes import Pointwise
 from xploss.special import Logistic, times
 from xploss.typing import Array, Namespace, Param
 
+__all__ = ["BCEWithLogitsLoss"]
+
 
 class BCEWithLogitsLoss(Pointwise):
     r"""The cross-entropy between a target probability and the sigmoid of a logit.

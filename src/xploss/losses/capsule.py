@@ -9,6 +9,8 @@ from xploss._core.shapes import Pointwise, Rowwise
 from xploss.special import Direction, relu, times
 from xploss.typing import Array, Namespace, Param
 
+__all__ = ["CapsuleMarginLoss", "MarginLoss"]
+
 
 class _Margins(Loss):
     """The loss of one capsule's length v, and its derivatives."""
@@ -50,7 +52,7 @@ class MarginLoss(_Margins, Pointwise):
     $$ \ell = T \max(0, m^+ - v)^2 + \lambda (1 - T) \max(0, v - m^-)^2 $$
 
     The default averages over all elements, as AiDotNet does. `reduction="batchmean"` sums over the
-    classes, as the capsule paper does. That is C times larger, so plain SGD trains very differently.
+    classes, as the capsule paper does. That is C times larger, so SGD trains very differently.
 
     Args:
         m_plus: The length that a present class should reach.
@@ -118,7 +120,7 @@ class CapsuleMarginLoss(_Margins, Rowwise):
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         direction = Direction(xp, pred)
-        return self._slope(xp, direction.length, target) * direction.unit
+        return direction.scaled(self._slope(xp, direction.length, target))
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         direction = Direction(xp, pred)

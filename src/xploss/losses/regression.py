@@ -5,6 +5,8 @@ from typing import ClassVar
 from xploss._core.shapes import Residual
 from xploss.typing import Array, Namespace
 
+__all__ = ["HalfSumSquaredErrorLoss", "MSELoss", "SumSquaredErrorLoss"]
+
 
 class MSELoss(Residual):
     r"""The squared error, whose minimiser is the mean of the targets.

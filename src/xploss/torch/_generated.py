@@ -146,9 +146,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     _classes_on_axis_1 = True
 
     weight: Param | None
-    ignore_index: int | None
     reduction: Reduction
-    label_smoothing: Param
     axis: int
 
     def __init__(
@@ -245,7 +243,7 @@ class MarginLoss(_Module):
     $$ \ell = T \max(0, m^+ - v)^2 + \lambda (1 - T) \max(0, v - m^-)^2 $$
 
     The default averages over all elements, as AiDotNet does. `reduction="batchmean"` sums over the
-    classes, as the capsule paper does. That is C times larger, so plain SGD trains very differently.
+    classes, as the capsule paper does. That is C times larger, so SGD trains very differently.
 
     Args:
         m_plus: The length that a present class should reach.

@@ -21,7 +21,7 @@ class _Module(nn.Module):
 
     _loss_class: type[Loss]
     _torch_buffers: ClassVar[Mapping[str, str]] = {}
-    """The settings that torch's class of this name keeps as buffers, and their fields in the loss."""
+    """The settings that torch's class keeps as buffers, and their fields in the loss."""
     _classes_on_axis_1: ClassVar[bool] = False
 
     def _configure(self, **settings: Any) -> None:

@@ -93,7 +93,7 @@ class _EagerValue(torch.autograd.Function):
         ctx.save_for_backward(*_save(ctx, spec, operands))
         return compute(spec, _VALUE_ONLY, operands)[0]
 
-    backward = staticmethod(_backward)  # type: ignore[assignment]
+    backward = staticmethod(_backward)
 
 
 class _TransformedValue(torch.autograd.Function):

@@ -25,7 +25,7 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
         elif x is not None and not isinstance(x, torch.Tensor):
             x = torch.as_tensor(np.asarray(x), device=device)
         tensors.append(x)
-    return _opaque(loss._spec.key, request, *tensors)  # type: ignore[no-any-return]
+    return _opaque(loss._spec.key, request, *tensors)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

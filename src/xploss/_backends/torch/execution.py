@@ -155,7 +155,7 @@ def _allocator(array: ArrayInfo) -> Callable[[], tuple[Tensor, int]]:
         if size < _HUGE_PAGE_THRESHOLD:
             fresh = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
         else:
-            # NumPy asks for huge pages. With torch's small ones, faults would take most of the time.
+            # NumPy asks for huge pages. With torch's small ones, faults take most of the time.
             memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
             fresh = torch.empty(0, dtype=dtype, device=_CPU).set_(memory, 0, shape, strides)
         return fresh, fresh.data_ptr()

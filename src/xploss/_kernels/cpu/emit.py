@@ -1,8 +1,8 @@
 """Writes the kernel of a sweep: the loops over chunks and over units.
 
 The kernel is `kernel(block, first, patience)`. Any number of threads may call it with one block.
-Each claims chunks of units, starting at chunk `first`, and whichever finishes the last chunk adds up
-the chunks' totals in order, so the result does not depend on who ran what. It then looks up to
+Each claims chunks of units, starting at chunk `first`. Whichever finishes the last chunk adds up
+the chunks' totals in order, so the result does not depend on who ran what. Each then looks up to
 `patience` times whether all is done, and returns that.
 """
 

@@ -1,4 +1,4 @@
-"""Writes the code for the units that one vector holds: the passes over their rows, and their results."""
+"""Writes the code for the units that one vector holds: their row passes and their results."""
 
 from collections.abc import Callable, Iterable, Mapping
 
@@ -15,7 +15,7 @@ Locate = Callable[[str], Place]
 
 
 class UnitGroup:
-    """The units from `index` on in the innermost loop: one, or `count` of them, or a full vector."""
+    """The units from `index` on in the innermost loop: one, `count` of them, or a full vector."""
 
     def __init__(self, frame: Frame, line: Addresses, index: Value, count: Value | None) -> None:
         self._frame = frame
@@ -177,7 +177,7 @@ class UnitGroup:
 
 
 def _parking(schedule: Schedule, storage: Mapping[str, str]) -> dict[Node, str]:
-    """Costly nodes that several passes need, each with a result whose memory can hold it till then."""
+    """Costly nodes that several passes need, each with a result whose memory holds it till then."""
     free = {
         name: index
         for index, row_pass in enumerate(schedule.passes)

@@ -1,4 +1,4 @@
-"""Transposes short rows on the stack, so that each lane of a vector can work on a row of its own."""
+"""Transposes short rows on the stack, so that each lane of a vector has a row of its own."""
 
 from collections.abc import Callable
 

@@ -1,14 +1,8 @@
-from mpmath import exp, log
-
 import xploss
 from tests.support.case import Case
+from tests.support.textbook import log_softmax
 
 CLASS_WEIGHT = [0.5, 2.0, 1.25, 3.0]
-
-
-def log_softmax(logits):
-    normaliser = log(sum(exp(x) for x in logits))
-    return [x - normaliser for x in logits]
 
 
 def cross_entropy(s, logits, target):

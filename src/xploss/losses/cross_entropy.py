@@ -1,0 +1,87 @@
+"""The softmax cross-entropy."""
+
+from xploss._core.class_target import ClassTarget
+from xploss._core.fields import param
+from xploss._core.shapes import Multiclass
+from xploss.special import Softmax, row_sum, sum_of_others, times
+from xploss.typing import Array, Namespace, Param
+
+__all__ = ["CrossEntropyLoss"]
+
+
+class CrossEntropyLoss(Multiclass):
+    r"""The cross-entropy between a target distribution and the softmax of logits.
+
+    Use it for classification into one of C classes. The target is integer labels, or a probability
+    for each class. A logit of −∞ rules its class out.
+
+    $$ \ell = -\sum_c w_c \left((1 - \varepsilon)\, t_c + \frac{\varepsilon}{C}\right)
+       \log \operatorname{softmax}(x)_c $$
+
+    Args:
+        class_weight: The weight w of each class.
+        label_smoothing: The share ε of each target that is spread evenly over the classes.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+
+    Examples:
+        >>> xploss.CrossEntropyLoss().value_and_grad([[2.0, 2.0]], [0])
+        (np.float64(0.6931471805599453), array([[-0.5,  0.5]]))
+
+    References:
+        Bridle (1990), Probabilistic interpretation of feedforward classification network outputs.
+        Szegedy et al. (2016), Rethinking the Inception architecture for computer vision.
+    """
+
+    class_weight: Param | None = param(default=None, ge=0, per_class=True)  # type: ignore[misc]
+    label_smoothing: Param = param(default=0.0, ge=0, le=1)
+
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        surprisal = self._surprisal(xp, pred)
+        share = self.label_smoothing / pred.shape[-1]
+        spread = row_sum(xp, times(xp, share, surprisal))
+        return times(xp, 1 - self.label_smoothing, target.expect(surprisal)) + spread
+
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        # mass · p − weight, rearranged so that nothing cancels where p is near 1.
+        softmax = Softmax(xp, pred)
+        weights = xp.ones_like(pred) if self.class_weight is None else self.class_weight
+        kept, share = 1 - self.label_smoothing, self.label_smoothing / pred.shape[-1]
+        if target.is_label is None:
+            own = target.dense * weights
+            others = sum_of_others(xp, own, softmax.top)
+            on_target = others * softmax.probability - own * softmax.complement
+        else:
+            on_target = xp.where(target.is_label, -softmax.complement, softmax.probability)
+            on_target = self._target_mass(target) * on_target
+        return kept * on_target + share * (
+            self._even_mass(xp, pred) * softmax.probability - weights
+        )
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        softmax = Softmax(xp, pred)
+        return self._mass(xp, pred, target) * softmax.probability * softmax.complement
+
+    def hessian_product(
+        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
+    ) -> Array:
+        softmax = Softmax(xp, pred)
+        return self._mass(xp, pred, target) * softmax.probability * softmax.centered(vector)
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return times(xp, 1 - self.label_smoothing, self._surprisal(xp, pred))
+
+    def _surprisal(self, xp: Namespace, pred: Array) -> Array:
+        surprisal = -Softmax(xp, pred).log_probability
+        return surprisal if self.class_weight is None else times(xp, self.class_weight, surprisal)
+
+    def _target_mass(self, target: ClassTarget) -> Array:
+        return target.total() if self.class_weight is None else target.expect(self.class_weight)
+
+    def _even_mass(self, xp: Namespace, pred: Array) -> Array:
+        return pred.shape[-1] if self.class_weight is None else row_sum(xp, self.class_weight)
+
+    def _mass(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        """The sum of the weighted, smoothed target."""
+        even = self._even_mass(xp, pred) / pred.shape[-1]
+        return (1 - self.label_smoothing) * self._target_mass(target) + self.label_smoothing * even

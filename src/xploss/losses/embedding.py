@@ -1,0 +1,3 @@
+"""Losses of the distances and angles between vectors."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Negative log-likelihoods and divergences."""
+
+__all__: list[str] = []

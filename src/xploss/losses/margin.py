@@ -1,0 +1,3 @@
+"""Losses of the agreement between a score and a binary label."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Losses for putting items in order."""
+
+__all__: list[str] = []

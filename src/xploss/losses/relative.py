@@ -1,0 +1,3 @@
+"""Regression losses of relative or pooled error."""
+
+__all__: list[str] = []
