@@ -1,8 +1,35 @@
 """The fixtures that make one suite run over every backend and dtype."""
 
 import pytest
+import torch
 
-from tests.support.backends import BACKENDS
+from tests.support.backends import BACKENDS, why_no_gpu
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--gpu",
+        action="store_true",
+        help="run the suite on CuPy and CUDA torch in place of the other backends; fail with no GPU",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("gpu"):
+        if reason := why_no_gpu():
+            raise pytest.UsageError(f"--gpu: {reason}")
+        if not torch.cuda.is_available():
+            raise pytest.UsageError("--gpu: torch finds no GPU")
+
+
+def pytest_collection_modifyitems(config, items):
+    def on_cpu(item):
+        backend = item.callspec.params.get("xp") if hasattr(item, "callspec") else None
+        return not getattr(backend, "needs_gpu", True)
+
+    if config.getoption("gpu"):
+        config.hook.pytest_deselected(items=list(filter(on_cpu, items)))
+        items[:] = [item for item in items if not on_cpu(item)]
 
 
 @pytest.fixture(params=["float32", "float64"])

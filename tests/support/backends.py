@@ -1,6 +1,8 @@
 """Each way in which a loss can run, behind one interface."""
 
 import contextlib
+import functools
+import importlib.util
 
 import array_api_strict
 import jax
@@ -11,6 +13,7 @@ import torch
 
 import xploss
 import xploss.jax
+from tests.cuda import emulator
 
 
 class Backend:
@@ -19,6 +22,7 @@ class Backend:
     raises_on_bad_values = True
     """If false, a target outside its domain gives NaN."""
     has_half_precision = True
+    needs_gpu = False
 
     def __init__(self, name, *, kernels):
         self.name = name
@@ -104,19 +108,56 @@ def _jitted(loss, args, arrays, method, options):
 
 class CuPy(Backend):
     raises_on_bad_values = False
+    needs_gpu = True
 
     def activate(self, *, float64):
-        self._cupy = pytest.importorskip("cupy", reason="CuPy is not installed")
-        if not self._cupy.is_available():
-            pytest.skip("there is no GPU")
+        if reason := why_no_gpu():
+            pytest.skip(reason)
+        self.cupy = importlib.import_module("cupy")
         return super().activate(float64=float64)
 
     def asarray(self, array):
-        return self._cupy.asarray(array)
+        return self.cupy.asarray(array)
 
     def to_numpy(self, result):
-        assert isinstance(result, self._cupy.ndarray)
+        assert isinstance(result, self.cupy.ndarray)
         return result.get()
+
+
+class EmulatedCuPy(CuPy):
+    """The CuPy backend and its CUDA source, run on the CPU."""
+
+    needs_gpu = False
+
+    @contextlib.contextmanager
+    def activate(self, *, float64):
+        with emulator.installed() as self.cupy, xploss.use_kernels(self.kernels):
+            yield
+
+
+class CudaTorch(Torch):
+    raises_on_bad_values = False
+    needs_gpu = True
+
+    def activate(self, *, float64):
+        if not torch.cuda.is_available():
+            pytest.skip("torch finds no GPU")
+        return super().activate(float64=float64)
+
+    def asarray(self, array):
+        return super().asarray(array).cuda()
+
+    def to_numpy(self, result):
+        assert result.is_cuda
+        return super().to_numpy(result)
+
+
+@functools.cache
+def why_no_gpu():
+    """Why CuPy cannot run here, or None if it can."""
+    if not importlib.util.find_spec("cupy"):
+        return "CuPy is not installed"
+    return None if importlib.import_module("cupy").is_available() else "CuPy finds no GPU"
 
 
 BACKENDS = [
@@ -127,5 +168,7 @@ BACKENDS = [
     Torch("torch-plain", kernels=False),
     Jax("jax", kernels=False),
     JittedJax("jax-jit", kernels=False),
+    EmulatedCuPy("cuda-emulated", kernels=True),
     CuPy("cupy", kernels=True),
+    CudaTorch("torch-cuda", kernels=True),
 ]

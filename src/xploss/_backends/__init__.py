@@ -22,6 +22,10 @@ def backend_of(x: Any) -> Backend:
         import xploss._backends.jax as jax_backend
 
         return jax_backend
+    if "cupy" in sys.modules and isinstance(x, sys.modules["cupy"].ndarray):
+        import xploss._backends.cupy as cupy_backend
+
+        return cupy_backend
     if hasattr(x, "__array_namespace__") and not isinstance(x, np.generic):
         import xploss._backends.standard as standard_backend
 

@@ -1,0 +1,1 @@
+"""Fused CUDA kernels: their source, their grids and their arguments. Nothing here needs CuPy."""

@@ -1,0 +1,122 @@
+"""Writes the statements of a kernel: graph nodes, and walks over the elements of arrays."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Literal
+
+from xploss._kernels.cuda.expressions import TYPES, expression, identifier, literal, variable
+from xploss._kernels.cuda.signature import Signature
+from xploss._kernels.graph import Node, ancestry
+from xploss._kernels.stage import SCALAR, Level
+
+Known = dict[Node, str]
+"""The C++ for each node that is in scope."""
+
+Read = Callable[[str], str]
+"""Gives the C++ that reads the current element of an array."""
+
+
+class Body:
+    """Lines of C++, in which `a` is the struct of arguments."""
+
+    def __init__(self, signature: Signature) -> None:
+        self.signature = signature
+        self.access = {access.name: access for access in signature.arrays}
+        self.lines: list[str] = []
+        self._indent = ""
+
+    def line(self, text: str = "") -> None:
+        self.lines.append(text if text[:1] in ("", "#") else self._indent + text)
+
+    @contextmanager
+    def braces(self, opening: str, closing: str = "") -> Iterator[None]:
+        self.line(f"{opening} {{".lstrip())
+        outer, self._indent = self._indent, self._indent + "    "
+        yield
+        self._indent = outer
+        self.line("}" + closing)
+
+    def define(self, node: Node, value: str, known: Known) -> None:
+        known[node] = variable(node)
+        self.line(f"const {TYPES[node.dtype]} {known[node]} = {value};")
+
+    def evaluate(self, roots: Iterable[Node], known: Known, read: Read | None = None) -> list[str]:
+        """Writes what `roots` need and `known` lacks."""
+        roots = list(roots)
+        for node in ancestry(roots, known):
+            if node.op == "constant":
+                known[node] = literal(node)
+            elif node.op == "length":
+                self.define(node, "a.length", known)
+            elif node.op != "operand":
+                self.define(node, expression(node, [known[arg] for arg in node.args]), known)
+            elif self.access[node.detail].storage == SCALAR:
+                self.define(node, f"a.{identifier(node.detail)}_data", known)
+            elif node.level == Level.UNIFORM:
+                self.define(node, f"widen(*a.{identifier(node.detail)}_data)", known)
+            else:
+                assert read is not None
+                self.define(node, read(node.detail), known)
+        return [known[node] for node in roots]
+
+    def find_head(self, count: str, start: Callable[[str], str]) -> None:
+        """Defines `head`, which a walk in wide spans needs."""
+        if (width := self.signature.width) > 1:
+            starts = ", ".join(start(a.name) for a in self.signature.arrays if a.contiguous)
+            self.line(f"const Index head = unaligned_head<{width}>({count}, {starts});")
+
+    @contextmanager
+    def walk(
+        self,
+        loops: Literal["unit", "row"],
+        count: str,
+        start: Callable[[str], str],
+        terms: Sequence[Node],
+        stores: Mapping[str, Node],
+        known: Known,
+        backwards: bool = False,
+    ) -> Iterator[Known]:
+        """Visits each element, and writes `stores`. `start` gives each array's first element.
+
+        It yields a pack of values for each of `terms`, for the caller to add to its reductions.
+        """
+        signature, roots = self.signature, list(dict.fromkeys([*terms, *stores.values()]))
+        call = f"walk<{signature.team}>({count}"
+        if signature.width > 1:
+            shape = f"{signature.width}, {signature.runs}, {'back' if backwards else 'for'}wards"
+            call = f"walk<{signature.team}, {shape}>({count}, head"
+        loaded = [
+            node.detail
+            for node in ancestry(roots, known)
+            if node.op == "operand" and self.access[node.detail].storage != SCALAR
+        ]
+
+        def element(name: str) -> str:
+            return f"{start(name)}[offset(points[k], a.{identifier(name)}_{loops}_strides)]"
+
+        def read(name: str) -> str:
+            contiguous = self.access[name].contiguous
+            return f"{identifier(name)}_pack[k]" if contiguous else f"widen({element(name)})"
+
+        with self.braces(f"{call}, [&](auto span)", ");"):
+            self.line("constexpr int N = decltype(span)::count;")
+            if not all(self.access[name].contiguous for name in [*loaded, *stores]):
+                self.line(f"const auto points = locate(span, a.{loops}_sizes);")
+            for name in loaded:
+                if self.access[name].contiguous:
+                    self.line(f"const auto {identifier(name)}_pack = load({start(name)}, span);")
+            packs = {node: f"pack{node.order}" for node in roots}
+            for node, pack in packs.items():
+                self.line(f"Pack<{TYPES[node.dtype]}, N> {pack};")
+
+            self.line("#pragma unroll")
+            with self.braces("for (int k = 0; k < N; ++k)"):
+                for node, value in zip(roots, self.evaluate(roots, dict(known), read), strict=True):
+                    self.line(f"{packs[node]}[k] = {value};")
+                for name, node in stores.items():
+                    if not self.access[name].contiguous:
+                        self.line(f"put({element(name)}, {packs[node]}[k]);")
+            for name, node in stores.items():
+                if self.access[name].contiguous:
+                    self.line(f"store({start(name)}, span, {packs[node]});")
+            yield packs

@@ -1,0 +1,120 @@
+// ---- Running reductions. Each starts empty, takes terms, and can absorb another lane's. ----
+
+template <class T> DEVICE T from_lane(T x, int distance) {
+    return __shfl_xor_sync(0xffffffffu, x, distance);
+}
+
+template <int N, class T> DEVICE T pairwise_sum(const T* terms) {
+    if constexpr (N == 1) return terms[0];
+    else return pairwise_sum<N / 2>(terms) + pairwise_sum<N / 2>(terms + N / 2);
+}
+
+template <class T> struct Sum;
+
+// A sum of floats stays accurate at any length if it is kept in a double.
+template <> struct Sum<float> {
+    double high;
+    static DEVICE Sum empty() { return {0.0}; }
+    DEVICE void add(double x) { high += x; }
+    DEVICE void absorb(Sum other) { high += other.high; }
+    DEVICE Sum of_lane(int distance) const { return {from_lane(high, distance)}; }
+    DEVICE double result() const { return high; }
+
+    // Times exp(shift), for shift <= 0. Through expm1, many small shifts lose no more than one large.
+    DEVICE void decay(float shift) {
+        high *= shift > -0.5f ? 1.0 + (double)expm1f(shift) : (double)expf(shift);
+    }
+};
+
+// A sum of doubles, beside the sum of what each addition rounded away.
+template <> struct Sum<double> {
+    double high, low;
+    static DEVICE Sum empty() { return {0.0, 0.0}; }
+    DEVICE void add(double x) {
+        const double sum = high + x, taken = sum - high;
+        low += (high - (sum - taken)) + (x - taken);
+        high = sum;
+    }
+    DEVICE void absorb(Sum other) {
+        low += other.low;
+        add(other.high);
+    }
+    DEVICE Sum of_lane(int distance) const {
+        return {from_lane(high, distance), from_lane(low, distance)};
+    }
+    DEVICE double result() const { return low != low ? high : high + low; }  // NaN beside infinity
+
+    DEVICE void decay(double shift) {
+        if (shift > -0.5 && fabs(high) < INF) {
+            add(result() * expm1(shift));
+        } else {
+            *this = {result() * exp(shift), 0.0};
+        }
+    }
+};
+
+template <class T> struct Maximum {
+    T peak;
+    static DEVICE Maximum empty() { return {-INF}; }
+    DEVICE void add(T x) { peak = larger(peak, x); }
+    DEVICE void absorb(Maximum other) { add(other.peak); }
+    DEVICE Maximum of_lane(int distance) const { return {from_lane(peak, distance)}; }
+    DEVICE T result() const { return peak; }
+};
+
+struct Any {
+    int found;
+    static DEVICE Any empty() { return {0}; }
+    DEVICE void add(bool x) { found |= x; }
+    DEVICE void absorb(Any other) { found |= other.found; }
+    DEVICE Any of_lane(int distance) const { return {from_lane(found, distance)}; }
+    DEVICE bool result() const { return found; }
+};
+
+template <class Reduction, class T, int N>
+DEVICE void add_all(Reduction& reduction, const Pack<T, N>& terms) {
+#pragma unroll
+    for (int k = 0; k < N; ++k) reduction.add(terms[k]);
+}
+
+// One addition to the wide sum serves the whole pack, since doubles are slow on many GPUs.
+template <class T, int N> DEVICE void add_all(Sum<T>& sum, const Pack<T, N>& terms) {
+    sum.add(pairwise_sum<N>(terms.items));
+}
+
+// The maximum of x and the sum of weight * exp(x - maximum), in one pass. The elements that equal
+// the maximum are summed apart from the tail, so that a tail far below 1 keeps its digits.
+template <class T> struct OnlineSoftmax {
+    T peak;
+    Sum<T> peaks, tail;
+    static DEVICE OnlineSoftmax empty() { return {-INF, Sum<T>::empty(), Sum<T>::empty()}; }
+
+    DEVICE void rise_to(T higher) {
+        if (higher == peak) return;
+        tail.absorb(peaks);
+        tail.decay(peak - higher);
+        peaks = Sum<T>::empty();
+        peak = higher;
+    }
+
+    template <int N> DEVICE void add(const Pack<T, N>& x, const Pack<T, N>& weights) {
+        Maximum<T> highest = {peak};
+        add_all(highest, x);
+        rise_to(highest.peak);
+        Pack<T, N> at_peak, below;
+#pragma unroll
+        for (int k = 0; k < N; ++k) {
+            const T term = weights[k] * exponential(x[k] - peak);
+            at_peak[k] = x[k] == peak ? weights[k] : 0;
+            below[k] = x[k] == peak ? 0 : term;
+        }
+        add_all(peaks, at_peak);
+        add_all(tail, below);
+    }
+
+    template <class Team> DEVICE void combine() {
+        rise_to(Team::combine(Maximum<T>{peak}).peak);
+        peaks = Team::combine(peaks);
+        tail = Team::combine(tail);
+    }
+};

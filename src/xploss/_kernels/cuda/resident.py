@@ -1,0 +1,26 @@
+"""Copies of a loss's array parameters that stay on a GPU for as long as the loss exists."""
+
+import weakref
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import numpy as np
+
+_copies: dict[Hashable, Any] = {}
+
+
+def is_constant(x: Any) -> bool:
+    """Whether a parameter is the read-only copy that a loss made of what it was given."""
+    return type(x) is np.ndarray and x.flags.owndata and not x.flags.writeable
+
+
+def resident(x: np.ndarray, device: Hashable, upload: Callable[[], Any]) -> Any:
+    """The copy of a constant on a device, for which `upload` is called only the first time.
+
+    Any stream may read the copy later, so `upload` must wait until it has arrived.
+    """
+    key = id(x), device
+    if key not in _copies:
+        _copies.setdefault(key, upload())
+        weakref.finalize(x, _copies.pop, key, None)
+    return _copies[key]

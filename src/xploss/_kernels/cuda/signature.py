@@ -1,0 +1,124 @@
+"""What a CUDA kernel is specialised on, and the grid that it runs in."""
+
+import math
+from typing import Literal, NamedTuple
+
+from xploss._kernels.cuda.online import with_online_softmax
+from xploss._kernels.geometry import Loops, Sweep
+from xploss._kernels.graph import Schedule
+from xploss._kernels.stage import ITEM_SIZES, POSITION, SCALAR, Level
+
+Team = Literal["Grid", "Thread", "Warp", "Block"]
+"""The threads that share a row. `Grid` is for a sweep without rows, whose units all threads share."""
+
+WARP_SIZE = 32
+LARGEST_BLOCK: dict[Team, int] = {"Grid": 256, "Thread": 256, "Warp": 256, "Block": 512}
+LARGEST_FINISHING_BLOCK = 1024
+
+_LOAD_BYTES = 16
+_LONGEST_ROW_OF_A_THREAD = 32
+_LONGEST_ROW_OF_A_WARP = 2048
+_ROWS_THAT_FILL_A_GPU = 8192
+_SPANS_PER_THREAD = 2
+_MOST_BLOCKS = 8192
+
+
+class Access(NamedTuple):
+    """How a kernel reaches one array."""
+
+    name: str
+    storage: str
+    level: Level
+    contiguous: bool
+    """Whether its elements follow each other over all the loops that the team shares."""
+
+
+class Signature(NamedTuple):
+    """All that source code depends on. It holds no size, stride or address."""
+
+    schedule: Schedule
+    team: Team
+    unit_rank: int
+    row_rank: int
+    ragged: bool
+    """Whether the units are the parts of long rows, of which the last is shorter."""
+    width: int
+    """How many neighbouring elements a thread loads at once."""
+    arrays: tuple[Access, ...]
+
+    @classmethod
+    def of(cls, sweep: Sweep) -> "Signature":
+        team, schedule = _team(sweep), sweep.schedule
+        units, row = trimmed(sweep.units), trimmed(sweep.row)
+        shared, shared_level = (units, Level.UNIT) if team == "Grid" else (row, Level.ELEMENT)
+        levels = {name: node.level for name, node in schedule.operands.items()}
+        levels |= schedule.levels
+        arrays = []
+        for name, array in sweep.arrays.items():
+            walked = levels[name] == shared_level and array.dtype not in (SCALAR, POSITION)
+            contiguous = walked and _is_contiguous(shared, name, ITEM_SIZES[array.dtype])
+            arrays.append(Access(name, array.dtype, levels[name], contiguous))
+        return cls(
+            with_online_softmax(schedule) if team in ("Warp", "Block") else schedule,
+            team,
+            len(units.sizes),
+            len(row.sizes),
+            sweep.last_row_size != row.sizes[-1],
+            1 if team == "Thread" else _width([a for a in arrays if a.level == shared_level]),
+            tuple(arrays),
+        )
+
+    @property
+    def runs(self) -> int:
+        """How many loads of each array a thread has in flight. Few large blocks need more."""
+        return 2 if self.team == "Block" and self.width > 1 else 1
+
+    def grid(self, sweep: Sweep) -> tuple[int, int]:
+        """The blocks, and the threads in each.
+
+        They depend on the shape alone and not on the GPU, and so the order of every sum does.
+        """
+        units, per_thread = sweep.units.count, self.width * self.runs * _SPANS_PER_THREAD
+        largest = LARGEST_BLOCK[self.team]
+        if self.team == "Block":
+            threads = whole_warps(math.ceil(sweep.row.count / per_thread), largest)
+            return min(units, _MOST_BLOCKS), threads
+        wanted = {"Grid": math.ceil(units / per_thread), "Thread": units, "Warp": units * WARP_SIZE}
+        threads = whole_warps(wanted[self.team], largest)
+        return min(math.ceil(wanted[self.team] / threads), _MOST_BLOCKS), threads
+
+
+def whole_warps(threads: int, largest: int) -> int:
+    """The size of a block for this many threads."""
+    return min(threads + -threads % WARP_SIZE, largest)
+
+
+def trimmed(loops: Loops) -> Loops:
+    """Without the outer loops of one step, each of which would cost a thread a division."""
+    first = next((i for i, size in enumerate(loops.sizes) if size > 1), len(loops.sizes) - 1)
+    return Loops(loops.sizes[first:], {name: s[first:] for name, s in loops.strides.items()})
+
+
+def _team(sweep: Sweep) -> Team:
+    if not sweep.schedule.passes:
+        return "Thread" if sweep.schedule.picks else "Grid"
+    # Where rows lie across memory, neighbouring threads then read neighbouring addresses.
+    side_by_side = not sweep.rows_are_innermost and sweep.units.count >= _ROWS_THAT_FILL_A_GPU
+    if side_by_side or sweep.row.count <= _LONGEST_ROW_OF_A_THREAD:
+        return "Thread"
+    return "Warp" if sweep.row.count <= _LONGEST_ROW_OF_A_WARP else "Block"
+
+
+def _is_contiguous(loops: Loops, name: str, item_size: int) -> bool:
+    return all(
+        stride == item_size * math.prod(loops.sizes[loop + 1 :])
+        for loop, stride in enumerate(loops.strides[name])
+    )
+
+
+def _width(walked: list[Access]) -> int:
+    """Enough for a 128-bit load of the narrowest floats, if the leading array has neighbours."""
+    if not walked or not walked[0].contiguous:
+        return 1
+    sizes = [ITEM_SIZES[a.storage] for a in walked if a.contiguous and "float" in a.storage]
+    return _LOAD_BYTES // min(sizes, default=ITEM_SIZES["float32"])

@@ -1,0 +1,63 @@
+"""The CUDA kernels that CuPy arrays run. This module itself needs neither CuPy nor a GPU."""
+
+from typing import Any
+
+from xploss._backends import backend_of
+from xploss._backends.protocol import VALUE, named
+from xploss._core.loss import Loss
+from xploss._kernels.cuda import emit
+from xploss._kernels.cuda.signature import Signature
+from xploss._kernels.stage import SCALAR, ArrayInfo, NotFusableError
+from xploss._kernels.sweeps import plan_sweeps
+from xploss.typing import Array
+
+__all__ = ["kernel_source"]
+
+
+def kernel_source(
+    loss: Loss,
+    *inputs: Array,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+    **named_inputs: Array,
+) -> str:
+    """The CUDA source that `loss.value_and_grad` runs for CuPy arrays like these.
+
+    It includes no header, and NVRTC compiles it as it stands.
+
+    Args:
+        loss: Any loss.
+        *inputs: NumPy examples of its inputs. Only their shapes, dtypes and strides matter.
+        sample_weight: An example of the weights, if the call has any.
+        where: An example of the mask, if the call has one.
+        **named_inputs: Further inputs, by name.
+
+    Raises:
+        ValueError: If the call would run as plain array code. The message says why.
+
+    Examples:
+        >>> import numpy as np, xploss.cupy
+        >>> logits, labels = np.zeros((8, 1000), "float32"), np.zeros(8, "int64")
+        >>> source = xploss.cupy.kernel_source(xploss.CrossEntropyLoss(), logits, labels)
+        >>> "a warp per row" in source
+        True
+    """
+    if not isinstance(loss, Loss):
+        raise TypeError(f"kernel_source needs a loss such as xploss.MSELoss(), not {loss!r}.")
+    spec = loss._spec
+    operands = named(spec, loss._operands(inputs, named_inputs, sample_weight, where))
+    given = {name: _describe(x, f"{spec.name}: {name}") for name, x in operands.items()}
+    plan = spec.plan((VALUE, *spec.first_gradient), given, "float64", flag_faults=False)
+    try:
+        return emit.source(map(Signature.of, plan_sweeps(plan, given)))
+    except NotFusableError as error:
+        raise ValueError(f"{spec.name} has no kernel for these inputs, because {error}.") from None
+
+
+def _describe(x: Any, label: str) -> ArrayInfo:
+    if type(x) is float:
+        return ArrayInfo((), SCALAR)
+    array = backend_of(x).to_numpy(x, label)
+    if array is None:
+        raise TypeError(f"{label} holds no numbers. Give a NumPy array of its shape and dtype.")
+    return ArrayInfo(array.shape, str(array.dtype), array.strides)
