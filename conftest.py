@@ -10,7 +10,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--gpu",
         action="store_true",
-        help="run the suite on CuPy and CUDA torch in place of the other backends; fail with no GPU",
+        help="run the suite on CuPy and CUDA torch, not the other backends; fail with no GPU",
     )
 
 

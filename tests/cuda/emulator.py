@@ -12,8 +12,9 @@ import importlib.util
 import re
 import sys
 import threading
+from importlib.machinery import ModuleSpec
 from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import NamedTuple
 from unittest import mock
 
@@ -22,6 +23,7 @@ import numpy as np
 
 import xploss._backends
 from tests.cuda import toolchain
+from xploss._kernels.cuda.resident import resident
 
 _ALIGNMENT = 256
 _THREADS_WORTH_OPTIMISING = 2**15
@@ -128,7 +130,7 @@ def wrap(host):
 
 
 def asarray(a, *, blocking=False):
-    """A copy with the strides of a view and its offset from alignment, which CuPy would not keep."""
+    """A copy with a view's strides and misalignment, which CuPy's own would not keep."""
     if not a.size or not a.flags.aligned:
         return wrap(a.copy())
     low, high = np.lib.array_utils.byte_bounds(a)
@@ -161,6 +163,8 @@ def _on_host(function):
 
 
 def _array_api(name):
+    if name.startswith("_"):
+        raise AttributeError(name)
     found = getattr(np, name)
     return _on_host(found) if callable(found) and not isinstance(found, type) else found
 
@@ -214,18 +218,23 @@ def compile_using_nvrtc(source, options):
 
 @functools.cache
 def _modules():
-    """CuPy's modules, and a copy of the backend that has imported them in place of the real ones."""
-    cupy, namespace = ModuleType("cupy"), ModuleType("array_api_compat.cupy")
+    """The stand-in, and a copy of the backend that has imported it in place of CuPy."""
+    cupy, namespace = (
+        importlib.util.module_from_spec(ModuleSpec(name, None))
+        for name in ("cupy", "array_api_compat.cupy")
+    )
     compiler = SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc)
     cupy.cuda = SimpleNamespace(Device=Device, Stream=Stream, alloc=Memory, compiler=compiler)
     cupy.ndarray, cupy.asarray, cupy.RawModule = ndarray, asarray, RawModule
-    namespace.__getattr__ = _array_api
+    cupy.__getattr__ = namespace.__getattr__ = _array_api
 
     path = Path(xploss._backends.__file__).with_name("cupy.py")
     spec = importlib.util.spec_from_file_location("xploss._backends.cupy", path)
     backend = importlib.util.module_from_spec(spec)
     with _imported(cupy), _imported(namespace, array_api_compat):
         spec.loader.exec_module(backend)
+    # Its copies of parameters must not be taken for those on a real GPU of the same number.
+    backend.resident = lambda x, device, upload: resident(x, (cupy, device), upload)
     return cupy, backend
 
 

@@ -35,8 +35,9 @@ def require_compiler():
 def _has_compiler(compiler):
     if sys.platform != "linux" or not shutil.which(compiler):
         return False
-    probe = [compiler, "-std=c++20", "-E", "-xc++", "-"]
-    return not subprocess.run(probe, input=b"#include <barrier>", capture_output=True).returncode
+    command = [compiler, "-std=c++20", "-fsyntax-only", "-xc++", "-"]
+    probe = b"static_assert(__builtin_bit_cast(int, 0.0f) == 0);"
+    return not subprocess.run(command, input=probe, capture_output=True).returncode
 
 
 @functools.cache

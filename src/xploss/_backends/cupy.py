@@ -107,10 +107,10 @@ def _prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Operands
     return tuple(arrays), call, words
 
 
-def _upload(spec: Spec, index: int, x: Any, device: int) -> Array:
+def _upload(spec: Any, index: int, x: Any, device: int) -> Array:
     name = spec.operand_names[index]
-    if name in spec.parameters and is_constant(x):  # type: ignore[attr-defined]
-        return resident(x, (cupy, device), lambda: cupy.asarray(x, blocking=True))
+    if name in spec.parameters and is_constant(x):
+        return resident(x, ("cupy", device), partial(cupy.asarray, blocking=True))
     array = as_numpy(x, f"{spec.name}: {name}")
     return cupy.asarray(array if array.dtype.name in ITEM_SIZES else array.astype(np.float64))
 

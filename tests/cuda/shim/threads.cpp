@@ -1,11 +1,11 @@
 // Replays recorded launches with a real thread for each CUDA thread, for the sanitizers to watch.
 // Each buffer is a heap block of its exact size. In the end each must hold what was recorded.
 
-#include <barrier>
+#include <pthread.h>
+
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <deque>
 #include <thread>
 #include <vector>
 
@@ -15,7 +15,7 @@ extern const Entry entries[];
 
 namespace {
 
-constexpr unsigned warp_size = 32;
+constexpr unsigned most_threads = 1024, warp_size = 32;
 
 struct Buffer {
     long recorded_address;
@@ -24,9 +24,9 @@ struct Buffer {
 };
 
 thread_local Place place;
-std::barrier<>* block_barrier;
-std::deque<std::barrier<>> warp_barriers;
-unsigned long long words[1024];
+thread_local unsigned exchanges;
+pthread_barrier_t block_barrier, warp_barriers[most_threads / warp_size];
+unsigned long long words[2][most_threads];
 
 void read_bytes(void* to, long size) {
     if (std::fread(to, 1, size, stdin) != (size_t)size) shim_fail("the recording is cut short");
@@ -62,10 +62,7 @@ void replay_launch(const std::vector<Buffer>& buffers) {
     std::vector<long> arguments(read_word() / sizeof(long));
     for (long& word : arguments) word = relocated(read_word(), buffers);
 
-    std::barrier<> barrier(threads);
-    block_barrier = &barrier;
-    warp_barriers.clear();
-    for (unsigned warp = 0; warp < threads / warp_size; ++warp) warp_barriers.emplace_back(warp_size);
+    pthread_barrier_init(&block_barrier, nullptr, threads);
     std::vector<std::jthread> workers;
     for (unsigned thread = 0; thread < threads; ++thread) {
         workers.emplace_back([&, thread] {
@@ -76,21 +73,22 @@ void replay_launch(const std::vector<Buffer>& buffers) {
             }
         });
     }
+    workers.clear();  // which joins them
+    pthread_barrier_destroy(&block_barrier);
 }
 
 }  // namespace
 
 const Place& shim_place() { return place; }
 
-void shim_sync_block() { block_barrier->arrive_and_wait(); }
+void shim_sync_block() { pthread_barrier_wait(&block_barrier); }
 
 unsigned long long shim_exchange(unsigned long long word, int distance) {
     const unsigned thread = place.thread.x;
-    words[thread] = word;
-    warp_barriers[thread / warp_size].arrive_and_wait();
-    word = words[thread ^ distance];
-    warp_barriers[thread / warp_size].arrive_and_wait();
-    return word;
+    unsigned long long* turn = words[exchanges++ % 2];  // a lane can be one exchange ahead
+    turn[thread] = word;
+    pthread_barrier_wait(&warp_barriers[thread / warp_size]);
+    return turn[thread ^ distance];
 }
 
 void shim_fail(const char* reason) {
@@ -99,6 +97,7 @@ void shim_fail(const char* reason) {
 }
 
 int main() {
+    for (auto& barrier : warp_barriers) pthread_barrier_init(&barrier, nullptr, warp_size);
     std::vector<Buffer> buffers(read_word());
     for (Buffer& buffer : buffers) buffer = read_buffer();
     for (long launches = read_word(); launches > 0; --launches) replay_launch(buffers);

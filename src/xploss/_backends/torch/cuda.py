@@ -10,6 +10,7 @@ from torch import Tensor
 from xploss._backends.fused import Unfused
 from xploss._backends.protocol import Operands, Request, Spec, named
 from xploss._backends.torch.execution import _name_of, holds_data
+from xploss._kernels.cuda.resident import is_constant, resident
 from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo
 
 _NOT_PLAIN = Unfused("a tensor is not plain memory on the GPU")
@@ -59,6 +60,20 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
             return _NOT_PLAIN, []
     default_float = torch.get_default_dtype()
     return _compile(spec, request, default_float, pred.device, pred.get_device(), *layouts), words
+
+
+def with_resident_parameters(spec: Any, operands: Operands) -> Operands:
+    """The operands, with the loss's NumPy parameters as their lasting copies on the GPU."""
+    device = operands[0].device  # type: ignore[union-attr]
+
+    def upload(x: Any) -> Tensor:
+        with torch.inference_mode(False):  # a later call may be differentiated
+            return torch.tensor(x, device=device)
+
+    return tuple(
+        resident(x, device, upload) if is_constant(x) and name in spec.parameters else x
+        for name, x in zip(spec.operand_names, operands, strict=True)
+    )
 
 
 @cache

@@ -11,7 +11,7 @@ from xploss._kernels.graph import Graph, Node, Schedule, ancestry
 from xploss._kernels.stage import Level
 
 SOFTMAX_TERM = "softmax_term"
-"""An operation on `(x, weight)`. Only a `sum` takes it, whose `detail` is the `Part` that it sums."""
+"""An operation on `(x, weight)`. Only a `sum` takes it, whose `detail` is a `Part`."""
 
 Part = Literal["peaks", "tail"]
 """The weights of the elements that equal the maximum, or the terms of all the others."""

@@ -9,7 +9,7 @@ from xploss._kernels.graph import Schedule
 from xploss._kernels.stage import ITEM_SIZES, POSITION, SCALAR, Level
 
 Team = Literal["Grid", "Thread", "Warp", "Block"]
-"""The threads that share a row. `Grid` is for a sweep without rows, whose units all threads share."""
+"""The threads that share a row. Without rows, the whole `Grid` shares the units."""
 
 WARP_SIZE = 32
 LARGEST_BLOCK: dict[Team, int] = {"Grid": 256, "Thread": 256, "Warp": 256, "Block": 512}

@@ -1,0 +1,56 @@
+"""NVRTC, which needs no driver and no GPU."""
+
+import functools
+import re
+from typing import NamedTuple
+
+from tests.cuda.toolchain import unavailable
+from xploss._kernels.cuda.emit import OPTIONS
+
+
+class Compiled(NamedTuple):
+    ptx: str
+    log: str
+
+    @property
+    def spilled_bytes(self):
+        """For each function."""
+        return [int(count) for count in re.findall(r"(\d+) bytes spill stores", self.log)]
+
+
+@functools.cache
+def _bindings():
+    try:
+        from cuda.bindings import nvrtc
+
+        nvrtc.nvrtcVersion()
+    except (ImportError, RuntimeError):
+        return None
+    return nvrtc
+
+
+def require():
+    return _bindings() or unavailable(
+        "NVRTC is missing: install cuda-bindings and nvidia-cuda-nvrtc"
+    )
+
+
+def compile_for(arch, source, options=OPTIONS):
+    """Compiles to machine code, which must give no warning."""
+    nvrtc = require()
+    flags = [flag.encode() for flag in (*options, f"-arch={arch}", "--ptxas-options=-v")]
+    _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
+
+    def text(get_size, get):
+        buffer = bytearray(get_size(program)[1])
+        get(program, buffer)
+        return buffer.decode()
+
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
+        log = text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
+        assert "warning" not in log, log
+        return Compiled(text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)

@@ -1,0 +1,37 @@
+"""The example, and the two commands that need a GPU."""
+
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import xploss
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_the_example_reports_the_mean_over_all_samples(cupy, capsys):
+    example = runpy.run_path(str(ROOT / "examples" / "gpu_evaluation.py"), run_name="__main__")
+    mean = re.search(r"mean loss over 10000 samples: (\S+)", capsys.readouterr().out)[1]
+
+    rng = np.random.default_rng(0)
+    centres = 0.5 * rng.standard_normal((100, 64), "float32")
+    x, labels = map(np.concatenate, zip(*example["load_batches"](centres, rng), strict=True))
+    assert float(mean) == pytest.approx(xploss.CrossEntropyLoss()(x @ centres.T, labels), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [["-m", "pytest", "--gpu", "--collect-only", __file__], ["benchmarks/gpu.py"]],
+    ids=["suite", "benchmark"],
+)
+def test_a_gpu_command_fails_without_a_gpu(command):
+    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run([sys.executable, *command], cwd=ROOT, env=hidden, capture_output=True)
+    assert done.returncode != 0
+    assert re.search(rb"--gpu: CuPy|needs a GPU", done.stderr)

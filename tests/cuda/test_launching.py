@@ -1,0 +1,130 @@
+"""Devices, streams, transfers and memory, as the stand-in for CuPy sees them."""
+
+import gc
+import mmap
+import weakref
+
+import numpy as np
+import pytest
+
+import xploss
+from tests.cuda import emulator, toolchain
+from tests.cuda.layouts import CE, MSE, classes, pair, weighted
+from tests.support.compare import assert_close
+from tests.support.user_losses import MedianGapLoss
+
+
+def test_a_call_runs_on_the_arrays_device_and_the_current_stream(cupy):
+    (pred, target), _ = pair(5000)
+    with cupy.cuda.Device(1):
+        pred = cupy.asarray(pred)
+    with cupy.cuda.Stream(77), emulator.recording() as record:
+        results = MSE.value_and_grad(pred, target)
+    assert [(launch.device, launch.stream) for launch in record.launches] == [(1, 77)] * 2
+    assert [result.device.id for result in results] == [1, 1]
+    assert emulator.state.device == 0
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_inputs_on_two_gpus_are_refused(cupy, kernels):
+    pred = cupy.asarray(np.ones(3))
+    with cupy.cuda.Device(2):
+        weight = cupy.asarray(np.ones(3))
+    message = "MSELoss: pred is on GPU 0 but sample_weight is on GPU 2"
+    with xploss.use_kernels(kernels), pytest.raises(ValueError, match=message):
+        MSE(pred, pred, sample_weight=weight)
+
+
+def test_an_array_parameter_is_uploaded_once_and_freed_with_its_loss(cupy):
+    loss, inputs = weighted(4), [cupy.asarray(x) for x in classes(5, 4)[0]]
+    with emulator.recording() as record:
+        loss(*inputs)
+        loss.grad(*inputs)
+    (upload,) = record.uploads
+    copy = weakref.ref(upload.bytes.base)
+    del record, upload
+    assert copy() is not None
+    del loss
+    gc.collect()
+    assert copy() is None
+
+
+def test_host_data_is_read_afresh_even_if_it_is_read_only(cupy):
+    pred, target = cupy.asarray(np.zeros(3)), np.zeros(3)
+    for number in (1.0, 2.0):
+        target.flags.writeable = True
+        target[:] = number
+        target.flags.writeable = False
+        assert MSE(pred, target).get() == number**2
+
+
+def test_a_cupy_array_can_be_a_parameter(cupy):
+    (logits, labels), weight = classes(5, 4)[0], np.arange(4.0)
+    loss = xploss.CrossEntropyLoss(cupy.asarray(weight))
+    assert_close(
+        loss(cupy.asarray(logits), labels).get(), loss.replace(class_weight=weight)(logits, labels)
+    )
+    with pytest.raises(ValueError, match="class_weight is -3"):
+        xploss.CrossEntropyLoss(cupy.asarray(-weight))
+
+
+def test_new_sizes_and_parameter_values_compile_nothing(cupy):
+    with emulator.recording() as record:
+        for rows, length, smoothing in [(1, 70, 0.0), (9, 1001, 0.5)]:
+            CE.replace(label_smoothing=smoothing)(*map(cupy.asarray, classes(rows, length)[0]))
+    assert len({launch.source for launch in record.launches}) == 1
+
+
+@pytest.mark.parametrize(("loss", "make"), [(MSE, pair), (CE, classes)], ids=["elements", "rows"])
+def test_memory_is_the_gradient_and_under_one_percent(cupy, loss, make):
+    pred, target = map(cupy.asarray, make(16, 4096, dtype="float16")[0])
+    with emulator.recording() as record:
+        loss.value_and_grad(pred, target, sample_weight=cupy.asarray(np.ones(16, "f")))
+    assert 1 <= sum(memory.bytes.size for memory in record.allocations) / (2 * pred.size) < 1.01
+
+
+def test_explain_says_why_there_is_no_kernel(cupy):
+    pred, empty = cupy.asarray(np.ones((2, 3))), cupy.asarray(np.ones(0))
+    assert "plain CuPy code, because the formula uses xp.sort" in MedianGapLoss().explain(
+        pred, pred
+    )
+    assert "because the input is empty" in MSE.explain(empty, empty)
+    with xploss.use_kernels(False):
+        assert "because kernels are switched off" in MSE.explain(pred, pred)
+        with pytest.raises(ValueError, match="shape"):
+            MSE.explain(pred, empty)
+
+
+def untouched(*shape):
+    """Zeros that take memory only where they are written."""
+    memory = mmap.mmap(-1, 2 * int(np.prod(shape)), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    return np.frombuffer(memory, "float16").reshape(shape)
+
+
+@pytest.mark.parametrize(
+    ("loss", "shape", "view"),
+    [
+        (xploss.MSELoss(reduction="sum"), (2**32 + 5,), np.s_[:]),
+        (xploss.MSELoss(reduction="sum"), (2**16 + 1, 2**16 + 1), np.s_[:, :-1]),
+        (xploss.SumSquaredErrorLoss(reduction="none"), (2**20 + 1, 2**12), np.s_[:]),
+    ],
+    ids=["contiguous", "strided", "rows"],
+)
+def test_indices_beyond_32_bits(cupy, monkeypatch, loss, shape, view):
+    """Only the first block of the real grid runs. Its last step starts at element 2³²."""
+    monkeypatch.setattr(emulator.state, "most_blocks", 1)
+    pred = untouched(*shape)[view]
+    pred[np.unravel_index(2**32 + 1, pred.shape)] = 3
+    with emulator.recording() as record:
+        value = loss(emulator.wrap(pred), emulator.wrap(untouched(*shape)[view]))
+    first_share = record.allocations[-1].bytes.view("float64")[0] if value.ndim == 0 else None
+    assert (value.get()[-1] if value.ndim else first_share) == 9
+
+
+@pytest.mark.parametrize(("required", "outcome"), [("", pytest.skip), ("1", pytest.fail)])
+def test_a_missing_compiler_skips_unless_it_is_required(monkeypatch, required, outcome):
+    monkeypatch.setattr(toolchain, "_COMPILER", "no-such-compiler")
+    monkeypatch.setenv("XPLOSS_REQUIRE_EMULATION", required)
+    with pytest.raises((pytest.skip.Exception, pytest.fail.Exception), match=r"C\+\+20") as raised:
+        toolchain.require_compiler()
+    assert raised.type is outcome.Exception
