@@ -1,3 +1,487 @@
 """Negative log-likelihoods and divergences."""
 
-__all__: list[str] = []
+import dataclasses
+import math
+import numbers
+from typing import Any, ClassVar, Self, get_args
+
+from xploss._core.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
+from xploss._core.fields import Input, option, param
+from xploss._core.loss import Loss
+from xploss._core.shapes import Pointwise, Rowwise
+from xploss._core.spec import Spec
+from xploss.losses.relative import _log_ratio
+from xploss.special import row_sum, times, xlogy
+from xploss.typing import Array, Namespace, Param, Reduction
+
+__all__ = [
+    "GammaLoss",
+    "GaussianNLLLoss",
+    "GeneralizedKLLoss",
+    "KLDivLoss",
+    "PoissonNLLLoss",
+    "TweedieLoss",
+]
+
+
+class _DomainsByOption(Loss):
+    """A loss whose options decide what its inputs may hold."""
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
+
+    def _domains(self) -> dict[str, Domain]:
+        """The domains that differ, for this instance, from those in the class's `inputs`."""
+        return {}
+
+    def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
+        super()._assemble(spec, parameters)
+        domains = self._domains()
+        inputs = tuple(
+            dataclasses.replace(item, domain=domains.get(item.name, item.domain))
+            for item in type(self).inputs
+        )
+        object.__setattr__(self, "inputs", inputs)
+        return self
+
+
+def _finite_number(value: Any) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError("must be a number")
+    if not math.isfinite(value):
+        raise ValueError("must be finite")
+    return float(value)
+
+
+def _overflowed(xp: Namespace, x: Array, sign: Array | None = None) -> Array:
+    """`x`, with ∞ of that sign where it came out as ∞ − ∞. The core restores an input's NaN."""
+    if sign is not None:
+        x = xp.where(xp.isnan(x) & (sign < 0), -math.inf, x)
+    return xp.where(xp.isnan(x), math.inf, x)
+
+
+def _products(xp: Namespace, *pairs: tuple[Array, Array]) -> tuple[list[Array], Array]:
+    """The product of each pair in a common unit, and that unit, which is a power of two.
+
+    Terms that overflow or underflow alone can then be added, if their sum is in range.
+    """
+    first, *others = (xp.abs(u * v) for u, v in pairs)
+    size = sum(others, first)
+    step = 2.0 ** (math.frexp(xp.finfo(size.dtype).max)[1] // 2)
+    large, small, one = size > step, size < 1 / step, xp.ones_like(size)
+    scale = xp.where(large, 1 / step, xp.where(small, step, one))
+    return [u * scale * v for u, v in pairs], xp.where(large, step, xp.where(small, 1 / step, one))
+
+
+class _Deviance:
+    """Half the Tweedie deviance of a target t from the mean μ = exp(x), and its derivatives.
+
+    With a = 1 − power and b = 2 − power it is (μᵇ − tᵇ) / b − (t μᵃ − tᵇ) / a. Each of the three
+    terms is kept as two factors, which stay in range when the term or a part of it does not.
+    """
+
+    def __init__(self, xp: Namespace, x: Array, t: Array, power: float) -> None:
+        self._xp, self._x, self._t, self._power = xp, x, t, power
+        self._a, self._b = 1 - power, 2 - power
+        root_a, root_b = self._root_of_mean(self._a), self._root_of_mean(self._b)
+        self._mean_term = root_b, root_b
+        self._cross_term = (
+            (times(xp, t, root_a), xp.where(t == 0, 1.0, root_a)) if self._a else (t, 1)
+        )
+        self._root_a = root_a
+
+    @property
+    def value(self) -> Array:
+        xp, a, b = self._xp, self._a, self._b
+        log_t = self._log_target()
+        gap = self._x - log_t
+        (mean, cross, target), unit = _products(
+            xp, self._mean_term, self._cross_term, self._target_term(log_t)
+        )
+        radius = 1 / max(abs(a), abs(b))
+
+        def rise(term: Array, k: float) -> Array:
+            """(term − tᵇ) / k, where the term is tᵇ exp(k · gap)."""
+            if k == 0:
+                return times(xp, target, gap)
+            if abs(k) * radius > 0.4:
+                return (term - target) * (1 / k)
+            close = (self._t > 0) & (xp.abs(k * gap) < 1)
+            small = target * xp.expm1(xp.where(close, k * gap, 0.0))
+            return xp.where(close, small, term - target) * (1 / k)
+
+        # The two rises cancel to first order at a good fit, so a series takes over there.
+        near = (self._t > 0) & (xp.abs(gap) < radius)
+        series = self._series(xp.where(near, gap, 0.0), radius)
+        value = xp.where(near, target * series, rise(mean, b) - rise(cross, a))
+        return _overflowed(xp, value * unit)
+
+    @property
+    def slope(self) -> Array:
+        return self._difference(1, 1)
+
+    @property
+    def curvature(self) -> Array:
+        if self._a == 0 or self._b == 0:  # one term is left, with the coefficient 1
+            u, v = self._cross_term if self._a else self._mean_term
+            return u * v
+        return self._difference(self._b, self._a)
+
+    @property
+    def target_slope(self) -> Array:
+        """(tᵃ − μᵃ) / a."""
+        xp, t, a, root = self._xp, self._t, self._a, self._root_a
+        if self._power == 0:
+            (target, mean), unit = _products(xp, (t, 1), (root, root))
+            return (target - mean) * unit
+        log_t = self._log_target()
+        if a == 0:
+            return xp.where(t > 0, log_t - self._x, -math.inf)
+        exponent = a * (log_t - self._x)
+        close = (t > 0) & (xp.abs(exponent) < 1)
+        small = times(xp, xp.expm1(xp.where(close, exponent, 0.0)) * (1 / a), root)
+        root_t = xp.where(t > 0, self._root_of_target(1, log_t), 0.0 if a > 0 else math.inf)
+        slope = xp.where(close, times(xp, small, root), (root_t - root) * ((root_t + root) / a))
+        return _overflowed(xp, slope, xp.where(t > 0, log_t - self._x, -1.0))
+
+    def _difference(self, i: float, j: float) -> Array:
+        """i μᵇ − j t μᵃ."""
+        xp = self._xp
+        (mean, cross), unit = _products(xp, self._mean_term, self._cross_term)
+        difference = (i * mean - j * cross) * unit
+        if self._a * self._b <= 0:
+            return difference
+        # Both terms grow on the same side, and may both be infinite.
+        lead = self._x - self._log_target() - math.log(j / i)
+        return _overflowed(xp, difference, i * lead)
+
+    def _series(self, gap: Array, radius: float) -> Array:
+        """The value over tᵇ: the sum over n ≥ 2 of (bⁿ⁻¹ − aⁿ⁻¹) gapⁿ / n!."""
+        a, b, z = self._a * radius, self._b * radius, gap * (1 / radius)
+        last = 2
+        while math.factorial(last) * float(self._xp.finfo(gap.dtype).eps) < 4:
+            last += 1
+        total: Array = 0.0
+        for n in range(last, 2, -1):
+            total = (total + (b ** (n - 1) - a ** (n - 1)) / (radius * math.factorial(n))) * z
+        return (total + 0.5) * gap * gap
+
+    def _log_target(self) -> Array:
+        """log t, or 0 where there is none."""
+        return self._xp.log(self._xp.where(self._t > 0, self._t, 1.0))
+
+    def _root_of_mean(self, k: float) -> Array:
+        """The square root of μᵏ."""
+        return self._xp.exp(k / 2 * self._x) if k else self._xp.ones_like(self._x)
+
+    def _root_of_target(self, order: int, log_t: Array) -> Array:
+        """The square root of t to the power of `order - power`, where t is positive."""
+        xp, t = self._xp, self._t
+        # The exponent as the dtype holds it, and the rest, which a large log t would magnify.
+        fraction, exponent = math.frexp(order - self._power)
+        grid = float(xp.finfo(t.dtype).eps) / 2
+        held = math.ldexp(round(fraction / grid) * grid, exponent)
+        rest = math.fsum([order, -self._power, -held])
+        root = xp.where(t > 0, t, 1.0) ** (held / 2)
+        return root * (1 + rest / 2 * log_t) if rest else root
+
+    def _target_term(self, log_t: Array) -> tuple[Array, Array]:
+        xp, t, power = self._xp, self._t, self._power
+        if power in (0, 1):
+            return t, (t if power == 0 else 1)
+        if power == 2:
+            return xp.ones_like(t), 1
+        # Between 1 and 2 this term never dominates, so the cheaper exponential is accurate enough.
+        if 1 < power < 1.5:
+            return t, xp.exp(self._a * log_t)
+        if 1.5 <= power < 2:
+            return xp.where(t > 0, xp.exp(self._b * log_t), 0.0), 1
+        root = xp.where(t > 0, self._root_of_target(2, log_t), 0.0)
+        return root, root
+
+
+class PoissonNLLLoss(_DomainsByOption, Pointwise):
+    r"""The negative log-likelihood of a count t under a Poisson distribution.
+
+    Use it for counts and rates. The prediction x is the logarithm of the rate, or the rate itself:
+
+    $$ \ell = e^x - t x \qquad \text{or} \qquad \ell = x - t \log(x + \varepsilon) $$
+
+    Args:
+        log_input: Whether the prediction is the logarithm of the rate.
+        full: Whether to add Stirling's approximation of log t!, which is
+            t log t − t + ½ log 2πt, where t > 1.
+        eps: What is added to the rate inside the logarithm, if `log_input` is false.
+
+    Examples:
+        >>> xploss.PoissonNLLLoss().value_and_grad([0.0], [3])
+        (np.float64(1.0), array([-2.]))
+
+    References:
+        McCullagh and Nelder (1989), Generalized linear models, Chapter 6.
+    """
+
+    log_input: bool = option(default=True)
+    full: bool = option(default=False)
+    eps: Param = param(default=1e-8, ge=0)
+
+    def _domains(self) -> dict[str, Domain]:
+        return {} if self.log_input else {"pred": NON_NEGATIVE}
+
+    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        if self.log_input:
+            root = xp.exp(0.5 * pred)
+            (rate, count), unit = _products(xp, (root, root), (target, 1))
+            value = (rate - times(xp, count, pred)) * unit
+        else:
+            value = pred - xlogy(xp, target, pred + self.eps)
+        if self.full:
+            # Stirling's terms cancel the others at a good fit, so they are summed as a deviance.
+            count = xp.where(target > 1, target, 1.0)
+            if self.log_input:
+                deviance = _Deviance(xp, pred, count, 1).value
+            else:  # in halves, since the product alone may overflow
+                gap = self._log_gap(xp, pred, count)
+                deviance = 2 * ((pred - count) / 2 - count * (gap / 2))
+            value = xp.where(target > 1, deviance + (xp.log(count) + math.log(math.tau)) / 2, value)
+        return _overflowed(xp, value)
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        if self.log_input:
+            return _Deviance(xp, pred, target, 1).slope
+        return 1 - target / self._divisor(xp, pred, target)
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        if self.log_input:
+            return _Deviance(xp, pred, target, 1).curvature
+        rate = self._divisor(xp, pred, target)
+        # The `where` keeps XLA from merging the two divisions into one by a square.
+        return xp.where(xp.isinf(rate), 0.0, target / rate) / rate
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        slope = -pred if self.log_input else -xp.log(pred + self.eps)
+        if not self.full:
+            return slope
+        count = xp.where(target > 1, target, 1.0)
+        return xp.where(target > 1, 0.5 / count - self._log_gap(xp, pred, count), slope)
+
+    def _divisor(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        rate = pred + self.eps
+        return xp.where((rate == 0) & (target == 0), 1.0, rate)
+
+    def _log_gap(self, xp: Namespace, pred: Array, count: Array) -> Array:
+        """log(rate / count)."""
+        if self.log_input:
+            return pred - xp.log(count)
+        return _log_ratio(xp, pred + self.eps, count, (pred - count) + self.eps)
+
+
+class TweedieLoss(_DomainsByOption, Pointwise):
+    r"""Half the deviance of a Tweedie distribution whose mean is μ = exp(pred).
+
+    Use it with a power between 1 and 2 for amounts that are often exactly 0 and otherwise skewed,
+    such as insurance claims or rainfall. It is 0 at a perfect fit.
+
+    $$ \ell = \frac{\max(t, 0)^{2-p}}{(1-p)(2-p)} - \frac{t \mu^{1-p}}{1-p}
+    + \frac{\mu^{2-p}}{2-p} $$
+
+    The target t may be any number if p ≤ 0, must be at least 0 if p < 2, and otherwise must be
+    positive.
+
+    Args:
+        power: The power p of the mean to which the variance is proportional. At 0 the loss is
+            (μ − t)² / 2. At 1 and 2 it is the limit, half the Poisson and the gamma deviance.
+
+    Examples:
+        >>> xploss.TweedieLoss(power=1.5, reduction="none")([0.0, 0.0], [0.0, 1.0])
+        array([2., 0.])
+
+    References:
+        Jørgensen (1987), Exponential dispersion models.
+    """
+
+    power: float = option(default=1.5, convert=_finite_number)
+
+    def _domains(self) -> dict[str, Domain]:
+        return {"target": REAL if self.power <= 0 else NON_NEGATIVE if self.power < 2 else POSITIVE}
+
+    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, self.power).value
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, self.power).slope
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, self.power).curvature
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, self.power).target_slope
+
+
+class GammaLoss(TweedieLoss):
+    r"""Half the deviance of a gamma distribution whose mean is μ = exp(pred).
+
+    Use it for positive targets t whose spread grows in proportion to their mean, such as durations
+    and costs. It is `TweedieLoss` with a power of 2, and 0 at a perfect fit.
+
+    $$ \ell = \log \frac{\mu}{t} + \frac{t}{\mu} - 1 $$
+
+    Examples:
+        >>> xploss.GammaLoss(reduction="none").grad([0.0, 0.0], [1.0, 3.0])
+        array([ 0., -2.])
+
+    References:
+        McCullagh and Nelder (1989), Generalized linear models, Chapter 8.
+    """
+
+    power: ClassVar[float] = 2.0  # type: ignore[misc]
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", POSITIVE))
+
+
+class GaussianNLLLoss(Pointwise):
+    r"""The negative log-likelihood of the target under a Gaussian: mean `pred`, variance `var`.
+
+    Use it when the model predicts its own uncertainty. The variance is a third input, which may
+    lack trailing axes or have axes of length 1. With v = max(var, ε):
+
+    $$ \ell = \frac{1}{2} \left( \log v + \frac{(\text{pred} - \text{target})^2}{v} \right) $$
+
+    As in torch, the gradient for a variance below the floor is the one at the floor, and not 0, so
+    that a variance that has collapsed can recover.
+
+    Args:
+        full: Whether to add the constant ½ log 2π.
+        eps: The floor ε of the variance.
+
+    Examples:
+        >>> xploss.GaussianNLLLoss().value_and_grad([3.0], [1.0], [1.0], wrt=("pred", "var"))
+        (np.float64(2.0), (array([2.]), array([-1.5])))
+
+    References:
+        Nix and Weigend (1994), Estimating the mean and variance of the target probability
+        distribution.
+    """
+
+    full: bool = option(default=False)
+    eps: Param = param(default=1e-6, ge=0)
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred"),
+        Input("target"),
+        Input("var", NON_NEGATIVE, broadcasts=True),
+    )
+
+    def formula(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
+        misfit = 0.5 * (pred - target) * self.derivative(xp, pred, target, var)
+        value = 0.5 * xp.log(self._floored(xp, var)) + misfit
+        return value + 0.5 * math.log(math.tau) if self.full else value
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
+        return (pred - target) / self._floored(xp, var)
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
+        return xp.ones_like(pred) / self._floored(xp, var)
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
+        return -self.derivative(xp, pred, target, var)
+
+    def derivative_var(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
+        slope = self.derivative(xp, pred, target, var)
+        # (1/v − slope²) / 2. A small slope's square may underflow, so it joins the quotient.
+        steep = xp.abs(slope) > 1
+        inside, outside = xp.where(steep, 0.0, slope), xp.where(steep, slope, 0.0)
+        quotient = 0.5 * (1 - inside * (pred - target)) / self._floored(xp, var)
+        return quotient - times(xp, 0.5 * outside, slope)
+
+    def _floored(self, xp: Namespace, var: Array) -> Array:
+        return xp.where(var < self.eps, self.eps, var)
+
+
+class KLDivLoss(_DomainsByOption, Pointwise):
+    r"""The terms of the Kullback–Leibler divergence of log-probabilities x from a target t.
+
+    Use it to match a distribution, as in distillation. The default reduction, `"batchmean"`, sums
+    each sample's terms, which gives its divergence. One term alone may be negative.
+
+    $$ \ell = t (\log t - x) $$
+
+    A target of 0 adds 0, even where x is −∞.
+
+    Args:
+        log_target: Whether the target is given as log t.
+
+    Examples:
+        >>> xploss.KLDivLoss()([[-0.25, -1.5]], [[1.0, 0.0]])
+        np.float64(0.25)
+
+    References:
+        Kullback and Leibler (1951), On information and sufficiency.
+    """
+
+    reduction: Reduction = option(default="batchmean", choices=get_args(Reduction), kw_only=True)
+    log_target: bool = option(default=False)
+
+    def _domains(self) -> dict[str, Domain]:
+        return {"target": REAL} if self.log_target else {}
+
+    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        if self.log_target:
+            return self._times_exp(xp, target - pred, target)
+        return times(xp, target, xp.log(xp.where(target == 0, 1.0, target)) - pred)
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return -(xp.exp(0.5 * target) ** 2 if self.log_target else target)
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return xp.zeros_like(pred)
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        if self.log_target:
+            return self._times_exp(xp, target - pred + 1, target)
+        return xp.where(
+            target == 0, -math.inf, xp.log(xp.where(target == 0, 1.0, target)) - pred + 1
+        )
+
+    def _times_exp(self, xp: Namespace, x: Array, log_t: Array) -> Array:
+        """x · exp(log t), by two square roots, since the exponential alone may be out of range."""
+        x = xp.where(log_t == -math.inf, 0.0, x)
+        root = xp.where(xp.isinf(x), 1.0, xp.exp(0.5 * log_t))
+        return times(xp, times(xp, x, root), root)
+
+
+class GeneralizedKLLoss(Rowwise):
+    r"""The Kullback–Leibler divergence between rows that need not sum to 1.
+
+    Use it for intensities, spectra and non-negative matrix factorisation. The prediction x is a
+    logarithm and the target t is not. Each term is half a Poisson deviance, so none is negative.
+
+    $$ \ell = \sum_i t_i (\log t_i - x_i) - t_i + e^{x_i} $$
+
+    Args:
+        axis: The axis to sum over.
+
+    Examples:
+        >>> xploss.GeneralizedKLLoss()([[0.0, 0.0]], [[1.0, 0.0]])
+        np.float64(1.0)
+
+    References:
+        Csiszár (1991), Why least squares and maximum entropy? An axiomatic approach to inference
+        for linear inverse problems.
+    """
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
+
+    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return row_sum(xp, _Deviance(xp, pred, target, 1).value)
+
+    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, 1).slope
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, 1).curvature
+
+    def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
+        return self.second_derivative(xp, pred, target) * vector
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        return _Deviance(xp, pred, target, 1).target_slope
