@@ -190,7 +190,7 @@ class _Unit:
 
     def _step(self, name, index):
         values = self.numbers[name]
-        size = abs(values[index]) or max(map(abs, values)) or 1
+        size = abs(values[index]) or min(filter(None, map(abs, values)), default=1)
         return mp.ldexp(min(size, 1), -_STEP_BITS)
 
     def _outputs(self, numbers):

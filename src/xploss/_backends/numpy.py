@@ -1,14 +1,14 @@
 """NumPy arrays, and whatever converts to one: fused CPU kernels, or else plain code."""
 
 import ctypes
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from xploss._backends.formulas import Library, run_formulas
-from xploss._backends.fused import SWITCHED_OFF, compile_for_cpu, describe
+from xploss._backends.fused import SWITCHED_OFF, Unfused, compile_for_cpu, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.protocol import Operands, Request, Spec, named
 from xploss._kernels import switch
@@ -30,6 +30,25 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     operands, call, words = _prepare(loss._spec, request, operands)
     # A kernel that met a bad value returns None too, and plain code then says which it was.
     return call.run(words) or _run_plain(loss._spec, request, operands)
+
+
+def run_reusing(
+    loss: Any, request: Request, operands: Operands, out: Mapping[str, Any]
+) -> tuple[Array, ...]:
+    """As `run`, but a kernel writes into each array of `out` that is as good as a fresh one."""
+    operands, call, words = _prepare(loss._spec, request, operands)
+    if isinstance(call, Unfused):
+        return _run_plain(loss._spec, request, operands)
+    arrays = [x for x in (*operands, *out.values()) if isinstance(x, np.ndarray)]
+    reused = {
+        name: (x, _pointer_at(id(x) + _DATA_OFFSET).value)
+        for name, x in out.items()
+        if type(x) is np.ndarray
+        and x.flags.writeable
+        and (x.shape, x.dtype, x.strides) == call.results[name]
+        and sum(np.may_share_memory(x, other) for other in arrays) == 1
+    }
+    return call.run(words, reused) or _run_plain(loss._spec, request, operands)
 
 
 def explain(loss: Any, request: Request, operands: Operands) -> str:

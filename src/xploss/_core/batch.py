@@ -39,6 +39,11 @@ class _Violation(NamedTuple):
     """None for labels."""
 
 
+def class_sums(loss: Any) -> list[str]:
+    """The names of a `Grouped` loss's sums within each class."""
+    return [f"_class_sum_{index}" for index in range(loss.class_term_count)]
+
+
 def all_of(conditions: Iterable[Array | None]) -> Array | None:
     """The conjunction of the conditions that are not None, or None if there are none."""
     known = [condition for condition in conditions if condition is not None]
@@ -119,6 +124,7 @@ class Batch:
         if loss._pools:
             ones = xp.ones_like(inputs[0])
             inputs.append(ones if self._element_weight is None else self._element_weight * ones)
+        inputs += [operands[name] for name in class_sums(loss) if name in operands]
         return loss, inputs, operands.get(VECTOR)
 
     def fault(self) -> Array | None:

@@ -1,6 +1,7 @@
 """How a loss declares its inputs, parameters and options."""
 
 import dataclasses
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import MISSING, dataclass
@@ -49,22 +50,27 @@ class Parameter:
         """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
         if value is None and self.optional:
             return None
+        if type(value) in (int, float) and not self.per_class:
+            return self._check(label, float(value))
         backend = backend_of(value)
         numbers = backend.to_numpy(value, label)
         if numbers is None:  # traced, so a bad value gives NaN when the loss runs
             return value
         numbers = numbers.astype(np.float64)
-        bad = ~np.isfinite(numbers) & (numbers != self.domain.le)
-        if (outside := self.domain.outside(numbers)) is not None:
-            bad |= outside
-        if bad.any():
-            raise ValueError(f"{label} is {numbers[bad][0]:g}, but must be in {self.domain}.")
+        if numbers.size:  # NaN is both the least and the greatest
+            self._check(label, float(numbers.min()))
+            self._check(label, float(numbers.max()))
         if self.per_class and numbers.ndim != 1:
             raise ValueError(f"{label} has shape {numbers.shape}, but needs one number per class.")
         if backend is not numpy_backend:
             return value
         numbers.flags.writeable = False
         return numbers if numbers.ndim else float(numbers)
+
+    def _check(self, label: str, number: float) -> float:
+        if not (math.isfinite(number) or number == self.domain.le) or self.domain.outside(number):
+            raise ValueError(f"{label} is {number:g}, but must be in {self.domain}.")
+        return number
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,14 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, dataclass_transform, get_args
+from typing import Any, ClassVar, Self, cast, dataclass_transform, get_args
 
 import numpy as np
 
 from xploss._backends import backend_of
-from xploss._backends.protocol import HESSIAN, HVP, VALUE, Request, gradient_of
-from xploss._core.fields import Input, Parameter, declarations, option, param
+from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._core.fields import Input, Option, Parameter, declarations, option, param
+from xploss._core.out import run_into
 from xploss._core.spec import Spec
 from xploss.typing import Array, Namespace, Reduction
 
@@ -41,9 +42,12 @@ class Loss(_Declarative):
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target"))
     """The arrays that the loss takes, in order."""
 
-    # Set on each instance by `_assemble`.
-    _spec: ClassVar[Spec]
-    _parameters: ClassVar[tuple[Any, ...]]
+    _declared: ClassVar[dict[str, Parameter | Option]]
+    _specs: ClassVar[dict[tuple[Any, ...], str]]
+
+    # Set on each instance by `_assemble`. torch.compile may hash one before that.
+    _spec: ClassVar[Spec] = cast(Spec, None)
+    _parameters: ClassVar[tuple[Any, ...]] = ()
     _scalars: ClassVar[np.ndarray]
 
     def __call__(
@@ -67,14 +71,16 @@ class Loss(_Declarative):
         wrt: str | Sequence[str] | None = None,
         sample_weight: Array | None = None,
         where: Array | None = None,
+        out: Array | tuple[Array, ...] | None = None,
         **named: Array,
     ) -> Array:
         """The gradient for the first input, or for the one that `wrt` names.
 
-        If `wrt` is a tuple of names, the result is a tuple of gradients.
+        If `wrt` is a tuple of names, the result is a tuple of gradients. They are written into
+        `out` if that is given, which must have their shapes and dtypes.
         """
         operands = self._operands((pred, target, *others), named, sample_weight, where)
-        grads = backend_of(pred).run(self, self._gradients(wrt), operands)
+        grads = self._run(self._gradients(wrt), operands, out)
         return grads[0] if wrt is None or isinstance(wrt, str) else grads
 
     def value_and_grad(
@@ -85,11 +91,12 @@ class Loss(_Declarative):
         wrt: str | Sequence[str] | None = None,
         sample_weight: Array | None = None,
         where: Array | None = None,
+        out: Array | tuple[Array, ...] | None = None,
         **named: Array,
     ) -> tuple[Array, Array]:
-        """The value and what `grad` returns, in one pass."""
+        """The value and what `grad` returns, in one pass. `out` is for the gradient."""
         operands = self._operands((pred, target, *others), named, sample_weight, where)
-        results = backend_of(pred).run(self, (VALUE, *self._gradients(wrt)), operands)
+        results = self._run((VALUE, *self._gradients(wrt)), operands, out)
         return results[0], results[1] if wrt is None or isinstance(wrt, str) else results[1:]
 
     def grad_and_hessian(
@@ -99,11 +106,15 @@ class Loss(_Declarative):
         *others: Array,
         sample_weight: Array | None = None,
         where: Array | None = None,
+        out: Array | tuple[Array, ...] | None = None,
         **named: Array,
     ) -> tuple[Array, Array]:
-        """The gradient and the exact diagonal of the Hessian, for the first input."""
+        """The gradient and the exact diagonal of the Hessian, for the first input.
+
+        `out` is a pair of arrays.
+        """
         operands = self._operands((pred, target, *others), named, sample_weight, where)
-        grad, hessian = backend_of(pred).run(self, (*self._gradients(None), HESSIAN), operands)
+        grad, hessian = self._run((*self._gradients(None), HESSIAN), operands, out)
         return grad, hessian
 
     def hvp(
@@ -119,6 +130,23 @@ class Loss(_Declarative):
         """The exact product of the first input's Hessian with `vector`, which has its shape."""
         operands = self._operands((pred, target, *others), named, sample_weight, where, vector)
         return backend_of(pred).run(self, (HVP,), operands)[0]
+
+    def sum_and_weight(
+        self,
+        pred: Array,
+        target: Array,
+        *others: Array,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+        **named: Array,
+    ) -> tuple[Array, Array]:
+        """The numerator and the denominator of the mean, or of the `"batchmean"` if that is set.
+
+        Add each up over batches or ranks and divide, to get the exact mean of all the data.
+        """
+        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        (total,) = self.replace(reduction="sum")._run((VALUE,), operands, None)
+        return total, *self._run((TOTAL_WEIGHT,), operands, None)
 
     def explain(
         self,
@@ -138,6 +166,11 @@ class Loss(_Declarative):
     def replace(self, **changes: Any) -> Self:
         """A copy with some parameters or options changed."""
         return dataclasses.replace(self, **changes)
+
+    def _run(self, request: Request, operands: tuple[Any, ...], out: Any) -> tuple[Array, ...]:
+        if out is None:
+            return backend_of(operands[0]).run(self, request, operands)
+        return run_into(self, request, operands, out)
 
     def _gradients(self, wrt: str | Sequence[str] | None) -> Request:
         if wrt is None:
@@ -185,6 +218,7 @@ class Loss(_Declarative):
     _takes_class_target: ClassVar[bool] = False
     """Whether the hooks take the target as a `ClassTarget`."""
     weights_inside: ClassVar[bool] = False
+    class_term_count: ClassVar[int] = 0
     class_weight: ClassVar[Any] = None
     ignore_index: ClassVar[Any] = None
 
@@ -214,29 +248,30 @@ class Loss(_Declarative):
 
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
+        cls._declared = declarations(cls)
+        cls._specs = {}
         for observer in _subclass_observers:
             observer(cls)
 
     def __post_init__(self) -> None:
-        options, parameters = {}, []
-        for name, declared in declarations(self).items():
-            value = declared.clean(f"{type(self).__name__}: {name}", getattr(self, name))
-            if isinstance(declared, Parameter):
-                parameters.append(value)
-            else:
-                options[name] = value
-        self._assemble(Spec.of(type(self), options), tuple(parameters))
+        cls, options, parameters = type(self), [], []
+        for name, declared in cls._declared.items():
+            value = declared.clean(f"{cls.__name__}: {name}", getattr(self, name))
+            (parameters if isinstance(declared, Parameter) else options).append(value)
+        self._assemble(getattr(cls, _spec_attribute(cls, tuple(options))), tuple(parameters))
 
     def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
         # torch.compile takes an array as an input to its graph, but a float as a constant in it.
         scalars = np.array([value if type(value) is float else 0.0 for value in parameters])
-        vars(self).update(spec.options, _spec=spec, _parameters=parameters, _scalars=scalars)
-        vars(self).update(zip(spec.parameters, parameters, strict=True))
+        fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
+        derived = {"_spec": spec, "_parameters": parameters, "_scalars": scalars}
+        for name, value in {**fields, **derived}.items():
+            object.__setattr__(self, name, value)
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and nothing else, so that any later release can load them."""
-        values = {name: getattr(self, name) for name in declarations(self)}
+        values = {name: getattr(self, name) for name in self._declared}
         return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -264,6 +299,22 @@ class Loss(_Declarative):
         fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
         settings = ", ".join(f"{field.name}={state[field.name]!r}" for field in fields)
         return f"{type(self).__name__}({settings})"
+
+
+def _spec_attribute(cls: type[Loss], options: tuple[Any, ...]) -> str:
+    """The attribute of the class that holds its spec for these options."""
+    if options not in cls._specs:
+        names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
+        spec = Spec(cls, dict(zip(names, options, strict=True)))
+        setattr(cls, f"_spec_{spec.key}", spec)
+        cls._specs.setdefault(options, f"_spec_{spec.key}")
+    return cls._specs[options]
+
+
+# A compiled function may construct its loss, as much model code does. This mark, which is what
+# `torch.compiler.assume_constant_result` sets, has Dynamo run the function instead of tracing it.
+# It then finds a new attribute, where it would miss a new item in a dict that it has already seen.
+vars(_spec_attribute)["_dynamo_marked_constant"] = True
 
 
 def observe_subclasses(observer: Callable[[type[Loss]], None]) -> None:

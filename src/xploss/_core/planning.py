@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
-from xploss._core.batch import CLASS_COUNT, CLASSES, Traits
+from xploss._core.batch import CLASS_COUNT, CLASSES, Traits, class_sums
 from xploss._core.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
 from xploss._core.programs import (
     IN_FULL,
     PER_SAMPLE,
     REPEATS,
+    ClassSums,
     Evaluate,
     SumRows,
     TotalWeight,
@@ -98,6 +99,8 @@ class _Planner:
         else:
             if self.loss.reduction in ("mean", "batchmean"):
                 self._plan_total_weight(always=False)
+            if self.loss.class_term_count:
+                self._plan_class_sums()
             self._plan_evaluation(results)
         positions = (CLASSES,) if layout.labels else ()
         return Plan(tuple(self.stages), self.constants, positions, request, self.dtype)
@@ -180,18 +183,29 @@ class _Planner:
 
         varying = {axis for name in names for axis in self.arrays[name][1]}
         space = tuple(size if axis in varying else 1 for axis, size in enumerate(layout.space))
-        repeats = math.prod(layout.space[axis] for axis in layout.unit_axes if axis not in varying)
-        if names or always:
-            self.add_constant(REPEATS, repeats, self.dtype)
-            results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
-            self.add_stage(
-                TotalWeight(self.traits), layout.row_axes, [*names, REPEATS], results, space
-            )
-        else:
-            self.add_constant(TOTAL_WEIGHT, repeats, self.dtype)
+        repeats: float = math.prod(
+            layout.space[axis] for axis in layout.unit_axes if axis not in varying
+        )
         if self.loss.reduction == "batchmean":
             per_sample = math.prod(layout.shape_of(layout.unit_axes[1:]))
             self.add_constant(PER_SAMPLE, per_sample, self.dtype)
+            repeats /= per_sample
+        if names or always:
+            self.add_constant(REPEATS, repeats, self.dtype)
+            results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
+            program = TotalWeight(self.traits)
+            self.add_stage(program, layout.row_axes, [*names, REPEATS], results, space)
+        else:
+            self.add_constant(TOTAL_WEIGHT, repeats, self.dtype)
+
+    def _plan_class_sums(self) -> None:
+        space = self.layout.space
+        within = self.loss._group_axes(len(space))
+        axes = tuple(axis for axis in range(len(space)) if axis not in within)
+        results = dict.fromkeys(
+            class_sums(self.loss), (self.layout.shape_of(axes), axes, self.dtype)
+        )
+        self.add_stage(ClassSums(self.traits), within, self.layout.axes, results)
 
     def _plan_evaluation(self, results: dict[str, tuple[Shape, Shape, str]]) -> None:
         layout, loss = self.layout, self.loss

@@ -8,13 +8,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xploss._backends.protocol import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
-from xploss._core.batch import Batch, Traits, all_of
+from xploss._core.batch import Batch, Traits, all_of, class_sums
 from xploss._kernels.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
 
 REPEATS = "_repeats"
-"""How many units each position of the weights stands for."""
+"""How much each position of the weights counts, for the axes along which they do not vary."""
 
 PER_SAMPLE = "_units_per_sample"
 
@@ -48,6 +48,20 @@ class TotalWeight:
 
 
 @dataclass(frozen=True)
+class ClassSums:
+    """The sums within each class that a `Grouped` loss needs."""
+
+    traits: Traits
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, pred = scope.xp, operands[self.traits.spec.input_names[0]]
+        batch = Batch(self.traits, scope, operands, pred.dtype, by_rows=True)
+        loss, (*inputs, weight), _ = batch.arguments(batch.active)
+        sums = [row_sum(xp, weight * term) for term in loss.class_terms(xp, *inputs)]
+        return dict(zip(class_sums(loss), sums, strict=True))
+
+
+@dataclass(frozen=True)
 class Evaluate:
     """The value and derivatives that were asked for."""
 
@@ -76,8 +90,9 @@ class Evaluate:
         weight = (
             xp.ones_like(batch.spoiled, dtype=pred.dtype) if batch.weight is None else batch.weight
         )
-        scale, divisor = weight, self._divisor(xp, operands)
+        scale, divisor = weight, operands.get(TOTAL_WEIGHT)
         if divisor is not None:
+            divisor = xp.where(divisor == 0, math.inf, divisor)  # the mean of nothing is 0
             scale = (1 if batch.weight is None else weight) / divisor
         weight, scale = (_masked(xp, keep, batch.spoil(factor)) for factor in (weight, scale))
         if UPSTREAM in operands:
@@ -107,13 +122,6 @@ class Evaluate:
                 fault = xp.any(fault & batch.spoiled, axis=-1, keepdims=True)
             results[FAULT] = scope.anywhere(fault)
         return results
-
-    def _divisor(self, xp: Namespace, operands: Mapping[str, Array]) -> Array | None:
-        if TOTAL_WEIGHT not in operands:
-            return None
-        total = operands[TOTAL_WEIGHT]
-        divisor = total / operands[PER_SAMPLE] if PER_SAMPLE in operands else total
-        return xp.where(total == 0, math.inf, divisor)  # the mean of nothing is 0
 
     def _reduce(self, scope: Scope, values: Array, divisor: Array | None) -> Array:
         if self.traits.spec.options["reduction"] == "none":

@@ -126,16 +126,49 @@ class Pooled(Loss):
     pools_samples: ClassVar[bool] = False
     """If true, `axis=None` pools the first axis too."""
 
+    pools_a_vector: ClassVar[bool] = False
+    """If true, it does so for an input with one axis."""
+
     _has_rows: ClassVar[bool] = True
     _masks_elements: ClassVar[bool] = True
     _pools: ClassVar[bool] = True
 
     def _row_axes(self, ndim: int) -> tuple[int, ...]:
         if self.axis is None:
-            return tuple(range(0 if self.pools_samples else 1, ndim))
+            whole = self.pools_samples or (self.pools_a_vector and ndim == 1)
+            return tuple(range(0 if whole else 1, ndim))
         return _resolve_axes(
             self, self.axis if isinstance(self.axis, tuple) else (self.axis,), ndim
         )
+
+
+class Grouped(Pooled):
+    """A `Pooled` loss that also pools `class_axis`, and weighs each class by sums within it.
+
+    `class_terms(self, xp, pred, target)` returns `class_term_count` arrays. Each is summed over
+    `axis`, and `element_weight(self, xp, *sums)` turns the sums into a factor of `weight`.
+    `derivative_target` gets the sums too, after `weight`.
+    """
+
+    class_axis: int = option(default=-1, convert=integer, kw_only=True)
+
+    def _group_axes(self, ndim: int) -> tuple[int, ...]:
+        (classes,) = _resolve_axes(self, (self.class_axis,), ndim)
+        return tuple(axis for axis in self._row_axes(ndim) if axis != classes)
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...]:
+        (classes,) = _resolve_axes(self, (self.class_axis,), ndim)
+        pooled = [
+            axis for axis in super()._row_axes(ndim) if self.axis is not None or axis != classes
+        ]
+        return _resolve_axes(self, (*pooled, classes), ndim)
+
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        first, last = len(self.inputs), len(self.inputs) + 1 + self.class_term_count
+        weight, *sums = inputs[first:last]
+        weight = weight * self.element_weight(xp, *sums)  # type: ignore[attr-defined]
+        extra = sums if output == gradient_of(self.inputs[1].name) else inputs[last:]
+        return super()._evaluate(output, xp, *inputs[:first], weight, *extra)
 
 
 def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:
@@ -145,5 +178,5 @@ def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, .
             raise ValueError(f"{name}: {first} has {ndim} axes, so it has no axis {axis}.")
     resolved = sorted({axis % ndim for axis in given})
     if len(resolved) < len(given):
-        raise ValueError(f"{name}: axis={given} names an axis of {first} twice.")
+        raise ValueError(f"{name}: the axes {given} name one of {first} twice.")
     return tuple(resolved)

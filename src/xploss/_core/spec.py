@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xploss._backends.protocol import SPECS, UPSTREAM, Request, gradient_of
-from xploss._core.fields import Parameter, declarations
+from xploss._core.fields import Parameter
 from xploss._core.layout import MASK, VECTOR, WEIGHT
 from xploss._core.planning import plan_call
 from xploss._kernels.stage import ArrayInfo, Plan
@@ -19,11 +19,11 @@ class Spec:
     def __init__(self, cls: Any, options: Mapping[str, Any]) -> None:
         self.cls = cls
         self.name: str = cls.__name__
-        self.key = f"{self.name}#{next(_serial_numbers)}"
+        self.key = f"{self.name}_{next(_serial_numbers)}"
         self.options = options
         self.parameters = {
             name: declared
-            for name, declared in declarations(cls).items()
+            for name, declared in cls._declared.items()
             if isinstance(declared, Parameter)
         }
         self.input_names = tuple(declared.name for declared in cls.inputs)
@@ -37,13 +37,6 @@ class Spec:
             if hasattr(cls, self.template._hook_name(gradient_of(name)))
         )
         SPECS[self.key] = self
-
-    @staticmethod
-    def of(cls: Any, options: Mapping[str, Any]) -> "Spec":
-        if "_specs" not in vars(cls):
-            cls._specs = {}
-        key = tuple(options.values())
-        return cls._specs.get(key) or cls._specs.setdefault(key, Spec(cls, options))
 
     def bind(self, parameters: Iterable[Any]) -> Any:
         """The loss with these values, unchecked: they may be traced, or not numbers at all."""

@@ -4,7 +4,15 @@ from collections.abc import Mapping
 
 from xploss._kernels.geometry import Sweep, lay_out
 from xploss._kernels.long_rows import split_long_rows
-from xploss._kernels.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, NotFusableError, Plan
+from xploss._kernels.stage import (
+    ITEM_SIZES,
+    POSITION,
+    SCALAR,
+    ArrayInfo,
+    Level,
+    NotFusableError,
+    Plan,
+)
 from xploss._kernels.trace import trace
 
 
@@ -20,6 +28,12 @@ def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
                 arrays[slot.name] = ArrayInfo(slot.shape, POSITION, (1,))
             elif arrays[slot.name].dtype not in ITEM_SIZES:
                 raise NotFusableError(f"kernels do not read {arrays[slot.name].dtype}")
+        # An input that is a Python number has no address to step through.
+        operands = tuple(
+            slot._replace(level=Level.UNIFORM) if arrays[slot.name].dtype == SCALAR else slot
+            for slot in stage.operands
+        )
+        stage = stage._replace(operands=operands)
         sweep = lay_out(stage, trace(stage, plan.dtype), arrays)
         sweeps += split_long_rows(sweep)
         arrays |= sweep.results

@@ -1,6 +1,5 @@
 """What makes a loss a Module: mutable settings, buffers, and storage."""
 
-import dataclasses
 import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
@@ -25,7 +24,7 @@ class _Module(nn.Module):
     _classes_on_axis_1: ClassVar[bool] = False
 
     def _configure(self, **settings: Any) -> None:
-        nn.Module.__init__(self)
+        super().__init__()
         self._update(settings)
 
     @property
@@ -47,8 +46,7 @@ class _Module(nn.Module):
     def _fields(self) -> dict[str, str]:
         """The field of the loss for each setting."""
         names = {field: name for name, field in self._torch_buffers.items()}
-        fields = dataclasses.fields(self._loss_class)
-        return {names.get(field.name, field.name): field.name for field in fields}
+        return {names.get(field, field): field for field in self._loss_class._declared}
 
     def _build(self, changes: Mapping[str, Any]) -> Loss:
         settings = {

@@ -29,6 +29,6 @@ def explain(loss: Any, request: Request, operands: Operands) -> str:
 
 
 def to_numpy(x: torch.Tensor, label: str) -> np.ndarray | None:
-    if not execution.holds_data(x):
+    if torch.compiler.is_dynamo_compiling() or not execution.holds_data(x):
         return None
     return as_numpy((x.double() if x.is_floating_point() else x).numpy(force=True), label)

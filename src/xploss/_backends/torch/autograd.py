@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from xploss._backends.protocol import VALUE, Operands, Request, Spec, gradient_of
-from xploss._backends.torch.execution import compute, is_transformed, run_plain
+from xploss._backends.torch.execution import compute, is_traced, run_plain
 from xploss.typing import Array
 
 _VALUE_ONLY = (VALUE,)
@@ -19,7 +19,7 @@ _VALUE_ONLY = (VALUE,)
 
 def run(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     """The outputs, differentiable if any operand is."""
-    if is_transformed():
+    if is_traced():
         apply = _TransformedValue.apply
     elif _records(operands):
         apply = _EagerValue.apply
@@ -124,7 +124,8 @@ class _TransformedValue(torch.autograd.Function):
         # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [
-                x if x is None else forward_ad.unpack_dual(x).primal for x in ctx.saved_tensors
+                x if x is None else forward_ad.unpack_dual(x, level=0).primal
+                for x in ctx.saved_tensors
             ]
             operands = _restore(ctx, primals)
 

@@ -4,9 +4,10 @@ import contextlib
 import math
 from collections.abc import Callable
 from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
-import array_api_compat.torch as xp
+import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,14 +27,19 @@ _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _HUGE_PAGE_THRESHOLD = 2**22
 
+# With `take_along_dim`, torch.compile would compile anew for every batch size.
+_XP = SimpleNamespace(**vars(array_api_compat.torch))
+_XP.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indices)
 
-def is_transformed() -> bool:
-    """Whether `torch.func` or forward mode is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
-
-def _is_traced() -> bool:
-    return is_transformed() or torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+def is_traced() -> bool:
+    """Whether anything but plain autograd watches the operations, so that no kernel may run."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._is_tracing()
+    )
 
 
 def holds_data(x: Tensor) -> bool:
@@ -72,14 +78,14 @@ def compute(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ..
     """The outputs, with no graph for autograd."""
     call, words = prepare(spec, request, operands)
     # A kernel that met a bad value returns None too, and plain code then says which it was.
-    return call.run(words) or run_plain(spec, request, operands, differentiable=is_transformed())
+    return call.run(words) or run_plain(spec, request, operands, differentiable=is_traced())
 
 
 def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list[Any]]:
     """The compiled call for these operands, and its arguments."""
     if not switch.enabled:
         return SWITCHED_OFF, []
-    if _is_traced():
+    if is_traced():
         return _TRACED, []
     if operands[0].is_cuda:  # type: ignore[union-attr]
         import xploss._backends.torch.cuda as cuda
@@ -123,12 +129,12 @@ def _name_of(dtype: torch.dtype) -> str:
 def _library(operands: Operands, differentiable: bool) -> Library:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     return Library(
-        xp,
+        _XP,
         lambda name: getattr(torch, name),
         _name_of,
         _name_of(torch.get_default_dtype()),
         tensors[0].device,
-        concrete=not _is_traced() and all(x.is_cpu and holds_data(x) for x in tensors),
+        concrete=not is_traced() and all(x.is_cpu and holds_data(x) for x in tensors),
         detach=torch.detach if differentiable else None,
     )
 

@@ -58,7 +58,7 @@ class _Launch:
         self.pack = struct.Struct(block.array_format).pack_into
         self.arguments = [index[name] for name in block.arrays]
         self.allocations = [
-            (index[name], host.allocator(array))
+            (name, index[name], host.allocator(array))
             for name, array in sweep.results.items()
             if name in block.arrays
         ]
@@ -76,8 +76,8 @@ class CompiledCall:
         self, plan: Plan, names: Sequence[str], given: Mapping[str, ArrayInfo], host: Host
     ) -> None:
         sweeps = plan_sweeps(plan, given)
-        results = dict.fromkeys((name for sweep in sweeps for name in sweep.results), 0)
-        extras = {**plan.constants, **dict.fromkeys(plan.positions, 0), **results}
+        self.results = {name: array for sweep in sweeps for name, array in sweep.results.items()}
+        extras = {**plan.constants, **dict.fromkeys([*plan.positions, *self.results], 0)}
         index = {name: position for position, name in enumerate([*names, *extras])}
         self._extra_words = list(extras.values())
         self._fault = index.get(FAULT)
@@ -98,16 +98,19 @@ class CompiledCall:
             for name in plan.outputs
         ]
 
-    def run(self, words: list[Any]) -> tuple[Any, ...] | None:
+    def run(
+        self, words: list[Any], reused: Mapping[str, tuple[Any, int]] | None = None
+    ) -> tuple[Any, ...] | None:
         """The outputs, or None if an input was outside its domain.
 
         `words` has each operand's address, or its value if it is a float. It is extended.
+        `reused` has arrays and their addresses, to use for results instead of fresh ones.
         """
         words += self._extra_words
         arrays = {}
         for launch in self._launches:
-            for index, allocate in launch.allocations:
-                arrays[index], words[index] = allocate()
+            for name, index, allocate in launch.allocations:
+                arrays[index], words[index] = (reused and reused.get(name)) or allocate()
             block = launch.new_block(launch.template)
             launch.pack(block, 0, *[words[index] for index in launch.arguments])
             if launch.most_threads > 1 and (count := self._threads(launch)) > 1:

@@ -1,0 +1,38 @@
+"""Writes derivatives into arrays that the caller gives."""
+
+from typing import Any
+
+from xploss._backends import backend_of
+from xploss._backends import numpy as numpy_backend
+from xploss._backends.protocol import VALUE, Operands, Request
+from xploss.typing import Array
+
+
+def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple[Array, ...]:
+    """The outputs, of which the derivatives are the arrays in `out`."""
+    label, backend = f"{loss._spec.name}: out", backend_of(operands[0])
+    derivatives = [output for output in request if output != VALUE]
+    arrays = out if isinstance(out, tuple) else (out,)
+    if len(arrays) != len(derivatives):
+        raise ValueError(f"{label} has {len(arrays)} arrays, but needs {len(derivatives)}.")
+    given = dict(zip(derivatives, arrays, strict=True))
+    if backend is numpy_backend:
+        results = numpy_backend.run_reusing(loss, request, operands, given)
+    else:
+        results = backend.run(loss, request, operands)
+
+    copies = [(given[name], x) for name, x in zip(request, results, strict=True) if name in given]
+    for array, result in copies:
+        if backend_of(array) is not backend or not hasattr(array, "shape"):
+            raise TypeError(
+                f"{label} is a {type(array).__name__}, not an array like the prediction."
+            )
+        if (array.shape, array.dtype) != (result.shape, result.dtype):
+            raise ValueError(
+                f"{label} has shape {tuple(array.shape)} and dtype {array.dtype}, but the result "
+                f"has shape {tuple(result.shape)} and dtype {result.dtype}."
+            )
+    for array, result in copies:
+        if array is not result:
+            array[...] = result
+    return tuple(given.get(name, x) for name, x in zip(request, results, strict=True))

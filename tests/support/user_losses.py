@@ -1,0 +1,42 @@
+"""Losses as a user would write them."""
+
+import xploss
+
+
+class CauchyLoss(xploss.Residual):
+    """log(1 + (r / scale)²)."""
+
+    scale: float = xploss.param(default=1.0, gt=0)
+
+    def formula(self, xp, r):
+        return xp.log1p((r / self.scale) ** 2)
+
+    def derivative(self, xp, r):
+        return 2 * r / (self.scale**2 + r**2)
+
+
+class ProductLoss(xploss.Pointwise):
+    """It has no `derivative_target`, and its `where` swallows NaN."""
+
+    def formula(self, xp, pred, target):
+        return xp.where(pred > 0, pred * target**2, 0.0)
+
+    def derivative(self, xp, pred, target):
+        return xp.where(pred > 0, target**2, 0.0)
+
+
+class PlantedLoss(xploss.Residual):
+    """Its derivative is wrong on purpose, to show that the closed form is what runs."""
+
+    def formula(self, xp, r):
+        return r * r
+
+    def derivative(self, xp, r):
+        return 7 * r
+
+
+class MedianGapLoss(xploss.Rowwise):
+    """It sorts, which no kernel can."""
+
+    def formula(self, xp, pred, target):
+        return xp.sort(xp.abs(pred - target), axis=-1)[..., 1:2]

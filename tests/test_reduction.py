@@ -1,0 +1,120 @@
+"""Reductions, weights and masks, for each shape of loss on every backend."""
+
+import numpy as np
+import pytest
+
+import xploss
+from tests.cases import typical_cases
+from tests.support.compare import assert_close
+from tests.support.sweep import vector_for
+
+
+def floats(values):
+    return np.array(values, "float32")
+
+
+@typical_cases
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean", "batchmean"])
+def test_weighted_reductions_follow_from_the_units(xp, case, reduction):
+    inputs, weight = case.sample(), floats([0.5, 3, 1.25])
+    vector, per_unit = vector_for(inputs[0]), case.loss.replace(reduction="none")
+    with xploss.use_kernels(False):
+        values, grad = per_unit.value_and_grad(*inputs)
+        hvp = per_unit.hvp(*inputs, vector=vector)
+    values, grad, hvp = ((weight * x.T).T for x in (values, grad, hvp))
+    divisor = {"mean": weight.sum() * values[0].size, "batchmean": weight.sum()}.get(reduction, 1)
+
+    loss = case.loss.replace(reduction=reduction)
+    got = xp.run(loss, "value_and_grad", *inputs, sample_weight=weight)
+    assert_close(got, (values if reduction == "none" else values.sum() / divisor, grad / divisor))
+    assert_close(xp.run(loss, "hvp", *inputs, vector=vector, sample_weight=weight), hvp / divisor)
+
+
+@typical_cases
+def test_empty_and_fully_masked_means_are_zero(xp, case):
+    inputs = case.sample()
+    value, grad = xp.run(case.loss, "value_and_grad", *inputs, where=np.zeros(3, bool))
+    assert (value, grad.any()) == (0, False)
+    empty = [x[:0] for x in inputs]
+    value, grad = xp.run(case.loss, "value_and_grad", *empty)
+    assert (value, value.dtype, grad.shape) == (0, "float32", empty[0].shape)
+    values = xp.run(case.loss.replace(reduction="none"), "__call__", *empty)
+    assert values.shape == case.unit_shape(empty[0].shape)
+
+
+def test_the_scales_of_the_founding_losses(xp):
+    pred, target = np.arange(12, dtype="float32").reshape(3, 4) / 12, np.eye(3, 4, dtype="float32")
+    mse, summed, half, margin, paper = (
+        xp.run(loss, "value_and_grad", pred, target)
+        for loss in (
+            xploss.MSELoss(),
+            xploss.SumSquaredErrorLoss(),
+            xploss.HalfSumSquaredErrorLoss(),
+            xploss.MarginLoss(),
+            xploss.MarginLoss(reduction="batchmean"),
+        )
+    )
+    assert_close(summed, [4 * x for x in mse])
+    assert_close(half, [2 * x for x in mse])
+    assert_close(paper, [4 * x for x in margin])
+    column = xp.run(xploss.SumSquaredErrorLoss(reduction="none"), "__call__", pred[0], target[0])
+    assert_close(column, (pred[0] - target[0]) ** 2)
+
+
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean", "batchmean"])
+def test_capsule_vectors_equal_their_lengths(xp, reduction):
+    vectors = np.random.default_rng(0).normal(size=(4, 3, 5)).astype("float32") / 4
+    vectors[0, 1] = 0
+    labels, lengths = np.array([1, 0, 2, 1]), np.linalg.norm(vectors, axis=-1)
+    loss = xploss.CapsuleMarginLoss(reduction=reduction)
+    value, grad = xp.run(loss, "value_and_grad", vectors, labels)
+    assert_close(value, xploss.MarginLoss(reduction=reduction)(lengths, labels))
+    assert not grad[0, 1].any()
+
+
+def test_a_mask_of_elements_removes_them_from_a_sample(xp):
+    pred = floats([[1, np.nan, 2], [np.inf, 3, np.nan], [np.nan] * 3])
+    inputs, where = (pred, np.zeros_like(pred)), np.isfinite(pred)
+    value, grad = xp.run(xploss.SumSquaredErrorLoss(), "value_and_grad", *inputs, where=where)
+    assert value == (5 + 9) / 2  # a sample with nothing left does not count
+    assert grad.tolist() == [[1, 0, 2], [0, 3, 0], [0, 0, 0]]
+    per_sample = xploss.SumSquaredErrorLoss(reduction="none")
+    assert xp.run(per_sample, "__call__", *inputs, where=where).tolist() == [5, 9, 0]
+
+
+def test_weights_align_with_leading_axes_even_when_square(xp):
+    loss, ones = xploss.MSELoss(reduction="none"), np.ones((2, 2), "float32")
+    for weight, want in [([2, 3], [[2, 2], [3, 3]]), ([[2, 3]], [[2, 3], [2, 3]]), (2, 2 * ones)]:
+        assert (
+            xp.run(loss, "__call__", ones, 0 * ones, sample_weight=floats(weight)) == want
+        ).all()
+
+
+def test_a_row_counts_with_the_class_weight_of_its_unsmoothed_target(xp):
+    loss = xploss.CrossEntropyLoss(class_weight=[1, 3], label_smoothing=0.5)
+    logits, labels, weight = floats([[0, 1], [2, 0]]), np.array([0, 1]), floats([2, 5])
+    total = loss.replace(reduction="sum")(logits, labels, sample_weight=weight)
+    for target in (labels, np.eye(2, dtype="float32")):
+        assert_close(xp.run(loss, "__call__", logits, target, sample_weight=weight), total / 17)
+
+
+@pytest.mark.parametrize("shape", [(2**21,), (2**20, 2), (2, 2**20)])
+@pytest.mark.parametrize("order", ["C", "F"])
+def test_long_sums_stay_accurate(xp, dtype, shape, order):
+    if xp.name == "cuda-emulated":
+        pytest.skip("too large to emulate")
+    pred = np.full(shape, 0.1, dtype, order)
+    value = xp.run(xploss.MSELoss(), "__call__", pred, 0 * pred)
+    assert_close(value, pred.flat[0] ** 2, ulps=8)
+    rows = xp.run(xploss.SumSquaredErrorLoss(reduction="none"), "__call__", pred, 0 * pred)
+    assert_close(rows, np.full(len(pred), pred.flat[0] ** 2 * pred[0].size), ulps=8)
+
+
+@typical_cases
+@pytest.mark.parametrize("reduction", ["mean", "batchmean"])
+def test_sums_and_weights_of_batches_give_the_exact_mean(xp, case, reduction):
+    loss, inputs, weight = case.loss.replace(reduction=reduction), case.sample(), floats([5, 0, 2])
+    first = xp.run(loss, "sum_and_weight", *(x[:2] for x in inputs), sample_weight=weight[:2])
+    last = xp.run(loss, "sum_and_weight", *(x[2:] for x in inputs))
+    total, count = np.add(first, last)
+    assert_close(total / count, loss(*inputs, sample_weight=[5, 0, 1]))
