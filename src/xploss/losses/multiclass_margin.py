@@ -1,3 +1,249 @@
-"""Margin losses for one class out of several."""
+"""Losses of the lead that the target's score has over the other classes'."""
 
-__all__: list[str] = []
+import math
+from typing import ClassVar
+
+from xploss._core.class_target import ClassTarget
+from xploss._core.fields import option, param
+from xploss._core.shapes import Multiclass
+from xploss.special import relu, row_sum, sum_of_others, times
+from xploss.typing import Array, Namespace, Param
+
+__all__ = ["MultiMarginLoss", "MulticlassHingeLoss", "MulticlassPerceptronLoss"]
+
+
+def _violation(xp: Namespace, margin: Array, own: Array, rival: Array) -> Array:
+    """By how much a score misses a lead of `margin` over a rival's. Equal infinities tie."""
+    return relu(xp, margin + xp.where((rival == own) & xp.isinf(own), 0.0, rival - own))
+
+
+def _count(xp: Namespace, marked: Array, like: Array) -> Array:
+    return row_sum(xp, xp.astype(marked, like.dtype))
+
+
+def _best_except(xp: Namespace, x: Array, excluded: Array) -> Array:
+    return xp.max(xp.where(excluded, -math.inf, x), axis=-1, keepdims=True)
+
+
+class _Leaders:
+    """The two best scores of each row, one of which is any class's strongest rival.
+
+    Attributes:
+        top: The classes that have the best score.
+        count: How many they are.
+        second: The second score in order, which equals the best if several classes have that.
+        rival: For each class, the best score among the others.
+    """
+
+    def __init__(self, xp: Namespace, x: Array) -> None:
+        best = xp.max(x, axis=-1, keepdims=True)
+        self.top = x == best
+        self.count = _count(xp, self.top, x)
+        self.second = xp.where(self.count > 1, best, _best_except(xp, x, self.top))
+        self.rival = xp.where(self.top, self.second, best)
+
+
+class MulticlassHingeLoss(Multiclass):
+    r"""Asks the label's score to lead that of its strongest rival by 1.
+
+    Use it on raw scores for a multiclass support vector machine. A dense target t takes the
+    expectation over the labels, of the gradient as of the value.
+
+    $$ \ell = \sum_c t_c \max\left(0,\ 1 + \max_{j \ne c} x_j - x_c\right) $$
+
+    Rivals that tie share a label's gradient evenly, and at a lead of exactly 1 it is 0.
+
+    Args:
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+
+    Examples:
+        >>> xploss.MulticlassHingeLoss().value_and_grad([[2.0, 1.5, 1.25]], [0])
+        (np.float64(0.5), array([[-1.,  1.,  0.]]))
+
+    References:
+        Crammer and Singer (2001), On the algorithmic implementation of multiclass kernel-based
+        vector machines.
+    """
+
+    _margin: ClassVar[float] = 1.0
+
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        if target.is_label is None:
+            return target.expect(self.derivative_target(xp, pred, target))
+        rival = _best_except(xp, pred, target.is_label)
+        return _violation(xp, self._margin, target.expect(pred), rival)
+
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        if target.is_label is None:
+            return self._expected_derivative(xp, pred, target.dense)
+        rival = _best_except(xp, pred, target.is_label)
+        strongest = (pred == rival) & ~target.is_label
+        pull = xp.astype(self._slopes(xp, target.expect(pred), rival), pred.dtype)
+        push = xp.where(strongest, pull / _count(xp, strongest, pred), 0.0)
+        return xp.where(target.is_label, -pull, push)
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return xp.zeros_like(pred)
+
+    def hessian_product(
+        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
+    ) -> Array:
+        return xp.zeros_like(pred)
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return _violation(xp, self._margin, pred, _Leaders(xp, pred).rival)
+
+    def _slopes(self, xp: Namespace, own: Array, rival: Array) -> Array:
+        """Whether a class with this score and this strongest rival has a gradient."""
+        return _violation(xp, self._margin, own, rival) > 0
+
+    def _expected_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+        leaders = _Leaders(xp, pred)
+        pull = xp.where(self._slopes(xp, pred, leaders.rival), target, 0.0)
+        # A class that trails pushes the leaders down. A leader pushes the others who come second.
+        trailing = row_sum(xp, xp.where(leaders.top, 0.0, pull))
+        leading = xp.where(leaders.top, pull, 0.0)
+        second = pred == leaders.second
+        rivals = xp.where(leaders.count > 1, leaders.count - 1, _count(xp, second, pred))
+        from_leaders = (row_sum(xp, leading) - leading) * (1 / xp.where(rivals == 0, 1.0, rivals))
+        push = xp.where(leaders.top, trailing / leaders.count, 0.0)
+        return (push - pull) + xp.where(second, from_leaders, 0.0)
+
+
+class MulticlassPerceptronLoss(MulticlassHingeLoss):
+    r"""`MulticlassHingeLoss` without a margin: how far the label's score is from the best.
+
+    Use it on raw scores, where a gradient step of 1 is the perceptron's update. A dense target t
+    takes the expectation over the labels, of the gradient as of the value.
+
+    $$ \ell = \sum_c t_c \left(\max_j x_j - x_c\right) $$
+
+    A tie with the label counts as a mistake, so that a model that starts at zero can train. Rivals
+    that tie share a label's gradient evenly.
+
+    Args:
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+
+    Examples:
+        >>> xploss.MulticlassPerceptronLoss().value_and_grad([[0.0, 0.0, 0.0]], [0])
+        (np.float64(0.0), array([[-1. ,  0.5,  0.5]]))
+
+    References:
+        Collins (2002), Discriminative training methods for hidden Markov models: theory and
+        experiments with perceptron algorithms.
+    """
+
+    _margin: ClassVar[float] = 0.0
+
+    def _slopes(self, xp: Namespace, own: Array, rival: Array) -> Array:
+        return rival >= own
+
+
+class MultiMarginLoss(Multiclass):
+    r"""Asks the label's score to lead that of every other class by a margin.
+
+    Use it on raw scores for a multiclass support vector machine in which every rival that comes too
+    close is pushed back, not only the strongest. For the label y:
+
+    $$ \ell = \frac{w_y}{C} \sum_{j \ne y} \max(0,\ m + x_j - x_y)^p $$
+
+    With a dense target t, the label's score and weight are their expectations Σ t·x and Σ t·w, and
+    class j is a rival to the degree 1 − tⱼ. A rival exactly at the margin adds no gradient.
+
+    Args:
+        p: The power, 1 or 2.
+        margin: The lead m that the label should have.
+        class_weight: The weight w of each class.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+
+    Examples:
+        >>> xploss.MultiMarginLoss().value_and_grad([[2.0, 1.5, 1.25, 0.0]], [0])
+        (np.float64(0.1875), array([[-0.5 ,  0.25,  0.25,  0.  ]]))
+
+    References:
+        Weston and Watkins (1999), Support vector machines for multi-class pattern recognition.
+    """
+
+    p: int = option(default=1, choices=(1, 2))
+    margin: Param = param(default=1.0)
+    class_weight: Param | None = param(default=None, ge=0, per_class=True, kw_only=True)  # type: ignore[misc]
+
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return self._penalty(xp, pred, target, self._weight(target))
+
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return self._against_target(xp, target, self._pushes(xp, pred, target))
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        if self.p == 1:
+            return xp.zeros_like(pred)
+        bend, t = 2 * self._active_shares(xp, pred, target), target.dense
+        return bend * (1 - t) ** 2 + (row_sum(xp, bend) - bend) * t * t
+
+    def hessian_product(
+        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
+    ) -> Array:
+        if self.p == 1:
+            return xp.zeros_like(pred)
+        bend = 2 * self._active_shares(xp, pred, target)
+        return self._against_target(xp, target, bend * (vector - target.expect(vector)))
+
+    def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        # A class's target enters the row's weight, its own rivalry, and the score to beat.
+        by_weight = self._penalty(xp, pred, target, xp.ones_like(target.total()))
+        if self.class_weight is not None:
+            by_weight = times(xp, self.class_weight, by_weight)
+        violation = self._own_violations(xp, pred, target)
+        by_rivalry = times(xp, self._weight(target), violation * (1 / pred.shape[-1]))
+        if self.p == 2:
+            by_rivalry = times(xp, by_rivalry, violation)
+        by_score = times(xp, row_sum(xp, self._pushes(xp, pred, target)), pred)
+        return by_weight - by_rivalry - by_score
+
+    def _weight(self, target: ClassTarget) -> Array:
+        return target.total() if self.class_weight is None else target.expect(self.class_weight)
+
+    def _violations(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return _violation(xp, self.margin, target.expect(pred), pred)
+
+    def _own_violations(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        """`_violations`, accurate even where t = 1, so that the class's score cancels itself."""
+        terms, finite = times(xp, target.dense, pred), xp.isfinite(pred)
+        largest = xp.abs(terms) == xp.max(xp.abs(terms), axis=-1, keepdims=True)
+        own = xp.where(finite, sum_of_others(xp, terms, largest), target.expect(pred))
+        rest = xp.where(finite, 1 - target.dense, 1.0) * pred
+        return _violation(xp, self.margin, own, rest)
+
+    def _shares(self, xp: Namespace, target: ClassTarget, weight: Array, x: Array) -> Array:
+        """weight · (1 − t) · x / C, with the weight last, since it may be near underflow."""
+        if target.is_label is None:
+            x = times(xp, 1 - target.dense, x)
+        else:
+            x = xp.where(target.is_label, 0.0, x)
+        return times(xp, weight, x * (1 / x.shape[-1]))
+
+    def _penalty(self, xp: Namespace, pred: Array, target: ClassTarget, weight: Array) -> Array:
+        violation = self._violations(xp, pred, target)
+        shares = self._shares(xp, target, weight, violation)
+        return row_sum(xp, shares if self.p == 1 else times(xp, shares, violation))
+
+    def _active_shares(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        active = xp.astype(self._violations(xp, pred, target) > 0, pred.dtype)
+        return self._shares(xp, target, self._weight(target), active)
+
+    def _pushes(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        """The derivative for each rival's violation."""
+        if self.p == 1:
+            return self._active_shares(xp, pred, target)
+        violation = self._violations(xp, pred, target)
+        return 2 * self._shares(xp, target, self._weight(target), violation)
+
+    def _against_target(self, xp: Namespace, target: ClassTarget, pushes: Array) -> Array:
+        """The chain rule from the violations to the scores."""
+        total = row_sum(xp, pushes)
+        if target.is_label is None:
+            return pushes - times(xp, target.dense, total)
+        return xp.where(target.is_label, -total, pushes)
