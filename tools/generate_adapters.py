@@ -23,7 +23,6 @@ LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__)]
 
 # highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
-ALSO_OVER_CLASSES = ("MultiLabelSoftMarginLoss",)
 DEPRECATED = ("size_average", "reduce")
 TORCH_BUFFERS = ("weight", "pos_weight")
 
@@ -65,8 +64,14 @@ def docstring(text):
     return textwrap.indent(f'r"""{text}\n"""', "    ")
 
 
-def is_multiclass(cls):
-    return issubclass(cls, xploss.Multiclass) or cls.__name__ in ALSO_OVER_CLASSES
+def class_axis_option(cls):
+    """The option that torch's convention sets to 1.
+
+    `MultiLabelSoftMarginLoss` has none, because torch's own keeps its labels on the last axis.
+    """
+    if "class_axis" in fields.declarations(cls):
+        return "class_axis"
+    return "axis" if issubclass(cls, xploss.Multiclass) else None
 
 
 def torch_settings(cls, peer):
@@ -81,7 +86,7 @@ def torch_settings(cls, peer):
             del own[field]
             settings.append((theirs, field))
     for field, ours in own.items():
-        if field == "axis" and is_multiclass(cls):
+        if field == class_axis_option(cls):
             ours = ours.replace(default=1)
         settings.append((ours.replace(kind=Parameter.KEYWORD_ONLY) if peer else ours, field))
     return settings
@@ -109,7 +114,7 @@ def torch_class(public, conventions):
         text = text.replace("class_weight", "weight")
     elif "weight" in buffers:
         notes.append("`weight` multiplies the terms, and does not change the mean's denominator.")
-    if is_multiclass(cls):
+    if axis := class_axis_option(cls):
         notes.append("The classes are on axis 1, or on axis 0 of an input without a batch.")
     if notes:
         head, marker, rest = text.partition("\nArgs:")
@@ -121,7 +126,7 @@ def torch_class(public, conventions):
         "",
         f"    _loss_class = {'losses' if cls is public else '_conventions'}.{name}",
         f"    _torch_buffers = MappingProxyType({buffers})" if buffers else "",
-        "    _classes_on_axis_1 = True" if is_multiclass(cls) else "",
+        f"    _class_axis_option = {axis!r}" if axis else "",
     ]
     lines = [*lines[:3], *filter(None, lines[3:]), ""]
     declared = set(getattr(peer, "__annotations__", ())) - {"reduction"}

@@ -19,6 +19,10 @@ class _Rescaled(Loss):
     _rescaled_by: ClassVar[str | None] = "weight"
 
 
+class BCELoss(_Rescaled, losses.BCELoss):
+    pass
+
+
 class BCEWithLogitsLoss(_Rescaled, losses.BCEWithLogitsLoss):
     pass
 
@@ -26,3 +30,8 @@ class BCEWithLogitsLoss(_Rescaled, losses.BCEWithLogitsLoss):
 class CrossEntropyLoss(losses.CrossEntropyLoss):
     def _counts_class_weights(self, labels: bool) -> bool:
         return labels  # with a dense target, torch divides by the number of rows
+
+
+class MultiMarginLoss(losses.MultiMarginLoss):
+    def _counts_class_weights(self, labels: bool) -> bool:
+        return False  # torch divides by the number of rows

@@ -10,14 +10,104 @@ from xploss.torch._module import _Module
 from xploss.typing import Array, Param, Reduction
 
 __all__ = [
+    "BCELoss",
     "BCEWithLogitsLoss",
+    "BinaryFocalLoss",
     "CapsuleMarginLoss",
+    "CategoricalCrossEntropyLoss",
+    "CharbonnierLoss",
+    "ContrastiveLoss",
+    "CosineEmbeddingLoss",
+    "CosineLoss",
     "CrossEntropyLoss",
+    "DWDLoss",
+    "DiceLoss",
+    "EpsilonInsensitiveLoss",
+    "ExponentialLoss",
+    "FocalLoss",
+    "GammaLoss",
+    "GaussianNLLLoss",
+    "GeneralizedCrossEntropyLoss",
+    "GeneralizedDiceLoss",
+    "GeneralizedKLLoss",
     "HalfSumSquaredErrorLoss",
+    "HingeEmbeddingLoss",
+    "HingeLoss",
+    "HuberLoss",
+    "JaccardLoss",
+    "KLDivLoss",
+    "L1Loss",
+    "ListwiseSoftmaxLoss",
+    "LogCoshLoss",
+    "LpLoss",
+    "MAPELoss",
     "MSELoss",
+    "MSLELoss",
     "MarginLoss",
+    "MarginRankingLoss",
+    "ModifiedHuberLoss",
+    "MultiLabelSoftMarginLoss",
+    "MultiMarginLoss",
+    "MulticlassHingeLoss",
+    "MulticlassPerceptronLoss",
+    "NLLLoss",
+    "PerceptronLoss",
+    "PeriodicLoss",
+    "PoissonNLLLoss",
+    "PolyLoss",
+    "PseudoHuberLoss",
+    "QuantileLoss",
+    "RMSELoss",
+    "ScaleInvariantLogLoss",
+    "SigmoidMarginLoss",
+    "SmoothHingeLoss",
+    "SmoothL1Loss",
+    "SoftMarginLoss",
+    "SparsemaxLoss",
+    "SquaredEpsilonInsensitiveLoss",
+    "SquaredHingeLoss",
     "SumSquaredErrorLoss",
+    "TripletMarginLoss",
+    "TverskyLoss",
+    "TweedieLoss",
+    "WassersteinCriticLoss",
 ]
+
+
+class BCELoss(_Module, nn.BCELoss):
+    r"""The cross-entropy between a target probability and a predicted one.
+
+    Use it where a model gives probabilities and no logits. `BCEWithLogitsLoss` is more accurate
+    for confident predictions, which a probability rounds to 1.
+
+    $$ \ell = -t \log p - (1 - t) \log(1 - p) $$
+
+    As in torch, each logarithm is at least −100, and in the gradient (p − t) / p(1 − p) the
+    denominator is at least 1e-12. The second derivative is that gradient's slope.
+
+    A drop-in for `torch.nn.BCELoss`, with its arguments and defaults.
+    `weight` multiplies the terms, and does not change the mean's denominator.
+    """
+
+    _loss_class = _conventions.BCELoss
+    _torch_buffers = MappingProxyType({"weight": "weight"})
+
+    weight: Param | None
+    reduction: Reduction
+
+    def __init__(self, weight: Param | None = None, reduction: Reduction = "mean") -> None:
+        self._configure(weight=weight, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
 
 
 class BCEWithLogitsLoss(_Module, nn.BCEWithLogitsLoss):
@@ -58,6 +148,43 @@ class BCEWithLogitsLoss(_Module, nn.BCEWithLogitsLoss):
             pos_weight=pos_weight,
             label_smoothing=label_smoothing,
         )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class BinaryFocalLoss(_Module):
+    r"""The logistic loss, scaled down where the prediction is already good.
+
+    Use it where easy negatives far outnumber the positives, as in dense object detection. It takes
+    logits x, and p = σ(x). It is not convex.
+
+    $$ \ell = -\left(\alpha t + (1 - \alpha)(1 - t)\right) \left(t (1 - p) + (1 - t) p\right)^\gamma
+       \left(t \log p + (1 - t) \log(1 - p)\right) $$
+
+    Args:
+        gamma: How sharply good predictions are scaled down. At 0 they are not.
+        alpha: The weight α of the positive class. With None, the first factor is left out.
+    """
+
+    _loss_class = losses.BinaryFocalLoss
+
+    gamma: Param
+    alpha: Param | None
+    reduction: Reduction
+
+    def __init__(
+        self, gamma: Param = 2.0, alpha: Param | None = None, *, reduction: Reduction = "mean"
+    ) -> None:
+        self._configure(gamma=gamma, alpha=alpha, reduction=reduction)
 
     def forward(
         self,
@@ -122,6 +249,203 @@ class CapsuleMarginLoss(_Module):
         return self._evaluate((input, target), sample_weight, where)
 
 
+class CategoricalCrossEntropyLoss(_Module):
+    r"""The cross-entropy between a target distribution and predicted probabilities.
+
+    Use it when only probabilities are at hand. `CrossEntropyLoss` on the logits is more accurate.
+
+    $$ \ell = -\sum_c \left((1 - \varepsilon)\, t_c + \frac{\varepsilon}{C}\right) \log p_c $$
+
+    The floors of torch's `BCELoss` keep it finite at p = 0: the logarithm is at least −100, and the
+    gradient's denominator is at least 1e-12, below which the second derivative is 0. Unlike Keras,
+    it does not divide a row by its sum.
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        label_smoothing: The share ε of each target that is spread evenly over the classes. None
+            means 0, and is faster.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.CategoricalCrossEntropyLoss
+    _class_axis_option = "axis"
+
+    label_smoothing: Param | None
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self,
+        label_smoothing: Param | None = None,
+        *,
+        reduction: Reduction = "mean",
+        ignore_index: int | None = None,
+        axis: int = 1,
+    ) -> None:
+        self._configure(
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            ignore_index=ignore_index,
+            axis=axis,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class CharbonnierLoss(_Module):
+    r"""A smooth absolute error, which is `epsilon` and not 0 at a perfect fit.
+
+    Use it for image restoration and optical flow, where the squared error blurs edges.
+
+    $$ \ell = \sqrt{(\text{pred} - \text{target})^2 + \varepsilon^2} $$
+
+    Args:
+        epsilon: The size of error below which the kink is rounded off.
+    """
+
+    _loss_class = losses.CharbonnierLoss
+
+    epsilon: Param
+    reduction: Reduction
+
+    def __init__(self, epsilon: Param = 0.001, *, reduction: Reduction = "mean") -> None:
+        self._configure(epsilon=epsilon, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class ContrastiveLoss(_Module):
+    r"""Pulls similar vectors together, and pushes dissimilar ones a margin apart.
+
+    Use it to train a Siamese network on pairs. Its inputs are the vectors `pred` and `other`, and
+    a `target` y for each pair: 1 if they are similar, and 0 or −1 if not. At equal vectors the
+    gradient is 0. The paper's loss is half of this one, and its labels are the other way round.
+
+    $$ \ell = \begin{cases} \|x_1 - x_2\|^2 & y = 1 \\
+       \max(0, m - \|x_1 - x_2\|)^2 & \text{otherwise} \end{cases} $$
+
+    Args:
+        margin: The distance m beyond which a dissimilar pair costs nothing.
+        axis: The axis along each vector.
+    """
+
+    _loss_class = losses.ContrastiveLoss
+
+    margin: Param
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self, margin: Param = 1.0, *, reduction: Reduction = "mean", axis: int = -1
+    ) -> None:
+        self._configure(margin=margin, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        other: Array,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, other, target), sample_weight, where)
+
+
+class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
+    r"""Turns similar vectors towards each other, and dissimilar ones apart.
+
+    Use it to learn embeddings that are compared by their cosine. Its inputs are the vectors `pred`
+    and `other`, and a `target` y for each pair: 1 if they are similar, and −1 or 0 if not. If
+    either vector is zero, the cosine and the gradient are 0.
+
+    $$ \ell = \begin{cases} 1 - \cos(x_1, x_2) & y = 1 \\
+       \max(0, \cos(x_1, x_2) - m) & \text{otherwise} \end{cases} $$
+
+    A drop-in for `torch.nn.CosineEmbeddingLoss`, with its arguments and defaults.
+
+    Args:
+        margin: The cosine m below which a dissimilar pair costs nothing.
+        axis: The axis along each vector.
+    """
+
+    _loss_class = losses.CosineEmbeddingLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self, margin: Param = 0.0, reduction: Reduction = "mean", *, axis: int = -1
+    ) -> None:
+        self._configure(margin=margin, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input1: Tensor,
+        input2: Array,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input1, input2, target), sample_weight, where)
+
+
+class CosineLoss(_Module):
+    r"""One minus the cosine of the angle between the prediction and the target.
+
+    Use it where only a vector's direction matters. It is the same at every length, however small.
+    If either vector is zero, the value is 1 and the gradient 0.
+
+    $$ \ell = 1 - \frac{x \cdot t}{\|x\|\,\|t\|} $$
+
+    Args:
+        axis: The axis along each vector.
+    """
+
+    _loss_class = losses.CosineLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        self._configure(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
 class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     r"""The cross-entropy between a target distribution and the softmax of logits.
 
@@ -143,7 +467,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
 
     _loss_class = _conventions.CrossEntropyLoss
     _torch_buffers = MappingProxyType({"weight": "class_weight"})
-    _classes_on_axis_1 = True
+    _class_axis_option = "axis"
 
     weight: Param | None
     reduction: Reduction
@@ -165,6 +489,397 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
             label_smoothing=label_smoothing,
             axis=axis,
         )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class DWDLoss(_Module):
+    r"""Distance-weighted discrimination: a hinge in a = score · label, with a power-law tail.
+
+    Use it with many more features than examples, where a support vector machine piles its examples
+    onto the margin. The labels are ±1, and 0 counts as −1.
+
+    $$ \ell = \begin{cases} 1 - a & a \le \frac{q}{q + 1} \\
+       \frac{q^q}{(q + 1)^{q + 1}}\, a^{-q} & \text{otherwise} \end{cases} $$
+
+    Args:
+        q: The power of the tail. As it grows, the loss tends to `HingeLoss`.
+    """
+
+    _loss_class = losses.DWDLoss
+
+    q: Param
+    reduction: Reduction
+
+    def __init__(self, q: Param = 1.0, *, reduction: Reduction = "mean") -> None:
+        self._configure(q=q, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class DiceLoss(_Module):
+    r"""One minus the Dice coefficient: `TverskyLoss` with both prices at one half.
+
+    Use it for segmentation when the region is small beside the background. Both inputs are
+    probabilities.
+
+    $$ \ell = 1 - \frac{2 \sum p\,t + 2s}{\sum p + \sum t + 2s} $$
+
+    Args:
+        smooth: The count s that is added to the overlap. At 0, two empty regions have loss 0.
+        axis: The axes to sum over. By default all but the first, or the only one. Give the spatial
+            axes for one loss per class.
+    """
+
+    _loss_class = losses.DiceLoss
+
+    smooth: Param
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self,
+        smooth: Param = 1.0,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = None,
+    ) -> None:
+        self._configure(smooth=smooth, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class EpsilonInsensitiveLoss(_Module):
+    r"""The part of the absolute error that exceeds a tolerance.
+
+    Use it for support vector regression, or when small errors do not matter.
+
+    $$ \ell = \max(0, |\text{pred} - \text{target}| - \varepsilon) $$
+
+    Args:
+        epsilon: The largest error that costs nothing.
+    """
+
+    _loss_class = losses.EpsilonInsensitiveLoss
+
+    epsilon: Param
+    reduction: Reduction
+
+    def __init__(self, epsilon: Param = 0.1, *, reduction: Reduction = "mean") -> None:
+        self._configure(epsilon=epsilon, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class ExponentialLoss(_Module):
+    r"""The exponential of minus the agreement a = score · label.
+
+    Use it for boosting on clean labels: it is what AdaBoost minimises. The labels are ±1, and 0
+    counts as −1. The best score is half the log-odds.
+
+    $$ \ell = e^{-a} $$
+    """
+
+    _loss_class = losses.ExponentialLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class FocalLoss(_Module):
+    r"""The softmax cross-entropy, turned down on the samples that are already classified well.
+
+    Use it on logits when easy samples far outnumber hard ones. With p = softmax(x):
+
+    $$ \ell = -\alpha \sum_c w_c \left((1 - \varepsilon)\, t_c + \frac{\varepsilon}{C}\right)
+       (1 - p_c)^\gamma \log p_c $$
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        alpha: One number that scales the loss.
+        gamma: How strongly easy samples are turned down. 0 gives α times the cross-entropy.
+        label_smoothing: The share ε of each target that is spread evenly over the classes. None
+            means 0, and is faster.
+        class_weight: The weight w of each class.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.FocalLoss
+    _class_axis_option = "axis"
+
+    alpha: Param
+    gamma: Param
+    label_smoothing: Param | None
+    reduction: Reduction
+    class_weight: Param | None
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self,
+        alpha: Param = 0.25,
+        gamma: Param = 2.0,
+        label_smoothing: Param | None = None,
+        *,
+        reduction: Reduction = "mean",
+        class_weight: Param | None = None,
+        ignore_index: int | None = None,
+        axis: int = 1,
+    ) -> None:
+        self._configure(
+            alpha=alpha,
+            gamma=gamma,
+            label_smoothing=label_smoothing,
+            reduction=reduction,
+            class_weight=class_weight,
+            ignore_index=ignore_index,
+            axis=axis,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class GammaLoss(_Module):
+    r"""Half the deviance of a gamma distribution whose mean is μ = exp(pred).
+
+    Use it for positive targets t whose spread grows in proportion to their mean, such as durations
+    and costs. It is `TweedieLoss` with a power of 2, and 0 at a perfect fit.
+
+    $$ \ell = \log \frac{\mu}{t} + \frac{t}{\mu} - 1 $$
+    """
+
+    _loss_class = losses.GammaLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class GaussianNLLLoss(_Module, nn.GaussianNLLLoss):
+    r"""The negative log-likelihood of the target under a Gaussian: mean `pred`, variance `var`.
+
+    Use it when the model predicts its own uncertainty. The variance is a third input, which may
+    lack trailing axes or have axes of length 1. With v = max(var, ε):
+
+    $$ \ell = \frac{1}{2} \left( \log v + \frac{(\text{pred} - \text{target})^2}{v} \right) $$
+
+    As in torch, the gradient for a variance below the floor is the one at the floor, and not 0, so
+    that a variance that has collapsed can recover.
+
+    A drop-in for `torch.nn.GaussianNLLLoss`, with its arguments and defaults.
+
+    Args:
+        full: Whether to add the constant ½ log 2π.
+        eps: The floor ε of the variance.
+    """
+
+    _loss_class = losses.GaussianNLLLoss
+
+    reduction: Reduction
+
+    def __init__(
+        self, *, full: bool = False, eps: Param = 1e-06, reduction: Reduction = "mean"
+    ) -> None:
+        self._configure(full=full, eps=eps, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        var: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target, var), sample_weight, where)
+
+
+class GeneralizedCrossEntropyLoss(_Module):
+    r"""A bounded loss between the cross-entropy, as q tends to 0, and 1 − p, at q = 1.
+
+    Use it on logits when some labels are wrong: a sample that the model finds implausible pulls
+    weakly. A dense target t takes the expectation over the labels. With p = softmax(x):
+
+    $$ \ell = \sum_c t_c\, \frac{1 - p_c^{\,q}}{q} $$
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        q: The exponent. The larger it is, the less a wrong label matters.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.GeneralizedCrossEntropyLoss
+    _class_axis_option = "axis"
+
+    q: Param
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self,
+        q: Param = 0.5,
+        *,
+        reduction: Reduction = "mean",
+        ignore_index: int | None = None,
+        axis: int = 1,
+    ) -> None:
+        self._configure(q=q, reduction=reduction, ignore_index=ignore_index, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class GeneralizedDiceLoss(_Module):
+    r"""`DiceLoss` over all classes at once, each weighted by the inverse square of its volume.
+
+    Use it for segmentation into classes of very different sizes. Both inputs are probabilities.
+
+    $$ \ell = 1 - \frac{2 \sum_c w_c \sum p\,t + 2s}{\sum_c w_c \sum (p + t) + 2s},
+       \qquad w_c = \left(\frac{V_{\min}}{V_c}\right)^2, \quad V_c = \sum t $$
+
+    The rarest class that is present has weight 1, and so has a class that is absent.
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        smooth: The count s, in elements of the rarest class. At 0 this is the paper's loss.
+        axis: The axes to sum over within a class. By default all but the first and the classes'.
+        class_axis: The axis of the classes.
+    """
+
+    _loss_class = losses.GeneralizedDiceLoss
+    _class_axis_option = "class_axis"
+
+    smooth: Param
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+    class_axis: int
+
+    def __init__(
+        self,
+        smooth: Param = 1.0,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = None,
+        class_axis: int = 1,
+    ) -> None:
+        self._configure(smooth=smooth, reduction=reduction, axis=axis, class_axis=class_axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class GeneralizedKLLoss(_Module):
+    r"""The Kullback–Leibler divergence between rows that need not sum to 1.
+
+    Use it for intensities, spectra and non-negative matrix factorisation. The prediction x is a
+    logarithm and the target t is not. Each term is half a Poisson deviance, so none is negative.
+
+    $$ \ell = \sum_i t_i (\log t_i - x_i) - t_i + e^{x_i} $$
+
+    Args:
+        axis: The axis to sum over.
+    """
+
+    _loss_class = losses.GeneralizedKLLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        self._configure(reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -205,6 +920,327 @@ class HalfSumSquaredErrorLoss(_Module, nn.MSELoss):
         return self._evaluate((input, target), sample_weight, where)
 
 
+class HingeEmbeddingLoss(_Module, nn.HingeEmbeddingLoss):
+    r"""Shrinks the distance of a similar pair, and raises that of a dissimilar one to a margin.
+
+    Use it on distances x that you have computed yourself. The target y is 1 for a similar pair, and
+    −1 or 0 for a dissimilar one.
+
+    $$ \ell = \begin{cases} x & y = 1 \\ \max(0, m - x) & \text{otherwise} \end{cases} $$
+
+    A drop-in for `torch.nn.HingeEmbeddingLoss`, with its arguments and defaults.
+
+    Args:
+        margin: The distance m beyond which a dissimilar pair costs nothing.
+    """
+
+    _loss_class = losses.HingeEmbeddingLoss
+
+    reduction: Reduction
+
+    def __init__(self, margin: Param = 1.0, reduction: Reduction = "mean") -> None:
+        self._configure(margin=margin, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class HingeLoss(_Module):
+    r"""Linear in the agreement a = score · label up to a margin of 1, and 0 beyond it.
+
+    Use it to train a support vector machine. The labels are ±1, and 0 counts as −1.
+
+    $$ \ell = \max(0, 1 - a) $$
+    """
+
+    _loss_class = losses.HingeLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class HuberLoss(_Module, nn.HuberLoss):
+    r"""Quadratic near the target and linear beyond `delta`, so outliers pull with bounded force.
+
+    Use it when errors are mostly Gaussian but a few are gross. With r = pred − target:
+
+    $$ \ell = \begin{cases} r^2 / 2 & |r| \le \delta \\
+    \delta (|r| - \delta / 2) & |r| > \delta \end{cases} $$
+
+    A drop-in for `torch.nn.HuberLoss`, with its arguments and defaults.
+
+    Args:
+        delta: The size of error at which the loss turns linear, and its slope from there on.
+    """
+
+    _loss_class = losses.HuberLoss
+
+    reduction: Reduction
+    delta: Param
+
+    def __init__(self, reduction: Reduction = "mean", delta: Param = 1.0) -> None:
+        self._configure(reduction=reduction, delta=delta)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class JaccardLoss(_Module):
+    r"""One minus the intersection over the union: `TverskyLoss` with both prices at 1.
+
+    Use it when the model is judged by IoU. Both inputs are probabilities.
+
+    $$ \ell = 1 - \frac{\sum p\,t + s}{\sum p + \sum t - \sum p\,t + s} $$
+
+    Args:
+        smooth: The count s that is added above and below. At 0, two empty regions have loss 0.
+        axis: The axes to sum over. By default all but the first, or the only one. Give the spatial
+            axes for one loss per class.
+    """
+
+    _loss_class = losses.JaccardLoss
+
+    smooth: Param
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self,
+        smooth: Param = 1.0,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = None,
+    ) -> None:
+        self._configure(smooth=smooth, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class KLDivLoss(_Module, nn.KLDivLoss):
+    r"""The terms of the Kullback–Leibler divergence of log-probabilities x from a target t.
+
+    Use it to match a distribution, as in distillation. The default reduction, `"batchmean"`, sums
+    each sample's terms, which gives its divergence. One term alone may be negative.
+
+    $$ \ell = t (\log t - x) $$
+
+    A target of 0 adds 0, even where x is −∞.
+
+    A drop-in for `torch.nn.KLDivLoss`, with its arguments and defaults.
+
+    Args:
+        log_target: Whether the target is given as log t.
+    """
+
+    _loss_class = losses.KLDivLoss
+
+    reduction: Reduction
+    log_target: bool
+
+    def __init__(self, reduction: Reduction = "mean", log_target: bool = False) -> None:
+        self._configure(reduction=reduction, log_target=log_target)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class L1Loss(_Module, nn.L1Loss):
+    r"""The absolute error, whose minimiser is the median of the targets.
+
+    Use it when the targets have outliers: every error pulls with the same force.
+
+    $$ \ell = |\text{pred} - \text{target}| $$
+
+    A drop-in for `torch.nn.L1Loss`, with its arguments and defaults.
+    """
+
+    _loss_class = losses.L1Loss
+
+    reduction: Reduction
+
+    def __init__(self, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class ListwiseSoftmaxLoss(_Module):
+    r"""The cross-entropy between the relevance of a list's items and the softmax of their scores.
+
+    Use it to learn to rank whole lists. The target y is each item's relevance, which is at least 0
+    and need not sum to 1. Pad a short list with scores of −∞ and a relevance of 0.
+
+    $$ \ell = -\sum_i y_i \log \operatorname{softmax}(x)_i $$
+
+    Args:
+        axis: The axis along each list.
+    """
+
+    _loss_class = losses.ListwiseSoftmaxLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        self._configure(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class LogCoshLoss(_Module):
+    r"""Half the squared error near the target, and the absolute error less log 2 far away.
+
+    Use it as a smooth robust loss with nothing to tune, when ordinary errors are below about 1.
+
+    $$ \ell = \log \cosh(\text{pred} - \text{target}) $$
+    """
+
+    _loss_class = losses.LogCoshLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class LpLoss(_Module):
+    r"""A power of the absolute error.
+
+    Use it to move between `L1Loss` and `MSELoss`, or beyond them to stress the worst errors.
+
+    $$ \ell = |\text{pred} - \text{target}|^p $$
+
+    At a perfect fit the gradient is 0, and the second derivative is its limit from either side,
+    which is infinite for p < 2 unless p is 1.
+
+    Args:
+        p: The exponent. Below 1 the loss is not convex.
+    """
+
+    _loss_class = losses.LpLoss
+
+    p: Param
+    reduction: Reduction
+
+    def __init__(self, p: Param = 2.0, *, reduction: Reduction = "mean") -> None:
+        self._configure(p=p, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class MAPELoss(_Module):
+    r"""The absolute error as a fraction of the target: 0.1 means 10%.
+
+    Use it when targets span several magnitudes and stay away from 0. There is no epsilon, so at a
+    target of 0 the loss is infinite unless the prediction is 0 too. Leave such targets out with
+    `where=target != 0`.
+
+    $$ \ell = \frac{|\text{pred} - \text{target}|}{|\text{target}|} $$
+    """
+
+    _loss_class = losses.MAPELoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
 class MSELoss(_Module, nn.MSELoss):
     r"""The squared error, whose minimiser is the mean of the targets.
 
@@ -220,6 +1256,34 @@ class MSELoss(_Module, nn.MSELoss):
     reduction: Reduction
 
     def __init__(self, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class MSLELoss(_Module):
+    r"""The squared error between the logarithms of 1 + pred and 1 + target.
+
+    Use it for counts and prices, where a ratio matters more than a difference. Both inputs must
+    exceed −1, and neither is clipped.
+
+    $$ \ell = \left( \log(1 + \text{pred}) - \log(1 + \text{target}) \right)^2 $$
+    """
+
+    _loss_class = losses.MSLELoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
         self._configure(reduction=reduction)
 
     def forward(
@@ -280,6 +1344,817 @@ class MarginLoss(_Module):
         return self._evaluate((input, target), sample_weight, where)
 
 
+class MarginRankingLoss(_Module, nn.MarginRankingLoss):
+    r"""Asks one score of each pair to lead the other by a margin.
+
+    Use it to learn from pairwise preferences. Its inputs are `pred`, `other` and a `target` y,
+    which is 1 if `pred` should be the higher, and −1 or 0 if `other` should. A lead of exactly the
+    margin still has a gradient, so a model that starts with equal scores can train.
+
+    $$ \ell = \max(0, m - y\,(x_1 - x_2)) $$
+
+    A drop-in for `torch.nn.MarginRankingLoss`, with its arguments and defaults.
+
+    Args:
+        margin: The lead m beyond which a pair costs nothing.
+    """
+
+    _loss_class = losses.MarginRankingLoss
+
+    reduction: Reduction
+
+    def __init__(self, margin: Param = 0.0, reduction: Reduction = "mean") -> None:
+        self._configure(margin=margin, reduction=reduction)
+
+    def forward(
+        self,
+        input1: Tensor,
+        input2: Array,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input1, input2, target), sample_weight, where)
+
+
+class ModifiedHuberLoss(_Module):
+    r"""The squared hinge loss of the agreement a = score · label, made linear below −1.
+
+    Use it for a classifier that tolerates outliers and estimates probabilities, as
+    (clip(score, −1, 1) + 1) / 2. The labels are ±1, and 0 counts as −1. It is four times
+    `SmoothHingeLoss(gamma=2)`, and four times the binary sparsemax loss.
+
+    $$ \ell = \begin{cases} \max(0, 1 - a)^2 & a \ge -1 \\ -4a & \text{otherwise} \end{cases} $$
+    """
+
+    _loss_class = losses.ModifiedHuberLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class MultiLabelSoftMarginLoss(_Module, nn.MultiLabelSoftMarginLoss):
+    r"""The logistic loss of each of C classes, averaged over the classes.
+
+    Use it where an example may belong to several classes and should have one loss. The target has
+    a probability for each class. The class weights do not enter the mean's denominator.
+
+    $$ \ell = -\frac{1}{C} \sum_c w_c \left(t_c \log \sigma(x_c)
+       + (1 - t_c) \log(1 - \sigma(x_c))\right) $$
+
+    A drop-in for `torch.nn.MultiLabelSoftMarginLoss`, with its arguments and defaults.
+
+    Args:
+        weight: The weight w of each class.
+        axis: The axis of the classes.
+    """
+
+    _loss_class = losses.MultiLabelSoftMarginLoss
+    _torch_buffers = MappingProxyType({"weight": "class_weight"})
+
+    weight: Param | None
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self, weight: Param | None = None, reduction: Reduction = "mean", *, axis: int = -1
+    ) -> None:
+        self._configure(weight=weight, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class MultiMarginLoss(_Module, nn.MultiMarginLoss):
+    r"""Asks the label's score to lead that of every other class by a margin.
+
+    Use it on raw scores for a multiclass support vector machine in which every rival that comes too
+    close is pushed back, not only the strongest. For the label y:
+
+    $$ \ell = \frac{w_y}{C} \sum_{j \ne y} \max(0,\ m + x_j - x_y)^p $$
+
+    With a dense target t, the label's score and weight are their expectations Σ t·x and Σ t·w, and
+    class j is a rival to the degree 1 − tⱼ. A rival exactly at the margin adds no gradient.
+
+    A drop-in for `torch.nn.MultiMarginLoss`, with its arguments and defaults.
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        p: The power, 1 or 2.
+        margin: The lead m that the label should have.
+        weight: The weight w of each class.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = _conventions.MultiMarginLoss
+    _torch_buffers = MappingProxyType({"weight": "class_weight"})
+    _class_axis_option = "axis"
+
+    weight: Param | None
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self,
+        p: int = 1,
+        margin: Param = 1.0,
+        weight: Param | None = None,
+        reduction: Reduction = "mean",
+        *,
+        ignore_index: int | None = None,
+        axis: int = 1,
+    ) -> None:
+        self._configure(
+            p=p,
+            margin=margin,
+            weight=weight,
+            reduction=reduction,
+            ignore_index=ignore_index,
+            axis=axis,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class MulticlassHingeLoss(_Module):
+    r"""Asks the label's score to lead that of its strongest rival by 1.
+
+    Use it on raw scores for a multiclass support vector machine. A dense target t takes the
+    expectation over the labels, of the gradient as of the value.
+
+    $$ \ell = \sum_c t_c \max\left(0,\ 1 + \max_{j \ne c} x_j - x_c\right) $$
+
+    Rivals that tie share a label's gradient evenly, and at a lead of exactly 1 it is 0.
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.MulticlassHingeLoss
+    _class_axis_option = "axis"
+
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self, *, reduction: Reduction = "mean", ignore_index: int | None = None, axis: int = 1
+    ) -> None:
+        self._configure(reduction=reduction, ignore_index=ignore_index, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class MulticlassPerceptronLoss(_Module):
+    r"""`MulticlassHingeLoss` without a margin: how far the label's score is from the best.
+
+    Use it on raw scores, where a gradient step of 1 is the perceptron's update. A dense target t
+    takes the expectation over the labels, of the gradient as of the value.
+
+    $$ \ell = \sum_c t_c \left(\max_j x_j - x_c\right) $$
+
+    A tie with the label counts as a mistake, so that a model that starts at zero can train. Rivals
+    that tie share a label's gradient evenly.
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.MulticlassPerceptronLoss
+    _class_axis_option = "axis"
+
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self, *, reduction: Reduction = "mean", ignore_index: int | None = None, axis: int = 1
+    ) -> None:
+        self._configure(reduction=reduction, ignore_index=ignore_index, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class NLLLoss(_Module, nn.NLLLoss):
+    r"""The negative log-likelihood of the target, given the log-probability of each class.
+
+    Use it when the model ends in a log-softmax. On logits, `CrossEntropyLoss` does both steps. A
+    dense target t takes the expectation over the labels.
+
+    $$ \ell = -\sum_c w_c\, t_c\, x_c $$
+
+    A drop-in for `torch.nn.NLLLoss`, with its arguments and defaults.
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        weight: The weight w of each class.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.NLLLoss
+    _torch_buffers = MappingProxyType({"weight": "class_weight"})
+    _class_axis_option = "axis"
+
+    weight: Param | None
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self,
+        weight: Param | None = None,
+        ignore_index: int | None = -100,
+        reduction: Reduction = "mean",
+        *,
+        axis: int = 1,
+    ) -> None:
+        self._configure(weight=weight, ignore_index=ignore_index, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class PerceptronLoss(_Module):
+    r"""Linear in the agreement a = score · label where it is negative, and 0 elsewhere.
+
+    Use it to learn from mistakes alone. The labels are ±1, and 0 counts as −1. A score of exactly
+    0 is a mistake and has a gradient, so a model that starts at zero can train.
+
+    $$ \ell = \max(0, -a) $$
+    """
+
+    _loss_class = losses.PerceptronLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class PeriodicLoss(_Module):
+    r"""The error on a circle, where values a whole period apart are the same.
+
+    Use it for angles, phases and times of day. An infinite error has no phase, and gives NaN.
+
+    $$ \ell = 1 - \cos \frac{2 \pi (\text{pred} - \text{target})}{\text{period}} $$
+
+    Args:
+        period: The circumference of the circle, such as 360 for degrees.
+    """
+
+    _loss_class = losses.PeriodicLoss
+
+    period: Param
+    reduction: Reduction
+
+    def __init__(self, period: Param = 1.0, *, reduction: Reduction = "mean") -> None:
+        self._configure(period=period, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class PoissonNLLLoss(_Module, nn.PoissonNLLLoss):
+    r"""The negative log-likelihood of a count t under a Poisson distribution.
+
+    Use it for counts and rates. The prediction x is the logarithm of the rate, or the rate itself:
+
+    $$ \ell = e^x - t x \qquad \text{or} \qquad \ell = x - t \log(x + \varepsilon) $$
+
+    A drop-in for `torch.nn.PoissonNLLLoss`, with its arguments and defaults.
+
+    Args:
+        log_input: Whether the prediction is the logarithm of the rate.
+        full: Whether to add Stirling's approximation of log t!, which is
+            t log t − t + ½ log 2πt, where t > 1.
+        eps: What is added to the rate inside the logarithm, if `log_input` is false.
+    """
+
+    _loss_class = losses.PoissonNLLLoss
+
+    reduction: Reduction
+
+    def __init__(
+        self,
+        log_input: bool = True,
+        full: bool = False,
+        eps: Param = 1e-08,
+        reduction: Reduction = "mean",
+    ) -> None:
+        self._configure(log_input=log_input, full=full, eps=eps, reduction=reduction)
+
+    def forward(
+        self,
+        log_input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((log_input, target), sample_weight, where)
+
+
+class PolyLoss(_Module):
+    r"""The softmax cross-entropy, with the first term of its series in 1 − p reweighted.
+
+    Use it on logits in place of the cross-entropy, and tune `epsilon`: a positive one asks for more
+    confident predictions, and a negative one for less. With p = softmax(x):
+
+    $$ \ell = \sum_c t_c \left(-\log p_c + \varepsilon\, (1 - p_c)\right) $$
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        epsilon: What is added to the first coefficient, which is 1. At −1 that term is gone.
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.PolyLoss
+    _class_axis_option = "axis"
+
+    epsilon: Param
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self,
+        epsilon: Param = 2.0,
+        *,
+        reduction: Reduction = "mean",
+        ignore_index: int | None = None,
+        axis: int = 1,
+    ) -> None:
+        self._configure(epsilon=epsilon, reduction=reduction, ignore_index=ignore_index, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class PseudoHuberLoss(_Module):
+    r"""A smooth `HuberLoss`: half the squared error near the target, and slope `delta` far away.
+
+    Use it for robust regression with a method that needs a positive second derivative everywhere.
+    With r = pred − target:
+
+    $$ \ell = \delta^2 \left( \sqrt{1 + (r / \delta)^2} - 1 \right) $$
+
+    Args:
+        delta: The size of error around which the loss turns linear, and its limiting slope.
+    """
+
+    _loss_class = losses.PseudoHuberLoss
+
+    delta: Param
+    reduction: Reduction
+
+    def __init__(self, delta: Param = 1.0, *, reduction: Reduction = "mean") -> None:
+        self._configure(delta=delta, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class QuantileLoss(_Module):
+    r"""The pinball loss, whose minimiser is a quantile of the targets.
+
+    Use it for prediction intervals, or when too low and too high have different costs.
+
+    $$ \ell = q \max(0, \text{target} - \text{pred})
+    + (1 - q) \max(0, \text{pred} - \text{target}) $$
+
+    Args:
+        quantile: The level q, or a vector of Q levels. With a vector the prediction has shape
+            `(..., Q)`, and the target may have shape `(...)`.
+    """
+
+    _loss_class = losses.QuantileLoss
+
+    quantile: Param
+    reduction: Reduction
+
+    def __init__(self, quantile: Param = 0.5, *, reduction: Reduction = "mean") -> None:
+        self._configure(quantile=quantile, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class RMSELoss(_Module):
+    r"""The root of the mean squared error, in the units of the target.
+
+    Use it where the gradient's size should not depend on the size of the errors. At a perfect fit
+    the gradient is 0.
+
+    $$ \ell = \sqrt{\frac{\sum_i w_i (\text{pred}_i - \text{target}_i)^2}{\sum_i w_i}} $$
+
+    A `sample_weight` or `where` that reaches a pooled axis is the w inside the root.
+
+    Args:
+        axis: The axis or axes to average over. None means all of them, the first included.
+    """
+
+    _loss_class = losses.RMSELoss
+
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self, *, reduction: Reduction = "mean", axis: int | tuple[int, ...] | None = None
+    ) -> None:
+        self._configure(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class ScaleInvariantLogLoss(_Module):
+    r"""The squared error of logarithms, which forgives a factor common to a whole sample.
+
+    Use it for depth from a single image, whose overall scale is ambiguous. Both inputs must be
+    positive; leave out pixels without a depth by `where=target > 0`. With
+    d = log pred − log target, and means over a sample's remaining elements:
+
+    $$ \ell = \operatorname{mean}(d^2) - \lambda \operatorname{mean}(d)^2 $$
+
+    Args:
+        lambda_: How much of the common factor is forgiven: none at 0, and all of it at 1.
+        axis: The axis or axes to average over. None means all but the first.
+    """
+
+    _loss_class = losses.ScaleInvariantLogLoss
+
+    lambda_: Param
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self,
+        lambda_: Param = 0.5,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = None,
+    ) -> None:
+        self._configure(lambda_=lambda_, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SigmoidMarginLoss(_Module):
+    r"""A smooth step from 2 down to 0 in the agreement a = score · label.
+
+    Use it where some labels are wrong: it is bounded, so no example can cost more than 2. It is
+    not convex. The labels are ±1, and 0 counts as −1.
+
+    $$ \ell = 1 - \tanh a $$
+    """
+
+    _loss_class = losses.SigmoidMarginLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SmoothHingeLoss(_Module):
+    r"""The hinge loss of the agreement a = score · label, with a parabola in place of its corner.
+
+    Use it for a gradient that is both continuous and bounded. The labels are ±1, and 0 counts
+    as −1.
+
+    $$ \ell = \begin{cases} \max(0, 1 - a)^2 / 2\gamma & a > 1 - \gamma \\
+       1 - a - \gamma / 2 & \text{otherwise} \end{cases} $$
+
+    Args:
+        gamma: The width γ of the parabola.
+    """
+
+    _loss_class = losses.SmoothHingeLoss
+
+    gamma: Param
+    reduction: Reduction
+
+    def __init__(self, gamma: Param = 1.0, *, reduction: Reduction = "mean") -> None:
+        self._configure(gamma=gamma, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SmoothL1Loss(_Module, nn.SmoothL1Loss):
+    r"""The absolute error with its kink rounded off: `HuberLoss` divided by its threshold.
+
+    Use it for box regression, or wherever large errors should have slope 1 whatever the threshold.
+    With r = pred − target:
+
+    $$ \ell = \begin{cases} r^2 / (2 \beta) & |r| < \beta \\
+    |r| - \beta / 2 & |r| \ge \beta \end{cases} $$
+
+    A drop-in for `torch.nn.SmoothL1Loss`, with its arguments and defaults.
+
+    Args:
+        beta: The size of error at which the loss turns linear. With 0 it is `L1Loss`.
+    """
+
+    _loss_class = losses.SmoothL1Loss
+
+    reduction: Reduction
+    beta: Param
+
+    def __init__(self, reduction: Reduction = "mean", beta: Param = 1.0) -> None:
+        self._configure(reduction=reduction, beta=beta)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SoftMarginLoss(_Module, nn.SoftMarginLoss):
+    r"""The logistic loss of the agreement a = score · label.
+
+    Use it for logistic regression with labels of ±1. A label of 0 counts as −1. For soft targets,
+    use `BCEWithLogitsLoss`.
+
+    $$ \ell = \log(1 + e^{-a}) $$
+
+    A drop-in for `torch.nn.SoftMarginLoss`, with its arguments and defaults.
+    """
+
+    _loss_class = losses.SoftMarginLoss
+
+    reduction: Reduction
+
+    def __init__(self, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SparsemaxLoss(_Module):
+    r"""The loss whose gradient is sparsemax(x) − t, as the cross-entropy's is softmax(x) − t.
+
+    Use it on logits when predicted probabilities should be exactly 0 for unlikely classes. It is 0
+    once the label leads by 1. With p = sparsemax(x), the nearest point of the probability simplex:
+
+    $$ \ell = \sum_c t_c \left(p \cdot x - \tfrac12 \|p\|^2 - x_c + \tfrac12 t_c\right) $$
+
+    For a target that sums to 1 this is the paper's loss, which is 0 where p = t. A logit of −∞
+    rules its class out. The loss sorts each row, so it has no fused kernel.
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        axis: The axis of the classes.
+        ignore_index: A label that masks its row.
+    """
+
+    _loss_class = losses.SparsemaxLoss
+    _class_axis_option = "axis"
+
+    reduction: Reduction
+    ignore_index: int | None
+    axis: int
+
+    def __init__(
+        self, *, reduction: Reduction = "mean", ignore_index: int | None = None, axis: int = 1
+    ) -> None:
+        self._configure(reduction=reduction, ignore_index=ignore_index, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SquaredEpsilonInsensitiveLoss(_Module):
+    r"""The square of `EpsilonInsensitiveLoss`, which has a continuous gradient.
+
+    Use it when small errors do not matter and large ones matter more than in proportion.
+
+    $$ \ell = \max(0, |\text{pred} - \text{target}| - \varepsilon)^2 $$
+
+    Args:
+        epsilon: The largest error that costs nothing.
+    """
+
+    _loss_class = losses.SquaredEpsilonInsensitiveLoss
+
+    epsilon: Param
+    reduction: Reduction
+
+    def __init__(self, epsilon: Param = 0.1, *, reduction: Reduction = "mean") -> None:
+        self._configure(epsilon=epsilon, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class SquaredHingeLoss(_Module):
+    r"""The square of the hinge loss of the agreement a = score · label.
+
+    Use it for a support vector machine whose solver needs a continuous gradient. The labels are
+    ±1, and 0 counts as −1.
+
+    $$ \ell = \max(0, 1 - a)^2 $$
+    """
+
+    _loss_class = losses.SquaredHingeLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
 class SumSquaredErrorLoss(_Module, nn.MSELoss):
     r"""The squared error, summed over each sample's outputs and averaged over the samples.
 
@@ -290,6 +2165,169 @@ class SumSquaredErrorLoss(_Module, nn.MSELoss):
     """
 
     _loss_class = losses.SumSquaredErrorLoss
+
+    reduction: Reduction
+
+    def __init__(self, *, reduction: Reduction = "mean") -> None:
+        self._configure(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class TripletMarginLoss(_Module, nn.TripletMarginLoss):
+    r"""Asks an anchor to be nearer to a positive example than to a negative one, by a margin.
+
+    Use it to learn embeddings from relative similarity. Its inputs are the vectors `anchor`,
+    `positive` and `negative`.
+
+    $$ \ell = \max(0, d(a, x^+) - d(a, x^-) + m), \qquad d(x, y) = \|x - y + \varepsilon\|_p $$
+
+    A drop-in for `torch.nn.TripletMarginLoss`, with its arguments and defaults.
+
+    Args:
+        margin: The lead m beyond which a triplet costs nothing.
+        p: The order of the norm, which may be infinite. It is an option, so it has no gradient.
+        eps: The ε that torch adds to each component of a difference. It may be 0: the gradient of
+            a distance of 0 is 0.
+        swap: Whether the negative's distance is from the nearer of the anchor and the positive.
+            At a tie, each takes half the gradient.
+        axis: The axis along each vector.
+    """
+
+    _loss_class = losses.TripletMarginLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self,
+        margin: Param = 1.0,
+        p: float = 2.0,
+        eps: Param = 1e-06,
+        swap: bool = False,
+        reduction: Reduction = "mean",
+        *,
+        axis: int = -1,
+    ) -> None:
+        self._configure(margin=margin, p=p, eps=eps, swap=swap, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        anchor: Tensor,
+        positive: Array,
+        negative: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((anchor, positive, negative), sample_weight, where)
+
+
+class TverskyLoss(_Module):
+    r"""One minus the overlap of two regions, with separate prices for the two kinds of mistake.
+
+    Use it for segmentation when missing a pixel and adding one are not equally bad. Both inputs are
+    probabilities.
+
+    $$ \ell = 1 - \frac{\sum p\,t + s}
+       {\sum p\,t + \alpha \sum p\,(1 - t) + \beta \sum (1 - p)\,t + s} $$
+
+    Args:
+        alpha: The price of a false positive.
+        beta: The price of a false negative.
+        smooth: The count s that is added above and below. At 0, two empty regions have loss 0.
+        axis: The axes to sum over. By default all but the first, or the only one. Give the spatial
+            axes for one loss per class.
+    """
+
+    _loss_class = losses.TverskyLoss
+
+    alpha: Param
+    beta: Param
+    smooth: Param
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self,
+        alpha: Param = 0.5,
+        beta: Param = 0.5,
+        smooth: Param = 1.0,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = None,
+    ) -> None:
+        self._configure(alpha=alpha, beta=beta, smooth=smooth, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class TweedieLoss(_Module):
+    r"""Half the deviance of a Tweedie distribution whose mean is μ = exp(pred).
+
+    Use it with a power between 1 and 2 for amounts that are often exactly 0 and otherwise skewed,
+    such as insurance claims or rainfall. It is 0 at a perfect fit.
+
+    $$ \ell = \frac{\max(t, 0)^{2-p}}{(1-p)(2-p)} - \frac{t \mu^{1-p}}{1-p}
+    + \frac{\mu^{2-p}}{2-p} $$
+
+    The target t may be any number if p ≤ 0, must be at least 0 if p < 2, and otherwise must be
+    positive.
+
+    Args:
+        power: The power p of the mean to which the variance is proportional. At 0 the loss is
+            (μ − t)² / 2. At 1 and 2 it is the limit, half the Poisson and the gamma deviance.
+    """
+
+    _loss_class = losses.TweedieLoss
+
+    power: float
+    reduction: Reduction
+
+    def __init__(self, power: float = 1.5, *, reduction: Reduction = "mean") -> None:
+        self._configure(power=power, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._evaluate((input, target), sample_weight, where)
+
+
+class WassersteinCriticLoss(_Module):
+    r"""Minus the agreement a = score · label.
+
+    Use it for the critic of a Wasserstein GAN, with the label 1 for real samples and −1 or 0 for
+    generated ones. It has no minimum, so the critic needs a Lipschitz constraint of its own.
+
+    $$ \ell = -a $$
+    """
+
+    _loss_class = losses.WassersteinCriticLoss
 
     reduction: Reduction
 

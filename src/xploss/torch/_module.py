@@ -21,7 +21,8 @@ class _Module(nn.Module):
     _loss_class: type[Loss]
     _torch_buffers: ClassVar[Mapping[str, str]] = {}
     """The settings that torch's class keeps as buffers, and their fields in the loss."""
-    _classes_on_axis_1: ClassVar[bool] = False
+    _class_axis_option: ClassVar[str | None] = None
+    """The option that is 1 by default, which stands for axis 0 of an input without a batch."""
 
     def _configure(self, **settings: Any) -> None:
         super().__init__()
@@ -34,7 +35,7 @@ class _Module(nn.Module):
 
     def _evaluate(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
         loss = self._loss
-        if self._classes_on_axis_1 and getattr(inputs[0], "ndim", None) == 1:
+        if self._class_axis_option and getattr(inputs[0], "ndim", None) == 1:
             loss = self._unbatched_loss
         parameters = loss._parameters
         # Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them.
@@ -67,8 +68,9 @@ class _Module(nn.Module):
             if name in self._torch_buffers or isinstance(getattr(self, name), Tensor)
         )
         self._loss = loss
-        on_axis_1 = self._classes_on_axis_1 and loss._spec.options["axis"] == 1
-        self._unbatched_loss = loss.replace(axis=0) if on_axis_1 else loss
+        self._unbatched_loss = loss
+        if (option := self._class_axis_option) and loss._spec.options[option] == 1:
+            self._unbatched_loss = loss.replace(**{option: 0})
 
     def _plain(self, name: str, value: Any) -> Any:
         """A constant scalar as a float, which `.half()` will not round."""
