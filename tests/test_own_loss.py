@@ -24,6 +24,18 @@ def test_the_core_restores_a_nan_that_a_formula_swallows(xp):
     assert all(np.isnan(x).all() for x in results)
 
 
+def test_a_cast_condition_does_not_swallow_nan_either(xp):
+    class Step(xploss.Residual):
+        def formula(self, xp, r):
+            return xp.astype(r > 0, r.dtype)
+
+        derivative = formula
+
+    for reduction in ("none", "sum"):
+        results = xp.run(Step(reduction=reduction), "value_and_grad", PRED * np.nan, TARGET)
+        assert all(np.isnan(x).all() for x in results)
+
+
 def test_a_missing_hook_is_named(xp):
     with pytest.raises(NotImplementedError, match="CauchyLoss does not define `second_derivative`"):
         xp.run(CauchyLoss(), "grad_and_hessian", PRED, TARGET)

@@ -14,6 +14,7 @@ __all__ = [
     "Direction",
     "Logistic",
     "Softmax",
+    "log_ratio",
     "log_softmax",
     "norm",
     "relu",
@@ -39,6 +40,20 @@ def times(xp: Namespace, weight: Array, x: Array) -> Array:
 def xlogy(xp: Namespace, x: Array, y: Array) -> Array:
     """x · log y, where 0 · log 0 is 0."""
     return x * xp.log(xp.where((x == 0) & ((y == 0) | (y == math.inf)), 1.0, y))
+
+
+def log_ratio(xp: Namespace, x: Array, y: Array, gap: Array) -> Array:
+    """log(x / y), given `gap = x - y`. A difference of logarithms would cancel."""
+    rising = gap > 0
+    low, high = xp.where(rising, y, x), xp.where(rising, x, y)
+    # A ratio that could overflow is first reduced by a power of two.
+    lift = 1 / float(xp.finfo(gap.dtype).smallest_normal)
+    lifted = low * lift
+    far = lifted < high
+    excess = xp.where(far, high - lifted, xp.where(rising, gap, -gap))
+    size = xp.log1p(excess / xp.where(far, lifted, low))
+    size = xp.where(far, size + math.log(lift), size)
+    return xp.where(rising, size, 0 - size)
 
 
 def row_sum(xp: Namespace, x: Array) -> Array:

@@ -80,7 +80,7 @@ class Oracle:
             units = [unit for unit, owner in zip(self.units, owners, strict=True) if owner == index]
             terms = [unit.exact(info)[name][0] for unit in units]
             value, scale = (mp.fsum(term[part] for term in terms) for part in (0, 1))
-            promised = all(unit.promises(info) for unit in units)
+            promised = all(unit.promises(name, info) for unit in units)
             error = _error(result, value, scale, info) if promised else 0.0
             errors.append((error, f"{name} is {result!r} for {mp.nstr(value, 17)}"))
         return errors
@@ -119,14 +119,20 @@ class _Unit:
     def __str__(self):
         return str({k: [float(x) for x in v] for k, v in self.numbers.items()})
 
-    def promises(self, info):
-        """False if pred − target overflows or underflows."""
+    def promises(self, name, info):
+        """False where the contract is silent: if pred − target is out of range, if the value is
+        far out of range, and for a product with a Hessian that is."""
         pred, target = (self.numbers[name] for name in self.names[:2])
         gaps = [abs(p - t) for p, t in zip(pred, target, strict=False)]
-        return all(gap == 0 or float(info.tiny) <= gap <= float(info.max) for gap in gaps)
+        largest = mpf(float(info.max))
+        return (
+            all(gap == 0 or float(info.tiny) <= gap <= largest for gap in gaps)
+            and abs(self.exact(info)["value"][0][0]) <= largest**2
+            and (name != "hvp" or all(abs(h) <= largest for h, _ in self.exact(info)["hessian"]))
+        )
 
     def error(self, name, got, info):
-        if not self.promises(info):
+        if not self.promises(name, info):
             return 0.0, ""
 
         def worst(unit):

@@ -8,6 +8,7 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._core.domains import Domain
 from xploss._core.fields import Input, Option, Parameter, declarations, option, param
 from xploss._core.out import run_into
 from xploss._core.spec import Spec
@@ -207,6 +208,10 @@ class Loss(_Declarative):
             )
         return (*inputs, *(named[name] for name in names[len(inputs) :]))
 
+    def domains(self) -> dict[str, Domain]:
+        """A hook: the domains, by input, that this loss's options set in place of the class's."""
+        return {}
+
     # How the core reaches the hooks. The classes in `shapes` fill these in.
 
     _has_rows: ClassVar[bool] = False
@@ -267,6 +272,12 @@ class Loss(_Declarative):
         derived = {"_spec": spec, "_parameters": parameters, "_scalars": scalars}
         for name, value in {**fields, **derived}.items():
             object.__setattr__(self, name, value)
+        if domains := self.domains():
+            inputs = (
+                dataclasses.replace(item, domain=domains.get(item.name, item.domain))
+                for item in self.inputs
+            )
+            object.__setattr__(self, "inputs", tuple(inputs))
         return self
 
     def __getstate__(self) -> dict[str, Any]:

@@ -103,6 +103,8 @@ class Evaluate:
             output = name.removesuffix(IN_FULL)
             x = loss._evaluate(output, xp, *inputs, *([vector] if output == HVP else []))
             x = xp.ones_like(pred) * x if isinstance(x, int | float) else x
+            if scope.detach is not None and not spec.cls._has_rows:
+                x = batch.spoil(x)  # XLA would turn `astype(condition) * NaN` into a selection
             if output == VALUE:
                 values = _masked(xp, keep, x) * weight
                 results[name] = self._reduce(scope, values, divisor)

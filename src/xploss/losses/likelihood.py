@@ -1,17 +1,13 @@
 """Negative log-likelihoods and divergences."""
 
-import dataclasses
 import math
 import numbers
-from typing import Any, ClassVar, Self, get_args
+from typing import Any, ClassVar, get_args
 
 from xploss._core.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from xploss._core.fields import Input, option, param
-from xploss._core.loss import Loss
 from xploss._core.shapes import Pointwise, Rowwise
-from xploss._core.spec import Spec
-from xploss.losses.relative import _log_ratio
-from xploss.special import row_sum, times, xlogy
+from xploss.special import log_ratio, row_sum, times, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction
 
 __all__ = [
@@ -24,24 +20,10 @@ __all__ = [
 ]
 
 
-class _DomainsByOption(Loss):
-    """A loss whose options decide what its inputs may hold."""
+class _OfAmounts(Pointwise):
+    """A loss whose target is not negative, unless an option says otherwise."""
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
-
-    def _domains(self) -> dict[str, Domain]:
-        """The domains that differ, for this instance, from those in the class's `inputs`."""
-        return {}
-
-    def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
-        super()._assemble(spec, parameters)
-        domains = self._domains()
-        inputs = tuple(
-            dataclasses.replace(item, domain=domains.get(item.name, item.domain))
-            for item in type(self).inputs
-        )
-        object.__setattr__(self, "inputs", inputs)
-        return self
 
 
 def _finite_number(value: Any) -> float:
@@ -199,7 +181,7 @@ class _Deviance:
         return root, root
 
 
-class PoissonNLLLoss(_DomainsByOption, Pointwise):
+class PoissonNLLLoss(_OfAmounts):
     r"""The negative log-likelihood of a count t under a Poisson distribution.
 
     Use it for counts and rates. The prediction x is the logarithm of the rate, or the rate itself:
@@ -224,7 +206,7 @@ class PoissonNLLLoss(_DomainsByOption, Pointwise):
     full: bool = option(default=False)
     eps: Param = param(default=1e-8, ge=0)
 
-    def _domains(self) -> dict[str, Domain]:
+    def domains(self) -> dict[str, Domain]:
         return {} if self.log_input else {"pred": NON_NEGATIVE}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
@@ -272,10 +254,10 @@ class PoissonNLLLoss(_DomainsByOption, Pointwise):
         """log(rate / count)."""
         if self.log_input:
             return pred - xp.log(count)
-        return _log_ratio(xp, pred + self.eps, count, (pred - count) + self.eps)
+        return log_ratio(xp, pred + self.eps, count, (pred - count) + self.eps)
 
 
-class TweedieLoss(_DomainsByOption, Pointwise):
+class TweedieLoss(_OfAmounts):
     r"""Half the deviance of a Tweedie distribution whose mean is μ = exp(pred).
 
     Use it with a power between 1 and 2 for amounts that are often exactly 0 and otherwise skewed,
@@ -301,7 +283,7 @@ class TweedieLoss(_DomainsByOption, Pointwise):
 
     power: float = option(default=1.5, convert=_finite_number)
 
-    def _domains(self) -> dict[str, Domain]:
+    def domains(self) -> dict[str, Domain]:
         return {"target": REAL if self.power <= 0 else NON_NEGATIVE if self.power < 2 else POSITIVE}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
@@ -397,7 +379,7 @@ class GaussianNLLLoss(Pointwise):
         return xp.where(var < self.eps, self.eps, var)
 
 
-class KLDivLoss(_DomainsByOption, Pointwise):
+class KLDivLoss(_OfAmounts):
     r"""The terms of the Kullback–Leibler divergence of log-probabilities x from a target t.
 
     Use it to match a distribution, as in distillation. The default reduction, `"batchmean"`, sums
@@ -421,7 +403,7 @@ class KLDivLoss(_DomainsByOption, Pointwise):
     reduction: Reduction = option(default="batchmean", choices=get_args(Reduction), kw_only=True)
     log_target: bool = option(default=False)
 
-    def _domains(self) -> dict[str, Domain]:
+    def domains(self) -> dict[str, Domain]:
         return {"target": REAL} if self.log_target else {}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:

@@ -6,26 +6,12 @@ from typing import ClassVar
 from xploss._core.domains import POSITIVE, Domain
 from xploss._core.fields import Input, param
 from xploss._core.shapes import Pointwise, Pooled
-from xploss.special import row_sum, sum_of_others
+from xploss.special import log_ratio, row_sum, sum_of_others
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["MAPELoss", "MSLELoss", "RMSELoss", "ScaleInvariantLogLoss"]
 
 _ABOVE_MINUS_ONE = Domain(gt=-1)
-
-
-def _log_ratio(xp: Namespace, x: Array, y: Array, gap: Array) -> Array:
-    """log(x / y), given `gap = x - y`. A difference of logarithms would cancel."""
-    rising = gap > 0
-    low, high = xp.where(rising, y, x), xp.where(rising, x, y)
-    # A ratio that could overflow is first reduced by a power of two.
-    lift = 1 / float(xp.finfo(gap.dtype).smallest_normal)
-    lifted = low * lift
-    far = lifted < high
-    excess = xp.where(far, high - lifted, xp.where(rising, gap, -gap))
-    size = xp.log1p(excess / xp.where(far, lifted, low))
-    size = xp.where(far, size + math.log(lift), size)
-    return xp.where(rising, size, 0 - size)
 
 
 def _shares(xp: Namespace, weight: Array) -> Array:
@@ -104,7 +90,7 @@ class MSLELoss(Pointwise):
         return self._through_log(xp, -2 * self._error(xp, pred, target), target)
 
     def _error(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _log_ratio(xp, 1 + pred, 1 + target, pred - target)
+        return log_ratio(xp, 1 + pred, 1 + target, pred - target)
 
     def _through_log(self, xp: Namespace, slope: Array, x: Array) -> Array:
         """The chain rule for log(1 + x), with its limit at infinity."""
@@ -251,5 +237,5 @@ class ScaleInvariantLogLoss(Pooled):
         self, xp: Namespace, pred: Array, target: Array, weight: Array
     ) -> tuple[Array, Array, Array]:
         """Each element's share in a mean, d, and the mean of d."""
-        share, d = _shares(xp, weight), _log_ratio(xp, pred, target, pred - target)
+        share, d = _shares(xp, weight), log_ratio(xp, pred, target, pred - target)
         return share, d, row_sum(xp, share * d)
