@@ -138,6 +138,17 @@ def test_integers_beyond_int32_do_not_wrap():
         xploss.jax.cross_entropy_loss([[0.0, 1.0]], np.array([2**32 + 1]))
 
 
+def test_log1p_is_accurate_where_xlas_is_not():
+    class Log1p(xploss.Residual):
+        def formula(self, xp, r):
+            return xp.log1p(r)
+
+    x = np.linspace(-0.45, -0.3, 1001)
+    with jax.enable_x64():
+        got = Log1p(reduction="none")(jnp.asarray(x), 0 * x)
+    assert_allclose(got, np.log1p(x), rtol=4 * np.finfo(float).eps)
+
+
 def test_debug_nans_sees_nothing_in_a_clean_call():
     with jax.debug_nans():
         assert jax.grad(xploss.jax.mse_loss)(PRED, TARGET).shape == (3,)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import jax
@@ -13,6 +14,16 @@ from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.host import as_numpy
 from xploss._backends.protocol import VALUE, Operands, Request, Spec, gradient_of
 from xploss.typing import Array
+
+
+def _log1p(x: Array) -> Array:
+    """XLA's float64 `log1p` is off by up to 120 eps near −0.41."""
+    if x.dtype != np.float64:
+        return jnp.log1p(x)
+    return jnp.where(x < -0.25, jnp.log(1 + x), jnp.log1p(x))
+
+
+_XP = SimpleNamespace(**{**vars(jnp), "log1p": _log1p})
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
@@ -63,7 +74,7 @@ def _on_host(x: Array) -> bool:
 def _library(*, concrete: bool = False) -> Library:
     default_float = str(jax.dtypes.canonicalize_dtype(float))
     return Library(
-        jnp,
+        _XP,
         lambda name: jax.dtypes.canonicalize_dtype(jnp.dtype(name)),
         str,
         default_float,

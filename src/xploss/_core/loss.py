@@ -224,8 +224,9 @@ class Loss(_Declarative):
     """Whether the hooks take the target as a `ClassTarget`."""
     weights_inside: ClassVar[bool] = False
     class_term_count: ClassVar[int] = 0
-    class_weight: ClassVar[Any] = None
-    ignore_index: ClassVar[Any] = None
+    # Without annotations, which would fix their place among a subclass's fields.
+    class_weight = cast(Any, None)
+    ignore_index = cast(Any, None)
 
     def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
         """The axes within one unit, or None if each element is a unit."""
@@ -274,8 +275,7 @@ class Loss(_Declarative):
             object.__setattr__(self, name, value)
         if domains := self.domains():
             inputs = (
-                dataclasses.replace(item, domain=domains.get(item.name, item.domain))
-                for item in self.inputs
+                dataclasses.replace(x, domain=domains.get(x.name, x.domain)) for x in self.inputs
             )
             object.__setattr__(self, "inputs", tuple(inputs))
         return self

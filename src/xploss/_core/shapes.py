@@ -102,7 +102,7 @@ class Multiclass(Rowwise):
     If a subclass has a parameter `class_weight`, a row counts in the mean with its target's weight.
     """
 
-    ignore_index: int | None = option(default=None, convert=optional_integer, kw_only=True)  # type: ignore[misc]
+    ignore_index: int | None = option(default=None, convert=optional_integer, kw_only=True)
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),

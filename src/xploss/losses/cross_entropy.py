@@ -33,7 +33,7 @@ class CrossEntropyLoss(Multiclass):
         Szegedy et al. (2016), Rethinking the Inception architecture for computer vision.
     """
 
-    class_weight: Param | None = param(default=None, ge=0, per_class=True)  # type: ignore[misc]
+    class_weight: Param | None = param(default=None, ge=0, per_class=True)
     label_smoothing: Param = param(default=0.0, ge=0, le=1)
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:

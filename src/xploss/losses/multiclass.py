@@ -101,7 +101,7 @@ class NLLLoss(Multiclass):
         Bishop (2006), Pattern recognition and machine learning, Section 4.3.4.
     """
 
-    class_weight: Param | None = param(default=None, ge=0, per_class=True)  # type: ignore[misc]
+    class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         terms = self._terms(xp, target)
@@ -300,7 +300,7 @@ class FocalLoss(_SoftmaxPenalty):
     alpha: Param = param(default=0.25, ge=0)
     gamma: Param = param(default=2.0, ge=0)
     label_smoothing: Param | None = param(default=None, ge=0, le=1)
-    class_weight: Param | None = param(default=None, ge=0, per_class=True, kw_only=True)  # type: ignore[misc]
+    class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -169,7 +169,7 @@ class MultiMarginLoss(Multiclass):
 
     p: int = option(default=1, choices=(1, 2))
     margin: Param = param(default=1.0)
-    class_weight: Param | None = param(default=None, ge=0, per_class=True, kw_only=True)  # type: ignore[misc]
+    class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         return self._penalty(xp, pred, target, self._weight(target))

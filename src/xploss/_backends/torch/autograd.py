@@ -65,6 +65,9 @@ def _pull_back(spec: Spec, operands: Operands, wanted: list[int], upstream: Tens
     if closed:
         request = tuple([gradient_of(names[index]) for index in closed])
         for index, grad in zip(closed, run(spec, request, (*operands[:-1], upstream)), strict=True):
+            if torch.is_grad_enabled():
+                # A piecewise constant gradient has a derivative too, where autograd would raise.
+                grad = torch.where(grad.new_ones((), dtype=torch.bool), grad, operands[index])
             grads[index] = grad
     if len(closed) < len(wanted):
         others = [index for index in wanted if index not in closed]

@@ -1,0 +1,113 @@
+"""Every task of the project. Each installs what it needs; `nox --list` shows them."""
+
+from pathlib import Path
+
+import nox
+
+nox.needs_version = ">=2025.2.9"
+nox.options.sessions = ["tests"]
+nox.options.default_venv_backend = "venv"
+nox.options.reuse_venv = "yes"
+
+PROJECT = nox.project.load_toml("pyproject.toml")
+ROOT = Path(__file__).parent
+
+
+def install(session, *groups, extra=()):
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups), *extra)
+
+
+def pytest(session):
+    # Each worker has a core, so more threads would only wait for each other.
+    threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    session.run("pytest", "-q", "-n", "auto", "--dist", "loadgroup", *session.posargs, env=threads)
+
+
+@nox.session
+def demo(session):
+    """Train on the digits through NumPy, torch and JAX."""
+    install(session, "demo")
+    session.run("python", "examples/digits.py", *session.posargs)
+
+
+@nox.session
+def tests(session):
+    """Lint, check types and imports, and run the tests. With arguments, run pytest alone."""
+    install(session, "test")
+    if not session.posargs:
+        session.run("ruff", "check")
+        session.run("ruff", "format", "--check")
+        session.run("mypy")
+        session.run("lint-imports")
+    pytest(session)
+
+
+@nox.session(python=["3.11", "3.13"])
+def python(session):
+    """Run the tests on each supported Python."""
+    install(session, "test")
+    pytest(session)
+
+
+@nox.session(python="3.11")
+def lowest(session):
+    """Run the tests on the lowest versions that pyproject.toml allows."""
+    extras = PROJECT["project"]["optional-dependencies"].values()
+    wanted = [*PROJECT["project"]["dependencies"], *(item for extra in extras for item in extra)]
+    pins = [item.replace(">=", "==") for item in wanted]
+    Path(constraints := session.create_tmp(), "pins.txt").write_text("\n".join(pins))
+    tools = [
+        item
+        for item in nox.project.dependency_groups(PROJECT, "test")
+        if not item.startswith("torch")
+    ]
+    session.install("-e", ".[torch]", *tools, "-c", f"{constraints}/pins.txt")
+    pytest(session)
+
+
+@nox.session
+def adapters(session):
+    """Rewrite the torch classes, the JAX functions and the porting table."""
+    install(session, "test")
+    session.run("python", "-m", "tools.generate_adapters")
+    session.run("python", "-m", "tools.porting_table")
+
+
+@nox.session
+def benchmark(session):
+    """Time the CPU cases beside the peers, and write docs/benchmarks.md."""
+    install(session, "demo")
+    session.run("python", "-m", "benchmarks.cpu", *session.posargs)
+
+
+@nox.session
+def accuracy(session):
+    """Run the full sweep against mpmath, and write docs/accuracy.md."""
+    install(session, "test")
+    session.run("python", "-m", "tools.accuracy_table", *session.posargs)
+
+
+@nox.session
+def docs(session):
+    """Build the documentation site into site/."""
+    install(session, "docs")
+    session.run("mkdocs", "build", "--strict")
+
+
+@nox.session
+def huge(session):
+    """Check 64-bit indexing on more than 2³¹ elements. It needs about 9 GB."""
+    session.install("-e", ".")
+    session.run("python", "tests/manual/huge.py")
+
+
+@nox.session(name="install", reuse_venv=False)
+def bare_install(session):
+    """Install a wheel and a git URL with no extras, and use each outside the checkout."""
+    scratch = Path(session.create_tmp()).resolve()
+    session.run("pip", "wheel", "--quiet", "--no-deps", "--wheel-dir", scratch, ".")
+    session.chdir(scratch)
+    for source in (*scratch.glob("*.whl"), f"git+{ROOT.as_uri()}"):
+        session.install(str(source))
+        session.run("python", ROOT / "tests" / "manual" / "bare_install.py")
+        session.run("pip", "uninstall", "--quiet", "--yes", "xploss")
