@@ -1,7 +1,7 @@
 """Runs a plan as plain array code, one operation at a time, in any array library."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,7 +45,14 @@ def run_formulas(
 ) -> tuple[Array, ...]:
     """The outputs. With `flag_faults`, one more says whether an input was outside its domain."""
     plan = plan_for(spec, request, operands, library, flag_faults)
-    arrays = {**named(spec, operands), **plan.constants}
+    arrays = run_stages(plan, named(spec, operands), library)
+    outputs = tuple(arrays[name] for name in plan.outputs)
+    return (*outputs, arrays.get(FAULT, False)) if flag_faults else outputs
+
+
+def run_stages(plan: Plan, given: Mapping[str, Any], library: Library) -> dict[str, Any]:
+    """The given arrays, and the results of every stage."""
+    arrays = {**given, **plan.constants}
     for stage in plan.stages:
         scope = _PlainScope(library, stage)
         inputs = {
@@ -56,8 +63,7 @@ def run_formulas(
         }
         results = stage.program(scope, inputs)
         arrays |= {slot.name: scope.write(slot, results[slot.name]) for slot in stage.results}
-    outputs = tuple(arrays[name] for name in plan.outputs)
-    return (*outputs, arrays.get(FAULT, False)) if flag_faults else outputs
+    return arrays
 
 
 class _PlainScope:

@@ -31,7 +31,8 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     operands = _convert(spec, operands)
     *outputs, fault = _run(spec, request, operands)
     if _on_host(fault) and fault:
-        run_formulas(spec, request, operands, _library(concrete=True))  # which names the value
+        # This names the value, which it could not pick out of a sharded array.
+        run_formulas(spec, request, jax.device_get(operands), _library(concrete=True))
     return tuple(outputs)
 
 
@@ -59,10 +60,12 @@ def as_jax(x: Any, label: str) -> Array:
 
 
 def _convert(spec: Spec, operands: Operands) -> Operands:
-    return tuple(
-        x if x is None or type(x) is float else as_jax(x, f"{spec.name}: {name}")
-        for name, x in zip(spec.operand_names, operands, strict=True)
-    )
+    def convert(name: str, x: Any) -> Any:
+        if type(x) is float:  # XLA would not drop a term that is multiplied by a constant 0
+            return None if x == spec.neutral_values.get(name) else x
+        return None if x is None else as_jax(x, f"{spec.name}: {name}")
+
+    return tuple(map(convert, spec.operand_names, operands))
 
 
 def _on_host(x: Array) -> bool:
@@ -86,6 +89,31 @@ def _library(*, concrete: bool = False) -> Library:
 @partial(jax.jit, static_argnums=(0, 1), inline=True)
 def _run(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     """The outputs, and whether an input was outside its domain."""
+    shardings = [jax.typeof(x).sharding for x in operands if x is not None]
+    mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
+    if mesh is None:
+        return _outputs(spec, request, operands)
+    # Along explicit axes, each gather or sort in a formula would have to say how it is sharded.
+    return jax.sharding.auto_axes(
+        partial(_outputs, spec, request),
+        axes=mesh.explicit_axes,
+        out_sharding=tuple(
+            jax.NamedSharding(mesh, p) for p in _partitions(spec, request, operands)
+        ),
+    )(operands)
+
+
+def _partitions(spec: Spec, request: Request, operands: Operands) -> list[jax.P]:
+    """A gradient is sharded like its input, and any other output like the prediction."""
+    stages = plan_for(spec, request, operands, _library()).stages
+    axes = {slot.name: slot.axes for stage in stages for slot in stage.results}
+    inputs = zip(spec.input_names, operands, strict=False)
+    own = {gradient_of(name): jax.typeof(x).sharding.spec for name, x in inputs}
+    pred = jax.typeof(operands[0]).sharding.spec
+    return [*(own.get(out, jax.P(*(pred[axis] for axis in axes[out]))) for out in request), jax.P()]
+
+
+def _outputs(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     *outputs, fault = run_formulas(spec, request, operands, _library(), flag_faults=True)
     if VALUE in request:
         outputs[request.index(VALUE)] = _value(spec, *operands)

@@ -1,5 +1,6 @@
 """torch tensors: kernels in plain eager mode, and the formulas under any tracer or transform."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -17,11 +18,23 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
         import xploss._backends.torch.dynamo as dynamo  # slow to import, so only here
 
         return dynamo.run(loss, request, operands)
-    return autograd.run(loss._spec, request, execution.as_tensors(loss._spec, operands))
+    runner = _dtensor_runner(operands[0]) or autograd
+    return runner.run(loss._spec, request, execution.as_tensors(loss._spec, operands))
+
+
+def _dtensor_runner(pred: Any) -> Any:
+    """The module that runs a DTensor, or None for any other tensor."""
+    if type(pred) is torch.Tensor or "torch.distributed.tensor" not in sys.modules:
+        return None
+    import xploss._backends.torch.dtensor as dtensor
+
+    return dtensor if isinstance(pred, dtensor.DTensor) else None
 
 
 def explain(loss: Any, request: Request, operands: Operands) -> str:
     operands = execution.as_tensors(loss._spec, operands)
+    if runner := _dtensor_runner(operands[0]):
+        return runner.explain(loss._spec, request, operands)
     call, _ = execution.prepare(loss._spec, request, operands)
     if isinstance(call, Unfused):
         execution.check(loss._spec, request, operands)

@@ -1,0 +1,346 @@
+"""Dask arrays: each stage of the plan runs on each chunk, lazily, as a fused CPU kernel."""
+
+import math
+import operator
+import uuid
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+import dask
+import dask.array as da
+import numpy as np
+
+from xploss._backends.formulas import Library, run_stages
+from xploss._backends.fused import SWITCHED_OFF, Unfused, describe
+from xploss._backends.host import as_numpy
+from xploss._backends.numpy import allocator
+from xploss._backends.protocol import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of, named
+from xploss._kernels import switch
+from xploss._kernels.cpu.launch import CompiledCall, Host
+from xploss._kernels.graph import Node, Schedule, ancestry
+from xploss._kernels.long_rows import _pieces
+from xploss._kernels.stage import (
+    SCALAR,
+    ArrayInfo,
+    Level,
+    NotFusableError,
+    Plan,
+    Scope,
+    Shape,
+    Slot,
+    Stage,
+)
+from xploss._kernels.trace import trace
+from xploss.typing import Array
+
+Chunks = tuple[Shape, ...]
+
+_NUMPY = Library(np, np.dtype, str, "float64", sums_in_memory_order=True)
+_HOST = Host(allocator, lambda dtype: np.dtype(dtype).type, lambda: 1)  # Dask has the threads
+_LENGTH = "_row_length"
+
+
+def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
+    arrays, call = _prepare(loss._spec, request, operands)
+    plan, pred = call.plan(), arrays[loss.inputs[0].name]
+    if pred.size == 0:
+        return tuple(da.zeros(slot.shape, dtype=slot.dtype) for slot in plan.stages[0].results)
+
+    owners = {gradient_of(name): arrays[name] for name in loss._spec.input_names}
+    divisor = None
+    for step, chunks in _steps(call, pred):
+        if request == (VALUE,) and TOTAL_WEIGHT in arrays and divisor is None:
+            # Dividing last lets a chunk be released before the total weight is known.
+            divisor, arrays[TOTAL_WEIGHT] = arrays[TOTAL_WEIGHT], 1.0
+        arrays |= _map_step(step, chunks, arrays)
+    if divisor is not None:
+        return (arrays[VALUE] / da.where(divisor == 0, math.inf, divisor).astype(plan.dtype),)
+    return tuple(
+        arrays[name]
+        if name in (VALUE, TOTAL_WEIGHT)
+        else arrays[name].rechunk(da.asarray(owners.get(name, pred)).chunks)
+        for name in request
+    )
+
+
+def explain(loss: Any, request: Request, operands: Operands) -> str:
+    arrays, call = _prepare(loss._spec, request, operands)
+    plan, pred = call.plan(), arrays[loss.inputs[0].name]
+    compiled = _compile(plan, dict(call.given)) if call.fused else SWITCHED_OFF
+    text = f"a lazy Dask graph, in which each chunk runs {describe(compiled, 'NumPy')}"
+    steps = _steps(call, pred) if pred.size else []
+    if any(step.piece is not None for step, _ in steps):
+        return f"{text}. A row is larger than a chunk, so it is reduced in several passes"
+    if steps and steps[-1][1] != _chunks_in(plan.stages[-1], pred):
+        return f"{text}. The inputs are rechunked so that each row is whole"
+    return text
+
+
+def to_numpy(x: Array, label: str) -> None:
+    """A lazy parameter is not computed to be checked. A bad value gives NaN when the loss runs."""
+    _convert(x, label)
+
+
+# Building the graph
+
+
+class _Call(NamedTuple):
+    """What a worker needs to make the same plan, since neither a plan nor a spec pickles."""
+
+    spec_type: Any
+    loss_class: type
+    options: tuple[tuple[str, Any], ...]
+    request: Request
+    given: tuple[tuple[str, ArrayInfo], ...]
+    fused: bool
+
+    def plan(self) -> Plan:
+        spec = _spec(self.spec_type, self.loss_class, self.options)
+        return spec.plan(self.request, dict(self.given), "float64", flag_faults=False)
+
+
+@lru_cache(maxsize=256)
+def _spec(spec_type: Any, loss_class: type, options: tuple[tuple[str, Any], ...]) -> Any:
+    return spec_type(loss_class, dict(options))
+
+
+def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str, Any], _Call]:
+    arrays = {
+        name: _convert(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
+    }
+    given = tuple((name, _describe(x)) for name, x in arrays.items())
+    options = tuple(spec.options.items())
+    return arrays, _Call(type(spec), spec.cls, options, request, given, switch.enabled)
+
+
+def _convert(x: Any, label: str) -> Any:
+    if type(x) is float:
+        return x
+    if not dask.is_dask_collection(x):
+        return as_numpy(x, label)
+    if not isinstance(x, da.Array):
+        raise TypeError(
+            f"{label} is a lazy {type(x).__name__}, but must be an array. "
+            "Convert a Dask Series or DataFrame with .to_dask_array(lengths=True)."
+        )
+    if math.isnan(x.size):
+        raise ValueError(
+            f"{label} has unknown chunk sizes, so its shape cannot be checked. Call its "
+            ".compute_chunk_sizes(), or convert a dataframe with .to_dask_array(lengths=True)."
+        )
+    if not isinstance(x._meta, np.ndarray):
+        kind = f"{type(x._meta).__module__}.{type(x._meta).__name__}"
+        raise TypeError(f"{label} has chunks of type {kind}, but they must be NumPy arrays.")
+    return x.astype(as_numpy(x._meta, label).dtype)
+
+
+def _describe(x: Any) -> ArrayInfo:
+    if type(x) is float:
+        return ArrayInfo((), SCALAR)
+    strides = tuple(x.dtype.itemsize * math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
+    return ArrayInfo(x.shape, str(x.dtype), strides)
+
+
+def _chunks_in(stage: Stage, pred: Any) -> Chunks:
+    """The prediction's chunks in a stage's space, less the empty ones."""
+    return tuple(
+        (1,) if size == 1 else tuple(filter(None, chunks))
+        for size, chunks in zip(stage.space, pred.chunks, strict=True)
+    )
+
+
+def _steps(call: _Call, pred: Any) -> list[tuple["_Step", Chunks]]:
+    """Each sweep over the chunks, and the chunks of its space."""
+    plan, steps = call.plan(), []
+    largest = math.prod(pred.chunksize)
+    for index, stage in enumerate(plan.stages):
+        chunks, rows = _chunks_in(stage, pred), stage.row_axes or ()
+        classes = [slot.axes[0] for slot in stage.operands if slot.name in plan.positions]
+        whole = {*rows, *classes}
+        if all(len(chunks[axis]) == 1 for axis in whole):
+            steps.append((_Step(call, index), chunks))
+            continue
+        long_rows = math.prod(stage.space[axis] for axis in rows) > largest
+        if call.fused and long_rows and not classes and (passes := _passes(stage, plan.dtype)):
+            steps += [
+                (_Step(call, index, piece), _chunks_in(part, pred))
+                for piece, (part, _) in enumerate(passes)
+            ]
+            continue
+        wanted = tuple(-1 if axis in whole else "auto" for axis in range(pred.ndim))
+        chunks = da.core.normalize_chunks(wanted, stage.space, limit=largest, dtype=np.dtype("u1"))
+        steps.append((_Step(call, index), chunks))
+    return steps
+
+
+def _map_step(step: "_Step", chunks: Chunks, arrays: Mapping[str, Any]) -> dict[str, Any]:
+    """The results of one step, by name."""
+    _, stage, reductions = step.resolve()
+    every_axis, token = tuple(range(len(chunks))), uuid.uuid4().hex
+    slots = [slot for slot in stage.operands if slot.name in arrays]
+    numbers = {slot.name: x for slot in slots if type(x := arrays[slot.name]) is float}
+    slots = [slot for slot in slots if slot.name not in numbers]
+
+    # It takes no memory, and tells each task its shape even where every operand is broadcast.
+    frame = da.empty(stage.space, chunks=chunks, dtype=bool, name=f"xploss_frame-{token}")
+    arguments = [frame, every_axis]
+    for slot in slots:
+        x, sizes = arrays[slot.name], zip(slot.axes, slot.shape, strict=True)
+        own = tuple((1,) if size == 1 else chunks[axis] for axis, size in sizes)
+        x = x.rechunk(own) if isinstance(x, da.Array) else da.from_array(x, own, name=False)
+        arguments += [x, slot.axes]
+    blocks = da.blockwise(
+        partial(_run_chunk, step, numbers, [slot.name for slot in slots]),
+        every_axis,
+        *arguments,
+        name=f"{step.call.loss_class.__name__}-{token}",
+        meta=np.empty((0,) * len(chunks), object),
+        align_arrays=False,
+    )
+
+    results = {}
+    for index, slot in enumerate(stage.results):
+        # Along the other axes, each chunk has given one partial result.
+        others = tuple(axis for axis in every_axis if axis not in _spanned(slot))
+        parts = blocks.map_blocks(
+            operator.itemgetter(index),
+            chunks=[(1,) * len(c) if axis in others else c for axis, c in enumerate(chunks)],
+            meta=np.empty((0,) * len(chunks), slot.dtype),
+            name=f"{slot.name.strip('_')}-{token}",
+        )
+        results[slot.name] = _combine(parts, others, reductions.get(slot.name, "sum"), slot)
+    return results
+
+
+def _spanned(slot: Slot) -> Shape:
+    return tuple(axis for axis, size in zip(slot.axes, slot.shape, strict=True) if size != 1)
+
+
+def _combine(parts: Any, axes: Shape, reduction: str, slot: Slot) -> Any:
+    if any(parts.shape[axis] > 1 for axis in axes):
+        wide = parts.astype(np.promote_types(parts.dtype, float)) if reduction == "sum" else parts
+        parts = getattr(wide, reduction)(axis=axes, keepdims=True).astype(parts.dtype)
+    return parts[tuple(slice(None) if axis in slot.axes else 0 for axis in range(parts.ndim))]
+
+
+# Rows that are larger than a chunk
+
+
+@dataclass(frozen=True)
+class _Replay:
+    """The program that traces to a given schedule, with the whole row's length as an operand."""
+
+    schedule: Schedule
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        symbols: dict[Node, Array] = {}
+        for node in ancestry(self.schedule.results.values()):
+            if node.op == "length":
+                symbols[node] = operands[_LENGTH]
+            elif node.op == "operand":
+                symbols[node] = operands[_as_written(node.detail)]
+            else:
+                args = tuple(symbols[arg] for arg in node.args)
+                symbols[node] = scope.xp.symbol(node.op, args, node.dtype, node.level, node.detail)
+        return {name: symbols[node] for name, node in self.schedule.results.items()}
+
+
+def _as_written(name: str) -> str:
+    """A piece reads an earlier one's partial result, once combined, under another name."""
+    return name.replace("_row_", "_parts_", 1) if name.startswith("_row_") else name
+
+
+def _passes(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
+    """Stages that do this one's work on parts of rows, or none if its program cannot be cut.
+
+    Beside each is the reduction that combines each of its partial results.
+    """
+    try:
+        schedule = trace(stage, dtype)
+    except NotFusableError:
+        return []
+    if schedule.picks:
+        return []
+    slots = {slot.name: slot for slot in (*stage.operands, *stage.results)}
+    length = Slot(_LENGTH, (), (), dtype, Level.UNIFORM)
+    units = tuple(stage.space[axis] for axis in stage.unit_axes)
+    no_rows = tuple(size if axis in stage.unit_axes else 1 for axis, size in enumerate(stage.space))
+
+    passes = []
+    for on_parts, piece in _pieces(schedule):
+        if not on_parts and not piece.results.keys() <= slots.keys():
+            continue  # it combines the parts, which Dask does
+        reductions = {}
+        for name, node in piece.results.items():
+            if name not in slots:
+                reductions[name] = node.op
+                slots[name] = Slot(name, units, stage.unit_axes, node.dtype, Level.UNIT)
+        operands = [slots[_as_written(name)] for name in piece.operands]
+        part = Stage(
+            _Replay(piece),
+            stage.space if on_parts else no_rows,
+            stage.row_axes,
+            (*operands, length),
+            tuple(slots[name] for name in piece.results),
+        )
+        passes.append((part, reductions))
+    return passes
+
+
+# On a worker
+
+
+class _Step(NamedTuple):
+    """One stage of a call's plan, or one of the passes that it was cut into."""
+
+    call: _Call
+    stage: int
+    piece: int | None = None
+
+    def resolve(self) -> tuple[Plan, Stage, dict[str, str]]:
+        plan = self.call.plan()
+        stage = plan.stages[self.stage]
+        if self.piece is None:
+            return plan, stage, {}
+        length = float(math.prod(stage.space[axis] for axis in stage.row_axes or ()))
+        plan = plan._replace(constants={**plan.constants, _LENGTH: length})
+        return plan, *_passes(stage, plan.dtype)[self.piece]
+
+
+def _run_chunk(
+    step: _Step, numbers: Mapping[str, float], names: list[str], frame: np.ndarray, *chunks: Any
+) -> list[np.ndarray]:
+    """A step's results for one chunk, each with all the axes of the space."""
+    plan, stage, _ = step.resolve()
+
+    def local(slot: Slot) -> Slot:
+        spanned = _spanned(slot)
+        return slot._replace(shape=tuple(frame.shape[a] if a in spanned else 1 for a in slot.axes))
+
+    operands, results = tuple(map(local, stage.operands)), tuple(map(local, stage.results))
+    plan = plan._replace(
+        stages=(Stage(stage.program, frame.shape, stage.row_axes, operands, results),),
+        constants={**plan.constants, **numbers},
+        outputs=tuple(slot.name for slot in results),
+    )
+    arrays = {name: as_numpy(x, name) for name, x in zip(names, chunks, strict=True)}
+    given = {name: ArrayInfo(x.shape, str(x.dtype), x.strides) for name, x in arrays.items()}
+    compiled = _compile(plan, given) if step.call.fused else SWITCHED_OFF
+    if isinstance(compiled, Unfused):
+        with np.errstate(all="ignore"):  # from the unused branch of a `where`, or a masked unit
+            outputs = list(map(run_stages(plan, arrays, _NUMPY).__getitem__, plan.outputs))
+    else:
+        outputs = compiled.run([x.ctypes.data for x in arrays.values()])
+    return [
+        np.expand_dims(x, [axis for axis in range(frame.ndim) if axis not in slot.axes])
+        for slot, x in zip(results, outputs, strict=True)
+    ]
+
+
+def _compile(plan: Plan, given: Mapping[str, ArrayInfo]) -> Any:
+    try:
+        return CompiledCall(plan, list(given), given, _HOST)
+    except NotFusableError as error:
+        return Unfused(str(error))

@@ -1,0 +1,118 @@
+"""DTensors: each rank runs the loss on its own units, and only sums cross between ranks."""
+
+import math
+from functools import lru_cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
+
+from xploss._backends.formulas import plan_for
+from xploss._backends.protocol import TOTAL_WEIGHT, VALUE, Operands, Request
+from xploss._backends.torch import autograd, execution
+from xploss._kernels.stage import Level, Plan, Slot
+from xploss.typing import Array
+
+
+def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
+    # Shapes are checked whole, so every rank raises the same error or none.
+    plan = _plan(spec, (VALUE,) if request == (TOTAL_WEIGHT,) else request, operands)
+    split = _Split(spec, plan, operands[0])
+    local = tuple(map(split.to_local, spec.operand_names, operands))
+    if not split.is_sharded:
+        return tuple(split.replicated(x) for x in autograd.run(spec, request, local))
+
+    reduction, divisor = spec.options["reduction"], None
+    if reduction in ("mean", "batchmean"):
+        spec = _summing(spec)
+    if reduction in ("mean", "batchmean") or request == (TOTAL_WEIGHT,):
+        weight = split.from_local(TOTAL_WEIGHT, autograd.run(spec, (TOTAL_WEIGHT,), local)[0])
+        weight = weight / split.units_per_sample if reduction == "batchmean" else weight
+        if request == (TOTAL_WEIGHT,):
+            return (weight,)
+        divisor = torch.where(weight == 0, math.inf, weight)  # the mean of nothing is 0
+
+    results = {}
+    if VALUE in request:
+        value = split.from_local(VALUE, autograd.run(spec, (VALUE,), local)[0])
+        results[VALUE] = value if divisor is None else value / divisor
+    if derivatives := tuple(output for output in request if output != VALUE):
+        upstream = None if divisor is None else 1 / split.to_local(TOTAL_WEIGHT, divisor)
+        outputs = autograd.run(spec, derivatives, (*local[:-1], upstream))
+        results |= zip(derivatives, map(split.from_local, derivatives, outputs), strict=True)
+    return tuple(results[output] for output in request)
+
+
+def explain(spec: Any, request: Request, operands: Operands) -> str:
+    if _Split(spec, _plan(spec, request, operands), operands[0]).is_sharded:
+        return "an ordinary call on each rank's shard, and a sum over the ranks"
+    return "an ordinary call on the whole of the inputs, which every rank holds or gathers"
+
+
+def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
+    return plan_for(spec, request, operands, execution._library(operands, differentiable=False))
+
+
+@lru_cache(maxsize=256)
+def _summing(spec: Any) -> Any:
+    # Not through `replace`, which would read the parameters back from the device to check them.
+    return type(spec)(spec.cls, {**spec.options, "reduction": "sum"})
+
+
+class _Split:
+    """How a call is shared: as the prediction is, except that what a unit needs is gathered."""
+
+    def __init__(self, spec: Any, plan: Plan, pred: Any) -> None:
+        self._mesh = pred.device_mesh
+        self._slots = {
+            s.name: s for stage in plan.stages for s in (*stage.operands, *stage.results)
+        }
+        self._slots[TOTAL_WEIGHT] = Slot(TOTAL_WEIGHT, (), (), plan.dtype, Level.FINAL)
+        rows = spec.template._row_axes(pred.ndim) or ()
+        units = [axis for axis in range(pred.ndim) if axis not in rows]
+        self.units_per_sample = math.prod(pred.shape[axis] for axis in units[1:])
+
+        classes = [slot.axes[0] for slot in self._slots.values() if slot.name in plan.positions]
+        # A stage that reads the mean itself cannot be finished from one rank's sum.
+        reads_mean = any(slot.name == VALUE for stage in plan.stages for slot in stage.operands)
+        free = [axis for axis in units if axis not in classes and pred.shape[axis] > 1]
+        free = [] if reads_mean or pred.numel() == 0 else free
+        self._axes = [
+            p.dim if type(p) is Shard and p.dim in free else None for p in pred.placements
+        ]
+        """The axis of the prediction that each dimension of the mesh divides."""
+        self.is_sharded = any(axis is not None for axis in self._axes)
+
+    def to_local(self, name: str, x: Any) -> Any:
+        """This rank's part of an operand. A plain tensor is the whole, the same on every rank."""
+        if not isinstance(x, Tensor) or name not in self._slots:
+            return x.full_tensor() if isinstance(x, DTensor) else x
+        x = x if isinstance(x, DTensor) else self.replicated(x)
+        slot = self._slots[name]
+        x = x.redistribute(self._mesh, self._placements(slot, Replicate()))
+        return x.to_local(grad_placements=self._placements(slot, Partial()))
+
+    def from_local(self, name: str, x: Tensor) -> DTensor:
+        """A result, from this rank's part of it."""
+        slot = self._slots[name]
+        shape = torch.Size(slot.shape)
+        whole = DTensor.from_local(
+            x.contiguous(),
+            self._mesh,
+            self._placements(slot, Partial()),
+            shape=shape,
+            stride=tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))),
+        )
+        return whole.redistribute(placements=self._placements(slot, Replicate()))
+
+    def replicated(self, x: Tensor) -> DTensor:
+        return DTensor.from_local(x, self._mesh, [Replicate()] * self._mesh.ndim)
+
+    def _placements(self, slot: Slot, where_constant: Placement) -> list[Placement]:
+        """`where_constant` is for a divided axis along which the array does not vary."""
+        own = {axis: index for index, axis in enumerate(slot.axes) if slot.shape[index] != 1}
+        return [
+            Replicate() if axis is None else Shard(own[axis]) if axis in own else where_constant
+            for axis in self._axes
+        ]
