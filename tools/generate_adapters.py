@@ -110,6 +110,9 @@ def torch_class(public, conventions):
 
     text = description(public)
     notes = [f"A drop-in for `torch.nn.{name}`, with its arguments and defaults."] if peer else []
+    reduction = next(p.default for p, field in settings if field == "reduction")
+    if reduction != cls.reduction:
+        notes.append(f'This class therefore has the default reduction `"{reduction}"` instead.')
     if buffers.get("weight") == "class_weight":
         text = text.replace("class_weight", "weight")
     elif "weight" in buffers:

@@ -186,8 +186,8 @@ def categorical_cross_entropy_loss(
     *,
     label_smoothing: Param | None = None,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -208,7 +208,7 @@ def categorical_cross_entropy_loss(
         ignore_index: A label that masks its row.
     """
     loss = losses.CategoricalCrossEntropyLoss(
-        label_smoothing=label_smoothing, reduction=reduction, ignore_index=ignore_index, axis=axis
+        label_smoothing=label_smoothing, reduction=reduction, axis=axis, ignore_index=ignore_index
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -321,8 +321,8 @@ def cross_entropy_loss(
     class_weight: Param | None = None,
     label_smoothing: Param = 0.0,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -344,8 +344,8 @@ def cross_entropy_loss(
         class_weight=class_weight,
         label_smoothing=label_smoothing,
         reduction=reduction,
-        ignore_index=ignore_index,
         axis=axis,
+        ignore_index=ignore_index,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -448,10 +448,10 @@ def focal_loss(
     alpha: Param = 0.25,
     gamma: Param = 2.0,
     label_smoothing: Param | None = None,
-    reduction: Reduction = "mean",
     class_weight: Param | None = None,
-    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -475,10 +475,10 @@ def focal_loss(
         alpha=alpha,
         gamma=gamma,
         label_smoothing=label_smoothing,
-        reduction=reduction,
         class_weight=class_weight,
-        ignore_index=ignore_index,
+        reduction=reduction,
         axis=axis,
+        ignore_index=ignore_index,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -537,8 +537,8 @@ def generalized_cross_entropy_loss(
     *,
     q: Param = 0.5,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -555,7 +555,7 @@ def generalized_cross_entropy_loss(
         ignore_index: A label that masks its row.
     """
     loss = losses.GeneralizedCrossEntropyLoss(
-        q=q, reduction=reduction, ignore_index=ignore_index, axis=axis
+        q=q, reduction=reduction, axis=axis, ignore_index=ignore_index
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -996,10 +996,10 @@ def multi_margin_loss(
     *,
     p: int = 1,
     margin: Param = 1.0,
-    reduction: Reduction = "mean",
     class_weight: Param | None = None,
-    ignore_index: int | None = None,
+    reduction: Reduction = "mean",
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1023,10 +1023,10 @@ def multi_margin_loss(
     loss = losses.MultiMarginLoss(
         p=p,
         margin=margin,
-        reduction=reduction,
         class_weight=class_weight,
-        ignore_index=ignore_index,
+        reduction=reduction,
         axis=axis,
+        ignore_index=ignore_index,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -1036,8 +1036,8 @@ def multiclass_hinge_loss(
     target: Array,
     *,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1054,7 +1054,7 @@ def multiclass_hinge_loss(
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
     """
-    loss = losses.MulticlassHingeLoss(reduction=reduction, ignore_index=ignore_index, axis=axis)
+    loss = losses.MulticlassHingeLoss(reduction=reduction, axis=axis, ignore_index=ignore_index)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -1063,8 +1063,8 @@ def multiclass_perceptron_loss(
     target: Array,
     *,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1083,7 +1083,7 @@ def multiclass_perceptron_loss(
         ignore_index: A label that masks its row.
     """
     loss = losses.MulticlassPerceptronLoss(
-        reduction=reduction, ignore_index=ignore_index, axis=axis
+        reduction=reduction, axis=axis, ignore_index=ignore_index
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -1094,8 +1094,8 @@ def nll_loss(
     *,
     class_weight: Param | None = None,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1112,7 +1112,7 @@ def nll_loss(
         ignore_index: A label that masks its row.
     """
     loss = losses.NLLLoss(
-        class_weight=class_weight, reduction=reduction, ignore_index=ignore_index, axis=axis
+        class_weight=class_weight, reduction=reduction, axis=axis, ignore_index=ignore_index
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -1191,8 +1191,8 @@ def poly_loss(
     *,
     epsilon: Param = 2.0,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1209,7 +1209,7 @@ def poly_loss(
         ignore_index: A label that masks its row.
     """
     loss = losses.PolyLoss(
-        epsilon=epsilon, reduction=reduction, ignore_index=ignore_index, axis=axis
+        epsilon=epsilon, reduction=reduction, axis=axis, ignore_index=ignore_index
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -1403,8 +1403,8 @@ def sparsemax_loss(
     target: Array,
     *,
     reduction: Reduction = "mean",
-    ignore_index: int | None = None,
     axis: int = -1,
+    ignore_index: int | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1422,7 +1422,7 @@ def sparsemax_loss(
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
     """
-    loss = losses.SparsemaxLoss(reduction=reduction, ignore_index=ignore_index, axis=axis)
+    loss = losses.SparsemaxLoss(reduction=reduction, axis=axis, ignore_index=ignore_index)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 

@@ -274,22 +274,22 @@ class CategoricalCrossEntropyLoss(_Module):
 
     label_smoothing: Param | None
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
         self,
         label_smoothing: Param | None = None,
         *,
         reduction: Reduction = "mean",
-        ignore_index: int | None = None,
         axis: int = 1,
+        ignore_index: int | None = None,
     ) -> None:
         self._configure(
             label_smoothing=label_smoothing,
             reduction=reduction,
-            ignore_index=ignore_index,
             axis=axis,
+            ignore_index=ignore_index,
         )
 
     def forward(
@@ -661,30 +661,30 @@ class FocalLoss(_Module):
     alpha: Param
     gamma: Param
     label_smoothing: Param | None
-    reduction: Reduction
     class_weight: Param | None
-    ignore_index: int | None
+    reduction: Reduction
     axis: int
+    ignore_index: int | None
 
     def __init__(
         self,
         alpha: Param = 0.25,
         gamma: Param = 2.0,
         label_smoothing: Param | None = None,
+        class_weight: Param | None = None,
         *,
         reduction: Reduction = "mean",
-        class_weight: Param | None = None,
-        ignore_index: int | None = None,
         axis: int = 1,
+        ignore_index: int | None = None,
     ) -> None:
         self._configure(
             alpha=alpha,
             gamma=gamma,
             label_smoothing=label_smoothing,
-            reduction=reduction,
             class_weight=class_weight,
-            ignore_index=ignore_index,
+            reduction=reduction,
             axis=axis,
+            ignore_index=ignore_index,
         )
 
     def forward(
@@ -788,18 +788,18 @@ class GeneralizedCrossEntropyLoss(_Module):
 
     q: Param
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
         self,
         q: Param = 0.5,
         *,
         reduction: Reduction = "mean",
-        ignore_index: int | None = None,
         axis: int = 1,
+        ignore_index: int | None = None,
     ) -> None:
-        self._configure(q=q, reduction=reduction, ignore_index=ignore_index, axis=axis)
+        self._configure(q=q, reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -1065,6 +1065,7 @@ class KLDivLoss(_Module, nn.KLDivLoss):
     A target of 0 adds 0, even where x is −∞.
 
     A drop-in for `torch.nn.KLDivLoss`, with its arguments and defaults.
+    This class therefore has the default reduction `"mean"` instead.
 
     Args:
         log_target: Whether the target is given as log t.
@@ -1476,8 +1477,8 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
 
     weight: Param | None
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
         self,
@@ -1486,16 +1487,16 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
         weight: Param | None = None,
         reduction: Reduction = "mean",
         *,
-        ignore_index: int | None = None,
         axis: int = 1,
+        ignore_index: int | None = None,
     ) -> None:
         self._configure(
             p=p,
             margin=margin,
             weight=weight,
             reduction=reduction,
-            ignore_index=ignore_index,
             axis=axis,
+            ignore_index=ignore_index,
         )
 
     def forward(
@@ -1531,13 +1532,13 @@ class MulticlassHingeLoss(_Module):
     _class_axis_option = "axis"
 
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", ignore_index: int | None = None, axis: int = 1
+        self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
     ) -> None:
-        self._configure(reduction=reduction, ignore_index=ignore_index, axis=axis)
+        self._configure(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -1573,13 +1574,13 @@ class MulticlassPerceptronLoss(_Module):
     _class_axis_option = "axis"
 
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", ignore_index: int | None = None, axis: int = 1
+        self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
     ) -> None:
-        self._configure(reduction=reduction, ignore_index=ignore_index, axis=axis)
+        self._configure(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -1761,18 +1762,18 @@ class PolyLoss(_Module):
 
     epsilon: Param
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
         self,
         epsilon: Param = 2.0,
         *,
         reduction: Reduction = "mean",
-        ignore_index: int | None = None,
         axis: int = 1,
+        ignore_index: int | None = None,
     ) -> None:
-        self._configure(epsilon=epsilon, reduction=reduction, ignore_index=ignore_index, axis=axis)
+        self._configure(epsilon=epsilon, reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -2076,13 +2077,13 @@ class SparsemaxLoss(_Module):
     _class_axis_option = "axis"
 
     reduction: Reduction
-    ignore_index: int | None
     axis: int
+    ignore_index: int | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", ignore_index: int | None = None, axis: int = 1
+        self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
     ) -> None:
-        self._configure(reduction=reduction, ignore_index=ignore_index, axis=axis)
+        self._configure(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,

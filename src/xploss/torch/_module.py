@@ -36,13 +36,22 @@ class _Module(nn.Module):
     def _evaluate(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
         loss = self._loss
         if self._class_axis_option and getattr(inputs[0], "ndim", None) == 1:
-            loss = self._unbatched_loss
+            loss, inputs = self._unbatched(*inputs)
         parameters = loss._parameters
         # Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them.
         for index, name in self._tensor_slots:
             parameters = (*parameters[:index], getattr(self, name), *parameters[index + 1 :])
         operands = (*inputs, *parameters, sample_weight, where, None, None)
         return backend_of(inputs[0]).run(loss, (VALUE,), operands)[0]
+
+    def _unbatched(self, pred: Any, target: Any) -> tuple[Loss, tuple[Any, ...]]:
+        """The loss and inputs for a single row, whose label torch also takes in shape (1,)."""
+        is_integer = isinstance(target, Tensor) and not target.is_floating_point()
+        if not (self._loss._takes_class_target and is_integer and target.shape == (1,)):
+            return self._unbatched_loss, (pred, target)
+        if isinstance(self, nn.MultiMarginLoss):  # its result has the label's shape
+            return self._loss, (pred[None], target)
+        return self._unbatched_loss, (pred, target[0])
 
     def _fields(self) -> dict[str, str]:
         """The field of the loss for each setting."""
