@@ -6,6 +6,7 @@ Each function is also safe to differentiate, to any order. That is why they choo
 with `where`: `abs`, `maximum` and `clip` would put a false kink into a smooth function.
 """
 
+import copy
 import math
 
 from xploss.typing import Array, Namespace
@@ -66,7 +67,9 @@ def sum_of_others(xp: Namespace, x: Array, top: Array) -> Array:
 
     `top` marks the elements that may dwarf the rest, for which `row_sum(x) - x` would cancel.
     """
-    return row_sum(xp, xp.where(top, 0.0, x)) + (row_sum(xp, xp.where(top, x, 0.0)) - x)
+    # Subtracting selections, and not x itself, keeps XLA from fusing a product into the difference.
+    head, tail = xp.where(top, x, 0.0), xp.where(top, 0.0, x)
+    return (row_sum(xp, tail) - tail) + (row_sum(xp, head) - head)
 
 
 class Logistic:
@@ -113,15 +116,26 @@ class Softmax:
 
     def __init__(self, xp: Namespace, x: Array) -> None:
         self._xp = xp
-        peak = xp.max(x, axis=-1, keepdims=True)
-        self.top = x == peak
+        self._peak = xp.max(x, axis=-1, keepdims=True)
+        self._take(x)
+        total = row_sum(xp, self._exp)
+        # A sum far below the peak's 1 keeps its digits only if the 1 is left out. `floor` does
+        # that without a selection, for which XLA would store another array.
+        tail = row_sum(xp, self._exp - xp.floor(self._exp))
+        self._rest = xp.where(total < 1.5, tail, total - 1)
+        self._scale = 1 / total
+
+    def _take(self, x: Array) -> None:
+        self.top = x == self._peak
         # An infinite peak would give ∞ − ∞.
-        self._shifted = xp.where(self.top & (peak == math.inf), 0.0, x - peak)
-        self._exp = xp.exp(self._shifted)
-        # Summed apart, so that a tail far below 1 keeps its digits.
-        self._peaks = row_sum(xp, xp.where(self.top, self._exp, 0.0))
-        self._tail = row_sum(xp, xp.where(self.top, 0.0, self._exp))
-        self._scale = 1 / (self._peaks + self._tail)
+        self._shifted = self._xp.where(self.top & (self._peak == math.inf), 0.0, x - self._peak)
+        self._exp = self._xp.exp(self._shifted)
+
+    def at(self, x: Array) -> "Softmax":
+        """The same softmax for just some of its logits, such as the label's in each row."""
+        part = copy.copy(self)
+        part._take(x)
+        return part
 
     @property
     def probability(self) -> Array:
@@ -131,12 +145,12 @@ class Softmax:
     @property
     def complement(self) -> Array:
         """1 − p."""
-        return (self._tail + (self._peaks - self._exp)) * self._scale
+        return (self._rest + (1 - self._exp)) * self._scale
 
     @property
     def log_probability(self) -> Array:
         """log p."""
-        return self._shifted - self._xp.log1p(self._tail + (self._peaks - 1))
+        return self._shifted - self._xp.log1p(self._rest)
 
     def centered(self, x: Array) -> Array:
         """x − Σ p·x."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from xploss._core.class_target import ClassTarget, Labels
 from xploss._core.domains import FLAG, NON_NEGATIVE, Domain
 from xploss._core.layout import MASK, VECTOR, WEIGHT
+from xploss._core.nan_flow import formula_carries_nan
 from xploss._kernels.stage import Scope
 from xploss.typing import Array
 
@@ -79,6 +80,7 @@ class Batch:
         self._operands = dict(operands)
         self._template = template = traits.spec.template
         self._violations: list[_Violation] = []
+        self._bounds_predictions = False
 
         mask, weight = self._operands.get(MASK), self._operands.get(WEIGHT)
         bad_mask = None
@@ -187,6 +189,11 @@ class Batch:
         domains = {item.name: item.domain for item in inputs} | {WEIGHT: NON_NEGATIVE}
         domains |= {name: traits.spec.parameters[name].domain for name in traits.unchecked}
 
+        witnesses: dict[str, Array | None] = dict(self._operands)
+        pred, target = traits.spec.input_names[:2]
+        if self._template._of_residual and pred in witnesses:  # one test then serves both inputs
+            witnesses |= {pred: self._operands[pred] - self._operands[target], target: None}
+
         spoiled = []
         for name, domain in domains.items():
             if (x := self._operands.get(name)) is None:
@@ -194,12 +201,14 @@ class Batch:
             if name == traits.labels:
                 self._violations.append(_Violation(name, ~self._in_range(x), None))
                 continue
-            # A maximum carries a NaN, and a softmax needs that maximum anyway.
-            in_rows = self._by_rows and name in traits.within_units
-            spoiled.append(xp.isnan(xp.max(x, axis=-1, keepdims=True) if in_rows else x))
+            if (witness := witnesses[name]) is not None:
+                # A maximum carries a NaN, and a softmax needs that maximum anyway.
+                in_rows = self._by_rows and name in traits.within_units
+                spoiled.append(xp.isnan(xp.max(x, axis=-1, keepdims=True) if in_rows else witness))
             outside = domain.outside(x, dict(traits.rounding).get(name, 0.0))
             if outside is not None and name in predicted:
                 spoiled.append(self._per_unit(name, outside))
+                self._bounds_predictions = True
             elif outside is not None:
                 self._violations.append(_Violation(name, outside, domain))
         return any_of([*spoiled, self.fault()])
@@ -217,3 +226,10 @@ class Batch:
     def spoil(self, x: Array) -> Array:
         """`x`, with NaN for the spoiled units."""
         return x if self.spoiled is None else self._xp.where(self.spoiled, math.nan, x)
+
+    def spoil_value(self, x: Array) -> Array:
+        """As `spoil`, for the result of `formula`, which may be NaN in those units already."""
+        spec = self._traits.spec
+        given = frozenset({*spec.input_names, *spec.parameters} & self._operands.keys())
+        only_nan = not self._violations and not self._bounds_predictions
+        return x if only_nan and formula_carries_nan(spec, given) else self.spoil(x)

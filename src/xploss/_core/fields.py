@@ -45,6 +45,7 @@ class Parameter:
     domain: Domain
     optional: bool
     per_class: bool
+    neutral: float | None
 
     def clean(self, label: str, value: Any) -> Any:
         """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
@@ -103,6 +104,7 @@ def param(
     lt: float | None = None,
     le: float | None = None,
     per_class: bool = False,
+    neutral: float | None = None,
     kw_only: bool = False,
 ) -> Any:
     """Declares a parameter: a number or an array that formulas compute with and never branch on.
@@ -116,9 +118,11 @@ def param(
         lt: It must be less than this.
         le: It must be at most this. It must be finite unless this is infinite.
         per_class: Whether it is a vector along the rows of a `Rowwise` loss.
+        neutral: A value at which it has no effect. Where that is a constant to the compiler, the
+            formulas see None instead, and can leave out its terms.
         kw_only: Whether the constructor takes it by keyword only.
     """
-    declared = Parameter(Domain(gt=gt, ge=ge, lt=lt, le=le), default is None, per_class)
+    declared = Parameter(Domain(gt=gt, ge=ge, lt=lt, le=le), default is None, per_class, neutral)
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
 
 

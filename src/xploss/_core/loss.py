@@ -28,7 +28,8 @@ class _Declarative:
 class Loss(_Declarative):
     """An immutable loss function with closed-form derivatives.
 
-    Every method takes the prediction, the target and any further input of the loss, and these:
+    Every method takes the inputs of the loss, which are `pred, target` unless it says otherwise, by
+    position or by name. It also takes these:
 
     - `sample_weight`: a weight for each unit, aligned with the units' leading axes.
     - `where`: a mask aligned in the same way. A unit where it is false adds nothing.
@@ -53,22 +54,18 @@ class Loss(_Declarative):
 
     def __call__(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         sample_weight: Array | None = None,
         where: Array | None = None,
         **named: Array,
     ) -> Array:
         """The value of the loss."""
-        operands = self._operands((pred, target, *others), named, sample_weight, where)
-        return backend_of(pred).run(self, (VALUE,), operands)[0]
+        operands = self._operands(inputs, named, sample_weight, where)
+        return backend_of(operands[0]).run(self, (VALUE,), operands)[0]
 
     def grad(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         wrt: str | Sequence[str] | None = None,
         sample_weight: Array | None = None,
         where: Array | None = None,
@@ -80,15 +77,13 @@ class Loss(_Declarative):
         If `wrt` is a tuple of names, the result is a tuple of gradients. They are written into
         `out` if that is given, which must have their shapes and dtypes.
         """
-        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        operands = self._operands(inputs, named, sample_weight, where)
         grads = self._run(self._gradients(wrt), operands, out)
         return grads[0] if wrt is None or isinstance(wrt, str) else grads
 
     def value_and_grad(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         wrt: str | Sequence[str] | None = None,
         sample_weight: Array | None = None,
         where: Array | None = None,
@@ -96,15 +91,13 @@ class Loss(_Declarative):
         **named: Array,
     ) -> tuple[Array, Array]:
         """The value and what `grad` returns, in one pass. `out` is for the gradient."""
-        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        operands = self._operands(inputs, named, sample_weight, where)
         results = self._run((VALUE, *self._gradients(wrt)), operands, out)
         return results[0], results[1] if wrt is None or isinstance(wrt, str) else results[1:]
 
     def grad_and_hessian(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         sample_weight: Array | None = None,
         where: Array | None = None,
         out: Array | tuple[Array, ...] | None = None,
@@ -114,29 +107,25 @@ class Loss(_Declarative):
 
         `out` is a pair of arrays.
         """
-        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        operands = self._operands(inputs, named, sample_weight, where)
         grad, hessian = self._run((*self._gradients(None), HESSIAN), operands, out)
         return grad, hessian
 
     def hvp(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         vector: Array,
         sample_weight: Array | None = None,
         where: Array | None = None,
         **named: Array,
     ) -> Array:
         """The exact product of the first input's Hessian with `vector`, which has its shape."""
-        operands = self._operands((pred, target, *others), named, sample_weight, where, vector)
-        return backend_of(pred).run(self, (HVP,), operands)[0]
+        operands = self._operands(inputs, named, sample_weight, where, vector)
+        return backend_of(operands[0]).run(self, (HVP,), operands)[0]
 
     def sum_and_weight(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         sample_weight: Array | None = None,
         where: Array | None = None,
         **named: Array,
@@ -145,24 +134,24 @@ class Loss(_Declarative):
 
         Add each up over batches or ranks and divide, to get the exact mean of all the data.
         """
-        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        operands = self._operands(inputs, named, sample_weight, where)
         (total,) = self.replace(reduction="sum")._run((VALUE,), operands, None)
         return total, *self._run((TOTAL_WEIGHT,), operands, None)
 
     def explain(
         self,
-        pred: Array,
-        target: Array,
-        *others: Array,
+        *inputs: Array,
         sample_weight: Array | None = None,
         where: Array | None = None,
         **named: Array,
     ) -> str:
         """Says which path would compute the value and gradient for these inputs, and why."""
-        operands = self._operands((pred, target, *others), named, sample_weight, where)
+        operands = self._operands(inputs, named, sample_weight, where)
         differentiable = self.inputs[0].name in self._spec.closed_forms
         request = (VALUE, *self._gradients(None)) if differentiable else (VALUE,)
-        return f"{self._spec.name} runs as {backend_of(pred).explain(self, request, operands)}."
+        return (
+            f"{self._spec.name} runs as {backend_of(operands[0]).explain(self, request, operands)}."
+        )
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some parameters or options changed."""
@@ -216,6 +205,8 @@ class Loss(_Declarative):
 
     _has_rows: ClassVar[bool] = False
     """Whether the hooks see whole rows."""
+    _of_residual: ClassVar[bool] = False
+    """Whether the hooks see only `pred - target`."""
     _masks_elements: ClassVar[bool] = False
     """Whether a mask of the prediction's shape removes elements from a unit."""
     _pools: ClassVar[bool] = False

@@ -87,14 +87,13 @@ class Evaluate:
             keep = all_of([batch.unmasked, batch.active | finite])
         loss, inputs, vector = batch.arguments(keep)
 
-        weight = (
-            xp.ones_like(batch.spoiled, dtype=pred.dtype) if batch.weight is None else batch.weight
-        )
-        scale, divisor = weight, operands.get(TOTAL_WEIGHT)
+        weight, divisor = batch.weight, operands.get(TOTAL_WEIGHT)
         if divisor is not None:
             divisor = xp.where(divisor == 0, math.inf, divisor)  # the mean of nothing is 0
-            scale = (1 if batch.weight is None else weight) / divisor
-        weight, scale = (_masked(xp, keep, batch.spoil(factor)) for factor in (weight, scale))
+            scale = (1 if weight is None else weight) / divisor
+        else:
+            scale = xp.ones_like(batch.spoiled, dtype=pred.dtype) if weight is None else weight
+        scale = _masked(xp, keep, batch.spoil(scale))
         if UPSTREAM in operands:
             scale = scale * _masked(xp, keep, operands[UPSTREAM])
 
@@ -103,12 +102,13 @@ class Evaluate:
             output = name.removesuffix(IN_FULL)
             x = loss._evaluate(output, xp, *inputs, *([vector] if output == HVP else []))
             x = xp.ones_like(pred) * x if isinstance(x, int | float) else x
-            if scope.detach is not None and not spec.cls._has_rows:
-                x = batch.spoil(x)  # XLA would turn `astype(condition) * NaN` into a selection
             if output == VALUE:
-                values = _masked(xp, keep, x) * weight
+                values = _masked(xp, keep, batch.spoil_value(x))
+                values = values if weight is None else values * _masked(xp, keep, weight)
                 results[name] = self._reduce(scope, values, divisor)
                 continue
+            if scope.detach is not None:
+                x = batch.spoil(x)  # XLA would turn `astype(condition) * NaN` into a selection
             if VALUE in operands and output == gradient_of(spec.input_names[1]):
                 # The quotient rule, for a target that also weighs in the denominator.
                 x = x - loss.class_weight * (operands[VALUE] / operands.get(PER_SAMPLE, 1))

@@ -6,6 +6,7 @@ from xploss._backends.protocol import HESSIAN, HVP, VALUE, gradient_of
 from xploss._core.domains import BINARY_LABEL, PROBABILITY
 from xploss._core.fields import Input, axes, integer, option, optional_integer
 from xploss._core.loss import Loss
+from xploss.special import times
 from xploss.typing import Array, Namespace
 
 
@@ -55,6 +56,8 @@ class Residual(_OneVariable):
     Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, r)`.
     """
 
+    _of_residual: ClassVar[bool] = True
+
     def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         pred, target = inputs
         result = super()._evaluate_elements(output, xp, pred - target)
@@ -64,7 +67,9 @@ class Residual(_OneVariable):
 class Agreement(_OneVariable):
     """A loss of the agreement `a = pred * label`, where a target of 0 or −1 is the label −1.
 
-    Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, a)`.
+    Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, a)`. Where the
+    derivative underflows before its product with the score does, the optional hook
+    `score_times_derivative(self, xp, score, a)` gives that product, which is the label's gradient.
     """
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", BINARY_LABEL))
@@ -72,10 +77,13 @@ class Agreement(_OneVariable):
     def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         pred, target = inputs
         label = xp.where(target == 0, target - 1, target)
+        by_label = output == gradient_of(self.inputs[1].name)
+        if by_label and hasattr(self, "score_times_derivative"):
+            return self.score_times_derivative(xp, pred, pred * label)
         result = super()._evaluate_elements(output, xp, pred * label)
         if output in (VALUE, HESSIAN):  # the label's square is 1
             return result
-        return result * (pred if output == gradient_of(self.inputs[1].name) else label)
+        return times(xp, result, pred) if by_label else result * label
 
 
 class Rowwise(Loss):

@@ -34,29 +34,41 @@ class CrossEntropyLoss(Multiclass):
     """
 
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
-    label_smoothing: Param = param(default=0.0, ge=0, le=1)
+    label_smoothing: Param = param(default=0.0, ge=0, le=1, neutral=0.0)
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        surprisal = self._surprisal(xp, pred)
+        if target.is_label is None:
+            on_target = target.expect(self._surprisal(xp, pred))
+        else:
+            log_p = Softmax(xp, pred).at(target.expect(pred)).log_probability
+            on_target = (
+                -log_p
+                if self.class_weight is None
+                else times(xp, self._target_mass(target), -log_p)
+            )
+        if self.label_smoothing is None:
+            return on_target
         share = self.label_smoothing / pred.shape[-1]
-        spread = row_sum(xp, times(xp, share, surprisal))
-        return times(xp, 1 - self.label_smoothing, target.expect(surprisal)) + spread
+        spread = row_sum(xp, times(xp, share, self._surprisal(xp, pred)))
+        return times(xp, 1 - self.label_smoothing, on_target) + spread
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         # mass · p − weight, rearranged so that nothing cancels where p is near 1.
         softmax = Softmax(xp, pred)
         weights = xp.ones_like(pred) if self.class_weight is None else self.class_weight
-        kept, share = 1 - self.label_smoothing, self.label_smoothing / pred.shape[-1]
         if target.is_label is None:
             own = target.dense * weights
             others = sum_of_others(xp, own, softmax.top)
             on_target = others * softmax.probability - own * softmax.complement
         else:
-            on_target = xp.where(target.is_label, -softmax.complement, softmax.probability)
+            missing = softmax.at(target.expect(pred)).complement
+            on_target = xp.where(target.is_label, -missing, softmax.probability)
             on_target = self._target_mass(target) * on_target
-        return kept * on_target + share * (
-            self._even_mass(xp, pred) * softmax.probability - weights
-        )
+        if self.label_smoothing is None:
+            return on_target
+        spread = self._even_mass(xp, pred) * softmax.probability - weights
+        share = self.label_smoothing / pred.shape[-1]
+        return (1 - self.label_smoothing) * on_target + share * spread
 
     def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         softmax = Softmax(xp, pred)
@@ -69,7 +81,10 @@ class CrossEntropyLoss(Multiclass):
         return self._mass(xp, pred, target) * softmax.probability * softmax.centered(vector)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return times(xp, 1 - self.label_smoothing, self._surprisal(xp, pred))
+        surprisal = self._surprisal(xp, pred)
+        if self.label_smoothing is None:
+            return surprisal
+        return times(xp, 1 - self.label_smoothing, surprisal)
 
     def _surprisal(self, xp: Namespace, pred: Array) -> Array:
         surprisal = -Softmax(xp, pred).log_probability
@@ -83,5 +98,7 @@ class CrossEntropyLoss(Multiclass):
 
     def _mass(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         """The sum of the weighted, smoothed target."""
+        if self.label_smoothing is None:
+            return self._target_mass(target)
         even = self._even_mass(xp, pred) / pred.shape[-1]
         return (1 - self.label_smoothing) * self._target_mass(target) + self.label_smoothing * even

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from xploss._backends.protocol import gradient_of
 from xploss._core.fields import param
 from xploss._core.shapes import Agreement
 from xploss.special import Logistic, relu, softplus, times
@@ -22,20 +21,7 @@ __all__ = [
 ]
 
 
-class _Decaying(Agreement):
-    """A loss whose slope underflows before the label's derivative, score · slope, does."""
-
-    def _score_times_slope(self, xp: Namespace, score: Array, a: Array) -> Array:
-        raise NotImplementedError
-
-    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        if output != gradient_of("target"):
-            return super()._evaluate_elements(output, xp, *inputs)
-        pred, target = inputs
-        return self._score_times_slope(xp, pred, pred * xp.where(target == 0, target - 1, target))
-
-
-class SoftMarginLoss(_Decaying):
+class SoftMarginLoss(Agreement):
     r"""The logistic loss of the agreement a = score · label.
 
     Use it for logistic regression with labels of ±1. A label of 0 counts as −1. For soft targets,
@@ -61,7 +47,7 @@ class SoftMarginLoss(_Decaying):
         logistic = Logistic(xp, -a)
         return logistic.probability * logistic.complement
 
-    def _score_times_slope(self, xp: Namespace, score: Array, a: Array) -> Array:
+    def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
         logistic = Logistic(xp, -a)
         root = xp.exp(-logistic.magnitude / 2)
         right_side = times(xp, root, score) * logistic.complement * root
@@ -215,7 +201,7 @@ class PerceptronLoss(Agreement):
         return xp.zeros_like(a)
 
 
-class ExponentialLoss(_Decaying):
+class ExponentialLoss(Agreement):
     r"""The exponential of minus the agreement a = score · label.
 
     Use it for boosting on clean labels: it is what AdaBoost minimises. The labels are ±1, and 0
@@ -240,12 +226,12 @@ class ExponentialLoss(_Decaying):
     def second_derivative(self, xp: Namespace, a: Array) -> Array:
         return xp.exp(-a)
 
-    def _score_times_slope(self, xp: Namespace, score: Array, a: Array) -> Array:
+    def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
         root = xp.exp(-a / 2)
         return -times(xp, root, score) * root
 
 
-class SigmoidMarginLoss(_Decaying):
+class SigmoidMarginLoss(Agreement):
     r"""A smooth step from 2 down to 0 in the agreement a = score · label.
 
     Use it where some labels are wrong: it is bounded, so no example can cost more than 2. It is
@@ -273,7 +259,7 @@ class SigmoidMarginLoss(_Decaying):
         sech = self._sech(xp, a)
         return xp.tanh(a) * (sech + sech) * sech
 
-    def _score_times_slope(self, xp: Namespace, score: Array, a: Array) -> Array:
+    def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
         sech = self._sech(xp, a)
         return -times(xp, sech, score) * sech
 
@@ -287,7 +273,7 @@ class SigmoidMarginLoss(_Decaying):
         return decay * larger
 
 
-class DWDLoss(_Decaying):
+class DWDLoss(Agreement):
     r"""Distance-weighted discrimination: a hinge in a = score · label, with a power-law tail.
 
     Use it with many more features than examples, where a support vector machine piles its examples
@@ -322,7 +308,7 @@ class DWDLoss(_Decaying):
         beyond, power = self._tail(xp, a)
         return xp.where(a > self._knee, (power / beyond) * (self.q / beyond), 0.0)
 
-    def _score_times_slope(self, xp: Namespace, score: Array, a: Array) -> Array:
+    def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
         _, power = self._tail(xp, a)
         return -xp.where(a > self._knee, xp.sign(score) * power * self._knee, score)
 

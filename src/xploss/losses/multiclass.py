@@ -258,8 +258,8 @@ class _SoftmaxPenalty(Multiclass):
         self, xp: Namespace, pred: Array, target: ClassTarget
     ) -> tuple[Softmax, _Terms, _Probability]:
         softmax, terms = Softmax(xp, pred), self._terms(xp, target)
-        forms = softmax.probability, softmax.complement, softmax.log_probability
-        return softmax, terms, _Probability(*map(terms.of, forms))
+        part = softmax.at(terms.of(pred))
+        return softmax, terms, _Probability(part.probability, part.complement, part.log_probability)
 
     def _curve(
         self, xp: Namespace, softmax: Softmax, terms: _Terms, shared: Array, bend: Array, own: Array

@@ -3,7 +3,7 @@
 Higher derivatives differentiate the closed form's own formula, so they are right to any order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,16 +15,20 @@ from xploss._backends.torch.execution import compute, is_traced, run_plain
 from xploss.typing import Array
 
 _VALUE_ONLY = (VALUE,)
+_FULL_PRECISION = (torch.float32, torch.float64)
+_SMALL = 2**16
 
 
 def run(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     """The outputs, differentiable if any operand is."""
     if is_traced():
         apply = _TransformedValue.apply
-    elif _records(operands):
-        apply = _EagerValue.apply
-    else:
+    elif not (tracked := _count_tracked(operands)):
         return compute(spec, request, operands)
+    elif tracked == 1 and request == _VALUE_ONLY and _is_small(spec, operands[0]):
+        return (_apply_small((spec, operands), operands[0]),)
+    else:
+        apply = _EagerValue.apply
     if request == _VALUE_ONLY:
         return (apply(spec, *operands),)
     derivatives = tuple(output for output in request if output != VALUE)
@@ -32,30 +36,40 @@ def run(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     return tuple(apply(spec, *operands) if out == VALUE else next(results) for out in request)
 
 
-def _records(operands: Operands) -> bool:
+def _count_tracked(operands: Any) -> int:
+    count = 0
     if torch.is_grad_enabled():
         for x in operands:
-            if x is not None and type(x) is not float and x.requires_grad:  # type: ignore[union-attr]
-                return True
-    return False
+            if x is not None and type(x) is not float and x.requires_grad:
+                count += 1
+    return count
 
 
-def _save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor | None]:
-    """Keeps what is not a tensor on the context, and returns the rest."""
-    ctx.spec = spec
-    ctx.floats = [x if type(x) is float else None for x in operands]
-    return [None if type(x) is float else _savable(x) for x in operands]
-
-
-def _savable(x: Any) -> Any:
-    # Such as a target that was made in inference mode, or a module's buffer.
-    return x.clone() if x is not None and x.is_inference() else x
-
-
-def _restore(ctx: Any, tensors: Sequence[Tensor | None]) -> Operands:
-    return tuple(
-        [number if x is None else x for x, number in zip(tensors, ctx.floats, strict=True)]
+def _is_small(spec: Spec, pred: Any) -> bool:
+    return (
+        pred.requires_grad
+        and pred.dtype in _FULL_PRECISION
+        and pred.numel() <= _SMALL
+        and spec.options["reduction"] != "none"
+        and spec.input_names[0] in spec.closed_forms
     )
+
+
+def _save(ctx: Any, spec: Spec, operands: Any) -> list[Tensor]:
+    """Keeps what is not a tensor on the context, and returns the tensors."""
+    tensors, others = [], list(operands)
+    for index, x in enumerate(operands):
+        if x is not None and type(x) is not float:
+            # A target that was made in inference mode cannot be saved as it is.
+            tensors.append(x.clone() if x.is_inference() else x)
+            others[index] = Tensor
+    ctx.spec, ctx.others = spec, others
+    return tensors
+
+
+def _restore(ctx: Any, tensors: Iterable[Tensor]) -> Operands:
+    remaining = iter(tensors)
+    return tuple([next(remaining) if x is Tensor else x for x in ctx.others])
 
 
 def _pull_back(spec: Spec, operands: Operands, wanted: list[int], upstream: Tensor) -> list[Any]:
@@ -99,6 +113,32 @@ class _EagerValue(torch.autograd.Function):
     backward = staticmethod(_backward)
 
 
+class _SmallValue(torch.autograd.Function):
+    """Takes the gradient along with the value, where a second call would cost more than a pass.
+
+    Only the prediction may require a gradient, and it must not be in half precision, in which the
+    gradient could underflow before a loss scale reaches it.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Spec, Operands], pred: Tensor) -> Tensor:
+        spec, operands = call
+        value, grad = compute(spec, (VALUE, *spec.first_gradient), operands)
+        ctx.save_for_backward(grad, *_save(ctx, spec, operands))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
+        saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return None, _pull_back(ctx.spec, _restore(ctx, saved[1:]), [0], upstream)[0]
+        return None, saved[0] * upstream
+
+
+# `Function.apply` wraps this in checks for `torch.func`, which `run` has made already.
+_apply_small = super(torch.autograd.Function, _SmallValue).apply
+
+
 class _TransformedValue(torch.autograd.Function):
     generate_vmap_rule = True
 
@@ -126,10 +166,7 @@ class _TransformedValue(torch.autograd.Function):
         moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
         # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
         with forward_ad._set_fwd_grad_enabled(True):
-            primals = [
-                x if x is None else forward_ad.unpack_dual(x, level=0).primal
-                for x in ctx.saved_tensors
-            ]
+            primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
             operands = _restore(ctx, primals)
 
             def pull_back(upstream: Tensor) -> list[Tensor]:

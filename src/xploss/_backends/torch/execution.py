@@ -91,16 +91,15 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
         import xploss._backends.torch.cuda as cuda
 
         return cuda.prepare(spec, request, operands)
-    layouts: list[Any] = []
-    words: list[Any] = []
-    x: Any
-    for x in operands:
-        if x is None or type(x) is float:
-            layouts.append(x if x is None else SCALAR)
-            words.append(x)
+    layouts: list[Any] = list(operands)
+    words: list[Any] = list(operands)
+    for index, x in enumerate(words):
+        if x is None:
+            continue
+        if type(x) is float:
+            layouts[index] = SCALAR
         elif x.is_cpu and holds_data(x) and not x.is_neg():
-            layouts.append((x.shape, x.dtype, x.stride()))
-            words.append(x.data_ptr())
+            layouts[index], words[index] = (x.shape, x.dtype, x.stride()), x.data_ptr()
         else:
             return _NOT_PLAIN, []
     return _compile(spec, request, torch.get_default_dtype(), *layouts), words

@@ -64,7 +64,8 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
         count *= size
     start = chunk * frame.word(frame.block.chunk_size)
     stop = (start + frame.word(frame.block.chunk_size)).at_most(count)
-    totals = Reductions(function, schedule.totals, frame.lanes)
+    along = frame.signature.lanes == "along"  # and then every lane holds the same unit
+    totals = Reductions(function, schedule.totals, frame.lanes, lanes_apart=along)
 
     def emit_line(line: Value, state: Carried) -> Carried:
         indices, rest = [], line
@@ -82,8 +83,6 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
         return _loop_over_units(frame, begin, end, state, emit_units)
 
     state = function.loop(start // line_size, (stop - 1) // line_size + 1, totals.start, emit_line)
-    # Along a row, every lane holds the same unit.
-    along = frame.signature.lanes == "along"
     shares = [x.lane(0) for x in totals.per_lane(state)] if along else totals.over_lanes(state)
     for index, share in enumerate(shares, 1):
         function.store(share.to("float64"), _record(frame, chunk) + index * WORD)
@@ -110,7 +109,7 @@ def _loop_over_units(
 
 def _emit_finals(frame: Frame, chunks: Value) -> None:
     function, schedule = frame.function, frame.signature.schedule
-    totals = Reductions(function, schedule.totals, lanes=0, compensated=True)
+    totals = Reductions(function, schedule.totals, lanes=0, lanes_apart=True)
 
     def add_record(chunk: Value, state: Carried) -> Carried:
         shares = [

@@ -22,7 +22,7 @@ class Frame:
         self.function = function
         self.signature = signature
         self.block = Block(signature)
-        self.lanes = vector_bytes // ITEM_SIZES[signature.schedule.dtype]
+        self.lanes = signature.registers * vector_bytes // ITEM_SIZES[signature.schedule.dtype]
         self.access = {access.name: access for access in signature.arrays}
         self._address = block
 

@@ -177,11 +177,15 @@ class Value:
         text = f"shufflevector {self}, {other or self}, {order}"
         return self.function.emit(Type(self.type.dtype, len(lanes)), text)
 
+    def halves(self) -> tuple["Value", "Value"]:
+        half = self.type.lanes // 2
+        return self.shuffle(range(half)), self.shuffle(range(half, 2 * half))
+
     def fold(self, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
         """Combines all lanes, as a tree, into a scalar."""
         value = self
-        while (half := value.type.lanes // 2) > 0:
-            value = combine(value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+        while value.type.lanes > 1:
+            value = combine(*value.halves())
         return value.lane(0)
 
 

@@ -17,7 +17,7 @@ _SMALLEST_CHUNK = 2**15
 """In elements. Less work than this is not worth claiming apart."""
 _MOST_CHUNKS = 256
 _CHUNKS_PER_THREAD = 2
-_WIDEST_VECTOR = 16
+_WIDEST_VECTOR = 32
 
 _LANES = {
     "along": "along each row",

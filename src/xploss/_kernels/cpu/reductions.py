@@ -26,13 +26,20 @@ class _Reduction:
 
 
 class _WideSum(_Reduction):
-    """A float32 sum stays accurate at any length if it is kept in float64."""
+    """A float32 sum stays accurate at any length if it is kept in float64.
+
+    If all lanes are to be combined in the end, they are first added in pairs, to convert fewer.
+    """
+
+    def __init__(self, *, pairs: bool) -> None:
+        self._pairs = pairs
 
     def start(self, function: Function, lanes: int) -> list[Value]:
-        return [function.constant(Type("float64", lanes), 0.0)]
+        return [function.constant(Type("float64", lanes // 2 if self._pairs else lanes), 0.0)]
 
     def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
-        return [state[0] + (mask.select(x, 0.0) if mask else x).to("float64")]
+        x = mask.select(x, 0.0) if mask else x
+        return [state[0] + (operator.add(*x.halves()) if self._pairs else x).to("float64")]
 
     def combine(self, state: Carried) -> list[Value]:
         return [state[0].fold(operator.add)]
@@ -97,8 +104,9 @@ class Reductions:
     """The reductions of one loop, with their states laid end to end."""
 
     def __init__(
-        self, function: Function, nodes: Sequence[Node], lanes: int, *, compensated: bool = False
+        self, function: Function, nodes: Sequence[Node], lanes: int, *, lanes_apart: bool
     ) -> None:
+        """With `lanes_apart`, read the results with `per_lane`, and otherwise with `over_lanes`."""
         self._parts: list[tuple[_Reduction, slice]] = []
         self.start: list[Value] = []
         for node in nodes:
@@ -107,10 +115,10 @@ class Reductions:
                 reduction = _Any()
             elif node.op == "max":
                 reduction = _Maximum(node.dtype)
+            elif node.dtype == "float64":
+                reduction = _CompensatedSum()
             else:
-                reduction = (
-                    _CompensatedSum() if compensated or node.dtype == "float64" else _WideSum()
-                )
+                reduction = _WideSum(pairs=not lanes_apart)
             first = len(self.start)
             self.start += reduction.start(function, lanes)
             self._parts.append((reduction, slice(first, len(self.start))))

@@ -106,7 +106,9 @@ class UnitGroup:
     ) -> None:
         frame = self._frame
         self._evaluate(row_pass.invariants)
-        reductions = Reductions(frame.function, row_pass.reductions, frame.lanes)
+        reductions = Reductions(
+            frame.function, row_pass.reductions, frame.lanes, lanes_apart=not self._along
+        )
         fetched = {node: name for node, name in parked.items() if node in row_pass.body}
         parked |= {node: parking[node] for node in row_pass.body if node in parking}
         writes = {

@@ -12,6 +12,7 @@ units. `tiled` is `across` for short rows, which are first transposed into a til
 
 LONGEST_TILED_ROW = 64
 WORD = 8
+_SHORT_LOOP = 128
 
 
 class Access(NamedTuple):
@@ -28,6 +29,8 @@ class Signature(NamedTuple):
 
     schedule: Schedule
     lanes: Lanes
+    registers: int
+    """How many registers make up one vector."""
     unit_rank: int
     row_rank: int
     arrays: tuple[Access, ...]
@@ -48,7 +51,23 @@ class Signature(NamedTuple):
             for name, array in sweep.arrays.items()
             if sweep.schedule.levels.get(name) != Level.FINAL
         )
-        return cls(sweep.schedule, lanes, len(sweep.units.sizes), len(sweep.row.sizes), arrays)
+        ranks = len(sweep.units.sizes), len(sweep.row.sizes)
+        return cls(sweep.schedule, lanes, _registers(sweep, lanes), *ranks, arrays)
+
+
+def _registers(sweep: Sweep, lanes: Lanes) -> int:
+    """Two hide the latency of a polynomial, but in a short loop the second would be empty."""
+    if lanes == "tiled":
+        return 1
+    if lanes == "along":
+        return 1 if sweep.row.sizes[-1] < _SHORT_LOOP else 2
+    # A loop over all units at once is long or not by the batch size, which must not matter here.
+    repeats = any(
+        node.level == Level.UNIT and sweep.step(name, sweep.units) == "same"
+        for name, node in sweep.schedule.operands.items()
+    )
+    nested = repeats or sweep.units.count > sweep.units.sizes[-1]
+    return 1 if nested and sweep.units.sizes[-1] < _SHORT_LOOP else 2
 
 
 class Block:

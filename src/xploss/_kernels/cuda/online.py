@@ -65,6 +65,11 @@ def with_online_softmax(schedule: Schedule) -> Schedule:
 
 def _match(term: Node) -> _Match | None:
     """A weighted exponential, at every element or only on one side of `x == max(x)`."""
+    if term.op == "sub" and term.args[1].op == "floor" and term.args[1].args[0] is term.args[0]:
+        # The tail, less any term that rounds to the peak's 1. Such a tail is then too large by
+        # those terms, and `Softmax` reads it only in rows that have none.
+        peak = _peak_of(term.args[0])
+        return _Match(term.args[0], peak, None, ("tail",)) if peak else None
     if term.op != "where":
         return _match_product(term, ("peaks", "tail"))
     condition, if_true, if_false = term.args
