@@ -181,7 +181,7 @@ def _fibers():
 
 @functools.cache
 def _library(source, optimise):
-    names = re.findall(r"__launch_bounds__\(\d+\) (\w+)", source)
+    names = re.findall(r"__launch_bounds__\(.*?\) (\w+)", source)
     return ctypes.CDLL(toolchain.kernel_library(source, names, optimise=optimise))
 
 
@@ -191,7 +191,7 @@ class RawModule:
 
     def get_function(self, name):
         source, device = self._source, state.device
-        most_threads = int(re.search(rf"__launch_bounds__\((\d+)\) {name}\(", source)[1])
+        most_threads = int(re.search(rf"__launch_bounds__\((\d+), \d+\) {name}\(", source)[1])
 
         def kernel(grid, block, args):
             (blocks,), (threads,), (struct,) = grid, block, args

@@ -7,7 +7,6 @@ import ml_dtypes
 import numpy as np
 
 import xploss
-from xploss._core.fields import Parameter, declarations
 
 
 class Layout(NamedTuple):
@@ -102,20 +101,22 @@ LAYOUTS = [
 ]
 
 
-def with_long_rows(case, length, dtype="float32"):
-    """A case's loss and inputs, with its last row axis, or else its last axis, this long."""
-    ndim = len(case.shape)
+def with_long_rows(case, length):
+    """A case's loss and inputs, repeated to this length along a row axis or else the last axis."""
+    inputs, ndim = case.sample(), len(case.shape)
     axis = (case.row_axes(ndim) or (ndim - 1,))[-1]
-    shape = (*case.shape[:axis], length, *case.shape[axis + 1 :])
-    per_class = bool(case.row_axes(ndim)) and case.loss._has_rows
-    stretched = {
-        name: np.resize(value, (*value.shape[:-1], length))
-        for name, declared in declarations(case.loss).items()
-        if isinstance(declared, Parameter)
-        and isinstance(value := getattr(case.loss, name), np.ndarray)
-        and (declared.per_class or not per_class)
+
+    def repeated(x, axis):
+        return np.take(x, np.arange(length), axis, mode="wrap")
+
+    parameters = {
+        name: repeated(value, -1)
+        for name, declared in case.loss._spec.parameters.items()
+        if isinstance(value := getattr(case.loss, name), np.ndarray)
+        and (declared.per_class or (axis == ndim - 1 and not case.loss._has_rows))
     }
-    return case.loss.replace(**stretched), case.sample(dtype, shape)
+    inputs = [repeated(x, axis) if x.shape == case.shape else x for x in inputs]
+    return case.loss.replace(**parameters), inputs
 
 
 class EveryOperation(xploss.Pointwise):

@@ -26,6 +26,10 @@ def backend_of(x: Any) -> Backend:
         import xploss._backends.cupy as cupy_backend
 
         return cupy_backend
+    if "dask.array" in sys.modules and isinstance(x, sys.modules["dask.array"].Array):
+        import xploss._backends.dask as dask_backend
+
+        return dask_backend
     if hasattr(x, "__array_namespace__") and not isinstance(x, np.generic):
         import xploss._backends.standard as standard_backend
 

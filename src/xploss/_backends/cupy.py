@@ -22,7 +22,7 @@ from xploss._kernels.cuda.resident import is_constant, resident
 from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo, NotFusableError
 from xploss.typing import Array
 
-_LIBRARY = Library(xp, np.dtype, str, "float64")
+_LIBRARY = Library(xp, np.dtype, str, "float64", sums_in_memory_order=True)
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:

@@ -6,7 +6,7 @@
 #define __device__
 #define __global__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(threads, blocks)
 #define __shared__ static  // blocks run one after another
 
 #define threadIdx (shim_place().thread)

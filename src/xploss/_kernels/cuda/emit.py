@@ -13,7 +13,7 @@ from xploss._kernels.cuda import arguments
 from xploss._kernels.cuda.body import Body, Known
 from xploss._kernels.cuda.expressions import TYPES, identifier
 from xploss._kernels.cuda.rows import Unit
-from xploss._kernels.cuda.signature import LARGEST_BLOCK, LARGEST_FINISHING_BLOCK, Signature
+from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature
 from xploss._kernels.graph import ancestry
 from xploss._kernels.stage import Level
 
@@ -53,8 +53,8 @@ def kernel_names(signature: Signature) -> tuple[str, ...]:
 def _kernels(signature: Signature) -> str:
     body, (name, *finish) = Body(signature), kernel_names(signature)
 
-    def heading(kernel: str, threads: int) -> str:
-        bounds = f"__launch_bounds__({threads})"
+    def heading(kernel: str, threads: int, blocks: int = 1) -> str:
+        bounds = f"__launch_bounds__({threads}, {blocks})"
         return f'extern "C" __global__ void {bounds} {kernel}(const {name}_arguments a)'
 
     body.line(
@@ -69,7 +69,7 @@ def _kernels(signature: Signature) -> str:
         with body.braces(f"DEVICE void {name}_totals(const {name}_arguments& a)"):
             _write_finals(body)
         body.line()
-    with body.braces(heading(name, LARGEST_BLOCK[signature.team])):
+    with body.braces(heading(name, *signature.launch_bounds)):
         _write_units(body)
         if finish:
             with body.braces("if (a.blocks == 1)"):

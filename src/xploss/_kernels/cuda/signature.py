@@ -12,13 +12,13 @@ Team = Literal["Grid", "Thread", "Warp", "Block"]
 """The threads that share a row. Without rows, the whole `Grid` shares the units."""
 
 WARP_SIZE = 32
-LARGEST_BLOCK: dict[Team, int] = {"Grid": 256, "Thread": 256, "Warp": 256, "Block": 512}
 LARGEST_FINISHING_BLOCK = 1024
 
 _LOAD_BYTES = 16
 _LONGEST_ROW_OF_A_THREAD = 32
 _LONGEST_ROW_OF_A_WARP = 2048
 _ROWS_THAT_FILL_A_GPU = 8192
+_LONGEST_LIGHT_PASS = 40
 _SPANS_PER_THREAD = 2
 _MOST_BLOCKS = 8192
 
@@ -69,9 +69,30 @@ class Signature(NamedTuple):
         )
 
     @property
+    def streams_rows(self) -> bool:
+        """Whether blocks do little with long rows of one array, so that memory sets their speed.
+
+        Such blocks are large, which keeps few rows in use and so in the cache between passes.
+        """
+        loads = sum(a.contiguous and a.name not in self.schedule.results for a in self.arrays)
+        light = all(len(row_pass.body) <= _LONGEST_LIGHT_PASS for row_pass in self.schedule.passes)
+        return self.team == "Block" and self.width > 1 and loads == 1 and light
+
+    @property
     def runs(self) -> int:
-        """How many loads of each array a thread has in flight. Few large blocks need more."""
-        return 2 if self.team == "Block" and self.width > 1 else 1
+        """How many loads of each array a thread has in flight.
+
+        In half precision one load brings enough arithmetic to hide the wait for another thread's.
+        """
+        return 2 if self.streams_rows and self.width <= 4 else 1
+
+    @property
+    def launch_bounds(self) -> tuple[int, int]:
+        """The most threads in a block, and how many such blocks the registers must allow at once.
+
+        Without the second, the assembler spills registers to fit one block more.
+        """
+        return (512, 2) if self.streams_rows else (256, 1)
 
     def grid(self, sweep: Sweep) -> tuple[int, int]:
         """The blocks, and the threads in each.
@@ -79,7 +100,7 @@ class Signature(NamedTuple):
         They depend on the shape alone and not on the GPU, and so the order of every sum does.
         """
         units, per_thread = sweep.units.count, self.width * self.runs * _SPANS_PER_THREAD
-        largest = LARGEST_BLOCK[self.team]
+        largest, _ = self.launch_bounds
         if self.team == "Block":
             threads = whole_warps(math.ceil(sweep.row.count / per_thread), largest)
             return min(units, _MOST_BLOCKS), threads
