@@ -23,7 +23,7 @@ import numpy as np
 
 import xploss._backends
 from tests.cuda import toolchain
-from xploss._kernels.cuda.resident import resident
+from xploss._kernels.cuda.parameters import resident
 
 _ALIGNMENT = 256
 _THREADS_WORTH_OPTIMISING = 2**15

@@ -70,9 +70,16 @@ def test_a_cupy_array_can_be_a_parameter(cupy):
 
 def test_new_sizes_and_parameter_values_compile_nothing(cupy):
     with emulator.recording() as record:
-        for rows, length, smoothing in [(1, 70, 0.0), (9, 1001, 0.5)]:
+        for rows, length, smoothing in [(1, 70, 0.125), (9, 1001, 0.5)]:
             CE.replace(label_smoothing=smoothing)(*map(cupy.asarray, classes(rows, length)[0]))
     assert len({launch.source for launch in record.launches}) == 1
+
+
+@pytest.mark.parametrize(("smoothing", "passes"), [(0.0, 1), (0.125, 2)])
+def test_a_neutral_parameter_costs_no_pass(cupy, smoothing, passes):
+    with emulator.recording() as record:
+        CE.replace(label_smoothing=smoothing)(*map(cupy.asarray, classes(1, 70)[0]))
+    assert record.launches[0].source.count("// Pass ") == passes
 
 
 @pytest.mark.parametrize(("loss", "make"), [(MSE, pair), (CE, classes)], ids=["elements", "rows"])

@@ -36,14 +36,16 @@ def posing(cupy, monkeypatch):
 
 
 def test_forward_and_backward_run_on_torchs_memory_and_stream():
-    (logits, labels), _ = classes(70, 5, axis=0)
+    """In half precision even a small call has a backward kernel, which reads the loss scale."""
+    (logits, labels), _ = classes(70, 5, axis=0, dtype="float16")
     tensor = torch.from_numpy(logits).T.requires_grad_()
     with emulator.recording() as record:
         value = xploss.torch.module(CE)(tensor, torch.from_numpy(labels))
         (3 * value).backward()
 
-    want, grad = CE.value_and_grad(logits.T, labels)
-    assert_close((value.detach().numpy(), tensor.grad.numpy()), (want, 3 * grad))
+    want, grad = CE.value_and_grad(logits.T.astype("float32"), labels)
+    assert_close(value.detach().numpy(), want)
+    assert_close(tensor.grad.numpy(), 3 * grad, ulps=0.51)
     assert [(launch.device, launch.stream) for launch in record.launches] == [(1, STREAM + 1)] * 2
     for launch in record.launches:
         assert np.frombuffer(launch.arguments, "uint64")[0] == tensor.data_ptr()

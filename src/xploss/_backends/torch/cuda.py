@@ -10,7 +10,7 @@ from torch import Tensor
 from xploss._backends.fused import Unfused
 from xploss._backends.protocol import Operands, Request, Spec, named
 from xploss._backends.torch.execution import _name_of, holds_data
-from xploss._kernels.cuda.resident import is_constant, resident
+from xploss._kernels.cuda.parameters import is_constant, resident, without_neutral
 from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo
 
 _NOT_PLAIN = Unfused("a tensor is not plain memory on the GPU")
@@ -43,7 +43,7 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
     layouts: list[Any] = []
     words: list[Any] = []
     x: Any
-    for index, x in enumerate(operands):
+    for index, x in enumerate(without_neutral(spec, operands)):
         if x is None or type(x) is float:
             layouts.append(x if x is None else SCALAR)
             words.append(x)
