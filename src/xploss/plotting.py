@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -34,7 +34,7 @@ class _Path(NamedTuple):
     limits: tuple[float, float]
     pred: Callable[[np.ndarray], Sequence[Any]]
     """The elements of one unit's prediction."""
-    curves: dict[str, Sequence[Any]]
+    curves: Mapping[str, Sequence[Any]]
     """For each curve's note in the legend, one unit of each of the other inputs."""
 
 
@@ -87,7 +87,8 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
 
 def _with_scalars(loss: Loss) -> Iterator[Loss]:
     """The loss once for each element of its array parameters. Class weights stay whole."""
-    arrays, whole = {}, {}
+    arrays: dict[str, Any] = {}
+    whole: dict[str, Any] = {}
     for (name, declared), x in zip(loss._spec.parameters.items(), loss._parameters, strict=True):
         if hasattr(x, "shape"):
             numbers = backend_of(x).to_numpy(x, name)
@@ -149,8 +150,8 @@ def _path(loss: Loss) -> _Path:
 def _path_by_meaning(loss: Loss, width: int) -> _Path | None:
     """A path for the built-in losses whose input is a length, a direction or a log-probability."""
     if isinstance(loss, builtin.MarginLoss | builtin.CapsuleMarginLoss):
-        present: Any = (1.0, 0.0) if loss._has_rows else ([1.0], [0.0])
-        curves = {", present": [present[0]], ", absent": [present[1]]}
+        target = np.ones(() if loss._has_rows else 1)
+        curves: dict[str, list[Any]] = {", present": [target], ", absent": [0 * target]}
         return _Path("capsule length", (_JUST_ABOVE_0, 1.2), lambda x: [x], curves)
     if isinstance(loss, builtin.CosineLoss | builtin.CosineEmbeddingLoss):
         along = [1.0, 0.0]
@@ -168,9 +169,9 @@ def _path_by_meaning(loss: Loss, width: int) -> _Path | None:
         label, rest = "log-probability of the true class", [-1.0] * (width - 1)
         return _Path(label, (-_SPAN, 0), lambda x: [x, *rest], {"": [0]})
     if isinstance(loss, builtin.KLDivLoss):
-        target = math.log(0.5) if loss.log_target else 0.5
+        half = math.log(0.5) if loss.log_target else 0.5
         label = "predicted log-probability, for a true probability of 0.5"
-        return _Path(label, (-_SPAN, 0), lambda x: [x], {"": [[target]]})
+        return _Path(label, (-_SPAN, 0), lambda x: [x], {"": [[half]]})
     return None
 
 
@@ -205,7 +206,7 @@ def _through_element(loss: Loss, width: int) -> _Path:
     settings = [values]
     if binary is not None:
         settings = [values | {binary.name: end} for end in reversed(binary.domain.bounds)]
-    curves: dict[str, Sequence[Any]] = {
+    curves = {
         "".join(f", {name} {value:g}" for name, value in each.items()): fixed([*each.values()])
         for each in settings
     }

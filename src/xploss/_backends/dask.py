@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
-import dask
 import dask.array as da
 import numpy as np
+from dask.base import is_dask_collection
 
 from xploss._backends.formulas import Library, run_stages
 from xploss._backends.fused import SWITCHED_OFF, Unfused, describe
@@ -118,7 +118,7 @@ def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str,
 def _convert(x: Any, label: str) -> Any:
     if type(x) is float:
         return x
-    if not dask.is_dask_collection(x):
+    if not is_dask_collection(x):
         return as_numpy(x, label)
     if not isinstance(x, da.Array):
         raise TypeError(

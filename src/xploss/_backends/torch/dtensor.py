@@ -93,7 +93,7 @@ class _Split:
         x = x.redistribute(self._mesh, self._placements(slot, Replicate()))
         return x.to_local(grad_placements=self._placements(slot, Partial()))
 
-    def from_local(self, name: str, x: Tensor) -> DTensor:
+    def from_local(self, name: str, x: Tensor) -> Tensor:
         """A result, from this rank's part of it."""
         slot = self._slots[name]
         shape = torch.Size(slot.shape)
