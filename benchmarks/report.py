@@ -46,8 +46,8 @@ def _machine():
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
     versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in LIBRARIES)
     return (
-        f"{model[1] if model else platform.processor()} ({llvm.get_host_cpu_name()}), {THREADS} threads, "
-        f"{platform.system()}, Python {platform.python_version()}, {versions}"
+        f"{model[1] if model else platform.processor()} ({llvm.get_host_cpu_name()}), "
+        f"{THREADS} threads, {platform.system()}, Python {platform.python_version()}, {versions}"
     )
 
 
@@ -78,10 +78,11 @@ def write(sections, rounds, first_call, extra_memory):
         "![Each loss's speed beside its fastest peer](benchmarks.png)",
         *(f"### {section}\n\n{_table(results)}" for section, results in sections.items()),
         "### First call and memory",
-        f"Importing xploss and the first call of cross-entropy, which compiles it, take {first_call} "
-        "beyond importing NumPy.",
-        f"At 16M elements, the losses in the 1M table allocate at most {extra_memory[0] / 1024:.0f} KiB "
-        f"for the value, and {extra_memory[1] / 1024:.0f} KiB beyond the gradient for both.",
+        "Importing xploss and the first call of cross-entropy, which compiles it, take "
+        f"{first_call} beyond importing NumPy.",
+        "At 16M elements, the losses of the 1M table allocate at most "
+        f"{extra_memory[0] / 1024:.0f} KiB for the value, and {extra_memory[1] / 1024:.0f} KiB "
+        "beyond the gradient for both.",
     ]
     page = DOCS / "benchmarks.md"
     method = page.read_text("utf-8").partition(MARKER)[0]

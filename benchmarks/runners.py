@@ -1,4 +1,4 @@
-"""Value and gradient by each library, as functions without arguments. Each makes a fresh gradient."""
+"""Value and gradient by each library, as functions that make a fresh gradient each time."""
 
 import functools
 from concurrent.futures import ThreadPoolExecutor

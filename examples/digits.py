@@ -161,7 +161,8 @@ def run_descents(rng, train, panels):
             axes.plot(curves[-1], label=name, **style)
         gap = max(np.abs(a - b).max() for a, b in combinations(curves, 2))
         print(
-            f"{title}: {curves[0][0]:.4f} -> {curves[0][-1]:.4f}, largest gap between the three curves {gap:.1e}"
+            f"{title}: {curves[0][0]:.4f} -> {curves[0][-1]:.4f}, "
+            f"largest gap between the three curves {gap:.1e}"
         )
         axes.set(title=title, xlabel="step", yscale="log")
         axes.legend()

@@ -120,7 +120,8 @@ def test_a_forked_child_computes_and_compiles():
             def __getitem__(self, index):
                 return loss(x, 3 * x) + loss(torch.ones(9), torch.zeros(9)).item()
 
-        loader = torch.utils.data.DataLoader(Losses(), num_workers=2, multiprocessing_context="fork")
+        options = {"num_workers": 2, "multiprocessing_context": "fork"}
+        loader = torch.utils.data.DataLoader(Losses(), **options)
         print([batch.item() for batch in loader])
     """)
     assert output == "[5.0, 5.0]"

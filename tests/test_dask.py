@@ -246,9 +246,6 @@ class TestCluster:
         want = loss.value_and_grad(pred, target, sample_weight=weight, where=mask)
         assert_close(dask.compute(*lazy, scheduler=client), want)
 
-    @pytest.mark.xfail(
-        reason="a class holds its specs, which cannot be copied", raises=RuntimeError
-    )
     def test_a_loss_from_a_notebook(self, client, tmp_path):
         """Workers cannot import its class, which therefore travels by value."""
         (tmp_path / "cell.py").write_text(

@@ -88,6 +88,17 @@ def only_sums_cross_between_ranks(mesh):
     assert "each rank's shard" in criterion.loss.explain(logits, labels)
 
 
+def compiles_as_one_graph(mesh):
+    inputs, loss = features_and_labels(), xploss.CrossEntropyLoss(label_smoothing=0.1)
+    logits, labels, mask = (shard(mesh, x) for x in (*inputs, MASK))
+    compiled = torch.compile(
+        lambda x: loss(x, labels, where=mask), backend="aot_eager", fullgraph=True
+    )
+    value = compiled(logits.requires_grad_())
+    value.backward()
+    assert_close(whole([value, logits.grad]), loss.value_and_grad(*inputs, where=MASK))
+
+
 def weights_and_parameters_get_gradients(mesh):
     pred, _ = features_and_labels()
 
@@ -186,6 +197,7 @@ CHECKS = {
         check.__name__: check
         for check in (
             only_sums_cross_between_ranks,
+            compiles_as_one_graph,
             weights_and_parameters_get_gradients,
             any_placement_gives_the_same_result,
             a_rank_may_have_nothing,

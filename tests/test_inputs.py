@@ -159,7 +159,10 @@ def test_a_nan_weight_gives_nan(xp):
 
 MSE = xploss.MSELoss()
 BAD_CALLS = [
-    (lambda p: MSE(p[:, :1], [1, 2]), r"\(2, 1\) but target has shape \(2,\).*target\[:, None\] or pred\[:, 0\]"),
+    (
+        lambda p: MSE(p[:, :1], [1, 2]),
+        r"\(2, 1\) but target has shape \(2,\).*target\[:, None\] or pred\[:, 0\]",
+    ),
     (lambda p: MSE(p, [1, 2, 3]), r"\(2, 3\) but target has shape \(3,\)"),
     (lambda p: MSE(p, 0.0), r"target has shape \(\)"),
     (lambda p: MSE(p, p, sample_weight=[1, 2, 3]), "leading axes"),
@@ -176,7 +179,7 @@ BAD_CALLS = [
     (lambda p: CROSS_ENTROPY(p[:, :0], LABELS), "rows are empty"),
     (lambda p: xploss.MarginLoss(lambda_=[1, 2])(p, DENSE), "does not broadcast"),
     (lambda p: xploss.SumSquaredErrorLoss()(p, p, sample_weight=DENSE), "units of shape"),
-]  # fmt: skip
+]
 
 BAD_TYPES = [
     (lambda p: MSE(p, DENSE * 1j), "target is complex"),

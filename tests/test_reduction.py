@@ -121,9 +121,10 @@ def test_sums_and_weights_of_batches_give_the_exact_mean(xp, case, reduction):
 
 
 @pytest.mark.parametrize("column", [0, 1000, -1])
-def test_a_nan_anywhere_in_a_long_row_is_found(xp, column):
-    """NLLLoss reads one class, so only the core's search can find it."""
+@pytest.mark.parametrize("cls", [xploss.NLLLoss, xploss.CrossEntropyLoss])
+def test_a_nan_anywhere_in_a_long_row_is_found(xp, cls, column):
+    """XLA's maximum skips NaN in an array this large."""
     pred = np.zeros((32, 2051), "float32")
     pred[7, column] = np.nan
-    values = xp.run(xploss.NLLLoss(reduction="none"), "__call__", pred, np.full(32, 5))
+    values = xp.run(cls(reduction="none"), "__call__", pred, np.full(32, 5))
     assert np.isnan(values).nonzero()[0].tolist() == [7]

@@ -1,7 +1,7 @@
 """Fast, accurate loss functions with closed-form derivatives, for any array library."""
 
+from xploss import boosting, special, testing
 from xploss import losses as _losses
-from xploss import special
 from xploss._core.class_target import ClassTarget
 from xploss._core.domains import Domain
 from xploss._core.fields import Input, option, param
@@ -9,6 +9,7 @@ from xploss._core.loss import Loss
 from xploss._core.shapes import Agreement, Multiclass, Pointwise, Pooled, Residual, Rowwise
 from xploss._kernels.switch import use_kernels
 from xploss.losses import *  # noqa: F403
+from xploss.plotting import plot
 
 __version__ = "0.1.0"
 
@@ -23,9 +24,12 @@ __all__ = [
     "Pooled",
     "Residual",
     "Rowwise",
+    "boosting",
     "option",
     "param",
+    "plot",
     "special",
+    "testing",
     "use_kernels",
 ]
 __all__ += _losses.__all__

@@ -22,7 +22,8 @@ def test_the_example_reports_the_mean_over_all_samples(cupy, capsys):
     rng = np.random.default_rng(0)
     centres = 0.5 * rng.standard_normal((100, 64), "float32")
     x, labels = map(np.concatenate, zip(*example["load_batches"](centres, rng), strict=True))
-    assert float(mean) == pytest.approx(xploss.CrossEntropyLoss()(x @ centres.T, labels), abs=1e-4)
+    want = xploss.CrossEntropyLoss(ignore_index=-1)(x @ centres.T, labels)
+    assert float(mean) == pytest.approx(want, abs=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ def compiling_for(cpu):
     if cpu and (platform.machine() not in ("x86_64", "AMD64") or "+avx2" not in host.features):
         pytest.skip("this machine cannot run that code")
     target = jit.Target(host.triple, cpu, "") if cpu else host
-    with mock.patch.object(jit, "host", lambda: target), _planning_afresh():
+    with mock.patch.object(jit, "host", return_value=target), _planning_afresh():
         yield
 
 

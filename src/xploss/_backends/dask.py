@@ -5,7 +5,7 @@ import operator
 import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import dask.array as da
@@ -20,7 +20,7 @@ from xploss._backends.protocol import TOTAL_WEIGHT, VALUE, Operands, Request, gr
 from xploss._kernels import switch
 from xploss._kernels.cpu.launch import CompiledCall, Host
 from xploss._kernels.graph import Node, Schedule, ancestry
-from xploss._kernels.long_rows import _pieces
+from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
 from xploss._kernels.stage import (
     SCALAR,
     ArrayInfo,
@@ -91,19 +91,14 @@ class _Call(NamedTuple):
 
     spec_type: Any
     loss_class: type
-    options: tuple[tuple[str, Any], ...]
+    options: tuple[Any, ...]
     request: Request
     given: tuple[tuple[str, ArrayInfo], ...]
     fused: bool
 
     def plan(self) -> Plan:
-        spec = _spec(self.spec_type, self.loss_class, self.options)
+        spec = self.spec_type.of(self.loss_class, self.options)
         return spec.plan(self.request, dict(self.given), "float64", flag_faults=False)
-
-
-@lru_cache(maxsize=256)
-def _spec(spec_type: Any, loss_class: type, options: tuple[tuple[str, Any], ...]) -> Any:
-    return spec_type(loss_class, dict(options))
 
 
 def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str, Any], _Call]:
@@ -111,7 +106,7 @@ def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str,
         name: _convert(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
     }
     given = tuple((name, _describe(x)) for name, x in arrays.items())
-    options = tuple(spec.options.items())
+    options = tuple(spec.options.values())
     return arrays, _Call(type(spec), spec.cls, options, request, given, switch.enabled)
 
 
@@ -249,7 +244,7 @@ class _Replay:
 
 def _as_written(name: str) -> str:
     """A piece reads an earlier one's partial result, once combined, under another name."""
-    return name.replace("_row_", "_parts_", 1) if name.startswith("_row_") else name
+    return PARTIAL + name.removeprefix(COMBINED) if name.startswith(COMBINED) else name
 
 
 def _passes(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
@@ -269,7 +264,7 @@ def _passes(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
     no_rows = tuple(size if axis in stage.unit_axes else 1 for axis, size in enumerate(stage.space))
 
     passes = []
-    for on_parts, piece in _pieces(schedule):
+    for on_parts, piece in pieces(schedule):
         if not on_parts and not piece.results.keys() <= slots.keys():
             continue  # it combines the parts, which Dask does
         reductions = {}

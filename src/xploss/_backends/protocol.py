@@ -1,8 +1,8 @@
 """What the core and the backends know of each other."""
 
 from collections.abc import Hashable, Iterable, Mapping
+from types import SimpleNamespace
 from typing import Any, Protocol
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -60,8 +60,11 @@ class Spec(Hashable, Protocol):
         """Checks shapes and dtypes, and returns the stages of the call."""
 
 
-SPECS: WeakValueDictionary[str, Spec] = WeakValueDictionary()
-"""Every spec by its key, for a compiler that can pass a string but not an object."""
+SPECS = SimpleNamespace()
+"""Every spec, as the attribute named by its key, for a compiler that can pass only a string.
+
+torch.compile finds an attribute that was added while it traces, but would miss an item of a dict.
+"""
 
 
 class Backend(Protocol):

@@ -189,11 +189,9 @@ class Batch:
         domains = {item.name: item.domain for item in inputs} | {WEIGHT: NON_NEGATIVE}
         domains |= {name: traits.spec.parameters[name].domain for name in traits.unchecked}
 
-        witnesses: dict[str, Array | None] = dict(self._operands)
-        pred, target = traits.spec.input_names[:2]
-        if self._template._of_residual and pred in witnesses:  # one test then serves both inputs
-            witnesses |= {pred: self._operands[pred] - self._operands[target], target: None}
-
+        has_pred = inputs[0].name in self._operands
+        given = [self._operands.get(item.name) for item in inputs]
+        witnesses = self._template._nan_witnesses(xp, *given) if has_pred else {}
         spoiled = []
         for name, domain in domains.items():
             if (x := self._operands.get(name)) is None:
@@ -201,10 +199,10 @@ class Batch:
             if name == traits.labels:
                 self._violations.append(_Violation(name, ~self._in_range(x), None))
                 continue
-            if (witness := witnesses[name]) is not None:
-                # A maximum carries a NaN, and a softmax needs that maximum anyway.
-                in_rows = self._by_rows and name in traits.within_units
-                spoiled.append(xp.isnan(xp.max(x, axis=-1, keepdims=True) if in_rows else witness))
+            if name not in witnesses:
+                spoiled.append(self._per_unit(name, xp.isnan(x)))
+            elif witnesses[name] is not None:
+                spoiled.append(xp.isnan(witnesses[name]))
             outside = domain.outside(x, dict(traits.rounding).get(name, 0.0))
             if outside is not None and name in predicted:
                 spoiled.append(self._per_unit(name, outside))

@@ -45,7 +45,6 @@ class Loss(_Declarative):
     """The arrays that the loss takes, in order."""
 
     _declared: ClassVar[dict[str, Parameter | Option]]
-    _specs: ClassVar[dict[tuple[Any, ...], str]]
 
     # Set on each instance by `_assemble`. torch.compile may hash one before that.
     _spec: ClassVar[Spec] = cast(Spec, None)
@@ -135,7 +134,7 @@ class Loss(_Declarative):
         Add each up over batches or ranks and divide, to get the exact mean of all the data.
         """
         operands = self._operands(inputs, named, sample_weight, where)
-        (total,) = self.replace(reduction="sum")._run((VALUE,), operands, None)
+        (total,) = self._spec.summing().bind(self._parameters)._run((VALUE,), operands, None)
         return total, *self._run((TOTAL_WEIGHT,), operands, None)
 
     def explain(
@@ -205,8 +204,6 @@ class Loss(_Declarative):
 
     _has_rows: ClassVar[bool] = False
     """Whether the hooks see whole rows."""
-    _of_residual: ClassVar[bool] = False
-    """Whether the hooks see only `pred - target`."""
     _masks_elements: ClassVar[bool] = False
     """Whether a mask of the prediction's shape removes elements from a unit."""
     _pools: ClassVar[bool] = False
@@ -234,6 +231,13 @@ class Loss(_Declarative):
         """One output for each unit, before weights and reduction."""
         return getattr(self, self._hook_name(output))(xp, *inputs)
 
+    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
+        """For an input, a per-unit value of the formula's own that is NaN whenever the input is.
+
+        It saves the core a search of that input. None says that none is needed.
+        """
+        return {}
+
     def _counts_class_weights(self, labels: bool) -> bool:
         """Whether `class_weight` enters the mean's denominator."""
         return True
@@ -246,16 +250,17 @@ class Loss(_Declarative):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls._declared = declarations(cls)
-        cls._specs = {}
         for observer in _subclass_observers:
             observer(cls)
 
     def __post_init__(self) -> None:
-        cls, options, parameters = type(self), [], []
+        cls = type(self)
+        options: list[Any] = []
+        parameters: list[Any] = []
         for name, declared in cls._declared.items():
             value = declared.clean(f"{cls.__name__}: {name}", getattr(self, name))
             (parameters if isinstance(declared, Parameter) else options).append(value)
-        self._assemble(getattr(cls, _spec_attribute(cls, tuple(options))), tuple(parameters))
+        self._assemble(Spec.of(cls, tuple(options)), tuple(parameters))
 
     def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
         # torch.compile takes an array as an input to its graph, but a float as a constant in it.
@@ -301,22 +306,6 @@ class Loss(_Declarative):
         fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
         settings = ", ".join(f"{field.name}={state[field.name]!r}" for field in fields)
         return f"{type(self).__name__}({settings})"
-
-
-def _spec_attribute(cls: type[Loss], options: tuple[Any, ...]) -> str:
-    """The attribute of the class that holds its spec for these options."""
-    if options not in cls._specs:
-        names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
-        spec = Spec(cls, dict(zip(names, options, strict=True)))
-        setattr(cls, f"_spec_{spec.key}", spec)
-        cls._specs.setdefault(options, f"_spec_{spec.key}")
-    return cls._specs[options]
-
-
-# A compiled function may construct its loss, as much model code does. This mark, which is what
-# `torch.compiler.assume_constant_result` sets, has Dynamo run the function instead of tracing it.
-# It then finds a new attribute, where it would miss a new item in a dict that it has already seen.
-vars(_spec_attribute)["_dynamo_marked_constant"] = True
 
 
 def observe_subclasses(observer: Callable[[type[Loss]], None]) -> None:

@@ -56,7 +56,8 @@ class Residual(_OneVariable):
     Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, r)`.
     """
 
-    _of_residual: ClassVar[bool] = True
+    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
+        return {self.inputs[0].name: inputs[0] - inputs[1], self.inputs[1].name: None}
 
     def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         pred, target = inputs

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xploss._backends.protocol import SPECS, UPSTREAM, Request, gradient_of
-from xploss._core.fields import Parameter
+from xploss._core.fields import Option, Parameter
 from xploss._core.layout import MASK, VECTOR, WEIGHT
 from xploss._core.planning import plan_call
 from xploss._kernels.stage import ArrayInfo, Plan
 
 _serial_numbers = itertools.count()
+_keys: dict[tuple[type, tuple[Any, ...]], str] = {}
 
 
 class Spec:
@@ -37,7 +38,16 @@ class Spec:
             for name in self.input_names
             if hasattr(cls, self.template._hook_name(gradient_of(name)))
         )
-        SPECS[self.key] = self
+        setattr(SPECS, self.key, self)
+
+    @staticmethod
+    def of(cls: Any, options: tuple[Any, ...]) -> "Spec":
+        """The spec of a class with these values of its options, in the order of its fields."""
+        return getattr(SPECS, _key_of(cls, options))
+
+    def summing(self) -> "Spec":
+        """The same with `reduction="sum"`."""
+        return self.of(self.cls, tuple({**self.options, "reduction": "sum"}.values()))
 
     def bind(self, parameters: Iterable[Any]) -> Any:
         """The loss with these values, unchecked: they may be traced, or not numbers at all."""
@@ -54,3 +64,15 @@ class Spec:
 
     def __repr__(self) -> str:
         return f"{self.name}{dict(self.options)}"
+
+
+def _key_of(cls: Any, options: tuple[Any, ...]) -> str:
+    if (cls, options) not in _keys:
+        names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
+        _keys.setdefault((cls, options), Spec(cls, dict(zip(names, options, strict=True))).key)
+    return _keys[cls, options]
+
+
+# A compiled function may construct its loss, as much model code does. This mark, which is what
+# `torch.compiler.assume_constant_result` sets, has Dynamo run the function instead of tracing it.
+vars(_key_of)["_dynamo_marked_constant"] = True

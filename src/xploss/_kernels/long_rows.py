@@ -17,6 +17,9 @@ _LONG_ROW = 2**19
 _PART = 2**15
 _SHORTEST_PART = 2**10
 
+PARTIAL, COMBINED = "_parts_", "_row_"
+"""These begin the names of a reduction's result for each part, and for the whole row."""
+
 
 def split_long_rows(sweep: Sweep) -> list[Sweep]:
     """Sweeps that together do the work of this one."""
@@ -58,7 +61,7 @@ def split_long_rows(sweep: Sweep) -> list[Sweep]:
         return Sweep(piece, units, row, operands, results, last, bool(piece.passes), sweep.length)
 
     sweeps = []
-    for on_parts, piece in _pieces(schedule):
+    for on_parts, piece in pieces(schedule):
         for name, node in piece.results.items():
             if name not in arrays:
                 add_array(name, node.dtype, per_part=on_parts)
@@ -73,7 +76,7 @@ def split_long_rows(sweep: Sweep) -> list[Sweep]:
 
 
 @lru_cache(maxsize=1024)
-def _pieces(schedule: Schedule) -> list[tuple[bool, Schedule]]:
+def pieces(schedule: Schedule) -> list[tuple[bool, Schedule]]:
     """The schedules of the sweeps, each with whether its units are parts."""
     graph = Graph()
     copies: dict[Node, Node] = {}
@@ -87,19 +90,19 @@ def _pieces(schedule: Schedule) -> list[tuple[bool, Schedule]]:
             {name: copies[node] for name, node in results.items()}, levels, schedule.dtype
         )
 
-    pieces = []
+    found = []
     for row_pass in schedule.passes:
-        partials = {f"_parts_{node.order}": node for node in row_pass.reductions}
-        pieces.append((True, copy({**partials, **row_pass.stores})))
+        partials = {f"{PARTIAL}{node.order}": node for node in row_pass.reductions}
+        found.append((True, copy({**partials, **row_pass.stores})))
         combined = {}
         for name, node in partials.items():
-            whole = f"_row_{node.order}"
+            whole = f"{COMBINED}{node.order}"
             partial = graph.node("operand", (), node.dtype, Level.ELEMENT, name)
             combined[whole] = graph.node(node.op, (partial,), node.dtype, Level.UNIT)
             copies[node] = graph.node("operand", (), node.dtype, Level.UNIT, whole)
         if combined:
             levels = dict.fromkeys(combined, Level.UNIT)
-            pieces.append((False, Schedule(combined, levels, schedule.dtype)))
+            found.append((False, Schedule(combined, levels, schedule.dtype)))
     if rest := {**schedule.unit_results, **schedule.final_results}:
-        pieces.append((False, copy(rest)))
-    return pieces
+        found.append((False, copy(rest)))
+    return found

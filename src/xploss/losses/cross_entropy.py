@@ -86,6 +86,9 @@ class CrossEntropyLoss(Multiclass):
             return surprisal
         return times(xp, 1 - self.label_smoothing, surprisal)
 
+    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
+        return {"pred": None}  # the softmax carries it into every result
+
     def _surprisal(self, xp: Namespace, pred: Array) -> Array:
         surprisal = -Softmax(xp, pred).log_probability
         return surprisal if self.class_weight is None else times(xp, self.class_weight, surprisal)

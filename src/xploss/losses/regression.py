@@ -87,7 +87,7 @@ class HalfSumSquaredErrorLoss(SumSquaredErrorLoss):
     """
 
     def formula(self, xp: Namespace, r: Array) -> Array:
-        return r * (0.5 * r)  # halved first, since the square alone may overflow
+        return 2 * (r / 2) ** 2  # the square of r itself may overflow
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return r

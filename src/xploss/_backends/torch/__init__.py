@@ -8,7 +8,7 @@ import torch
 
 from xploss._backends.fused import Unfused, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import Operands, Request
+from xploss._backends.protocol import Operands, Request, Spec
 from xploss._backends.torch import autograd, execution
 from xploss.typing import Array
 
@@ -18,17 +18,22 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
         import xploss._backends.torch.dynamo as dynamo  # slow to import, so only here
 
         return dynamo.run(loss, request, operands)
-    runner = _dtensor_runner(operands[0]) or autograd
-    return runner.run(loss._spec, request, execution.as_tensors(loss._spec, operands))
+    return run_tensors(loss._spec, request, execution.as_tensors(loss._spec, operands))
+
+
+def run_tensors(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
+    return (_dtensor_runner(operands[0]) or autograd).run(spec, request, operands)
 
 
 def _dtensor_runner(pred: Any) -> Any:
     """The module that runs a DTensor, or None for any other tensor."""
     if type(pred) is torch.Tensor or "torch.distributed.tensor" not in sys.modules:
         return None
+    from torch.distributed.tensor import DTensor
+
     import xploss._backends.torch.dtensor as dtensor
 
-    return dtensor if isinstance(pred, dtensor.DTensor) else None
+    return dtensor if isinstance(pred, DTensor) else None
 
 
 def explain(loss: Any, request: Request, operands: Operands) -> str:

@@ -72,7 +72,7 @@ def _restore(ctx: Any, tensors: Iterable[Tensor]) -> Operands:
     return tuple([next(remaining) if x is Tensor else x for x in ctx.others])
 
 
-def _pull_back(spec: Spec, operands: Operands, wanted: list[int], upstream: Tensor) -> list[Any]:
+def _pull_back(spec: Spec, operands: Any, wanted: list[int], upstream: Tensor) -> list[Any]:
     """The gradient for each wanted operand, and None for the others."""
     names, grads = spec.operand_names, [None] * len(operands)
     closed = [index for index in wanted if names[index] in spec.closed_forms]

@@ -1,7 +1,6 @@
 """DTensors: each rank runs the loss on its own units, and only sums cross between ranks."""
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -25,7 +24,7 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
 
     reduction, divisor = spec.options["reduction"], None
     if reduction in ("mean", "batchmean"):
-        spec = _summing(spec)
+        spec = spec.summing()
     if reduction in ("mean", "batchmean") or request == (TOTAL_WEIGHT,):
         weight = split.from_local(TOTAL_WEIGHT, autograd.run(spec, (TOTAL_WEIGHT,), local)[0])
         weight = weight / split.units_per_sample if reduction == "batchmean" else weight
@@ -52,12 +51,6 @@ def explain(spec: Any, request: Request, operands: Operands) -> str:
 
 def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
     return plan_for(spec, request, operands, execution._library(operands, differentiable=False))
-
-
-@lru_cache(maxsize=256)
-def _summing(spec: Any) -> Any:
-    # Not through `replace`, which would read the parameters back from the device to check them.
-    return type(spec)(spec.cls, {**spec.options, "reduction": "sum"})
 
 
 class _Split:

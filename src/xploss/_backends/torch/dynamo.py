@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from xploss._backends.protocol import SPECS, Operands, Request
-from xploss._backends.torch import autograd
+from xploss._backends.torch import run_tensors
 from xploss.typing import Array
 
 
@@ -30,4 +30,4 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _opaque(key: str, request: Request, *operands: Any) -> tuple[Array, ...]:
-    return autograd.run(SPECS[key], tuple(request), operands)
+    return run_tensors(getattr(SPECS, key), tuple(request), operands)

@@ -59,6 +59,10 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
     else:
         return operands
     device = operands[0].device  # type: ignore[union-attr]
+    if operands[0].is_cuda and not is_traced():  # type: ignore[union-attr]
+        import xploss._backends.torch.cuda as cuda
+
+        operands = cuda.with_resident_parameters(spec, operands)
 
     def convert(name: str, x: Any) -> Any:
         if x is None or type(x) is float or isinstance(x, Tensor):
@@ -69,7 +73,7 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
         # torch takes neither read-only memory nor strides that are not whole steps forward.
         if not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides):
             array = array.copy()
-        return torch.as_tensor(array, device=device)
+        return torch.as_tensor(array).to(device, non_blocking=device.type == "cuda")
 
     return tuple(map(convert, spec.operand_names, operands))
 
