@@ -1,11 +1,12 @@
 """Losses for yes-or-no targets."""
 
+import math
 from typing import ClassVar
 
 from xploss._core.domains import PROBABILITY
 from xploss._core.fields import Input, param
 from xploss._core.shapes import Pointwise, Rowwise
-from xploss.special import Logistic, row_sum, times
+from xploss.special import Logistic, row_sum, sigmoid, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "BinaryFocalLoss", "MultiLabelSoftMarginLoss"]
@@ -61,6 +62,9 @@ class BCEWithLogitsLoss(Pointwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", PROBABILITY))
 
+    max_newton_step: ClassVar[float] = math.inf
+    """Boosters get the exact curvature, as from their own objective."""
+
     def _term_weights(self, target: Array) -> tuple[Array, Array]:
         # Each from its own side, since 1 − (1 − ε/2) would lose a small ε.
         kept, spread = 1 - self.label_smoothing, self.label_smoothing / 2
@@ -83,6 +87,10 @@ class BCEWithLogitsLoss(Pointwise):
             slope = xp.where(logistic.positive, slope, times(xp, self.pos_weight, slope))
             slope = slope + (self.pos_weight - 1) * logistic.tail
         return times(xp, 1 - self.label_smoothing, slope)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of the positive class."""
+        return sigmoid(xp, raw)
 
 
 class MultiLabelSoftMarginLoss(Rowwise):
@@ -265,6 +273,10 @@ class BinaryFocalLoss(Pointwise):
         tilt = 0.0 if self.alpha is None else 2 * self.alpha - 1
         linear = times(xp, focus.root * (rate + tilt * focus.wrong_side), size) * focus.root
         return linear + focus.modulate(tilt * focus.tail)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of the positive class."""
+        return sigmoid(xp, raw)
 
     def _balance(self, xp: Namespace, target: Array, x: Array) -> Array:
         if self.alpha is None:

@@ -1,5 +1,8 @@
 """The softmax cross-entropy."""
 
+import math
+from typing import ClassVar
+
 from xploss._core.class_target import ClassTarget
 from xploss._core.fields import param
 from xploss._core.shapes import Multiclass
@@ -35,6 +38,9 @@ class CrossEntropyLoss(Multiclass):
 
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
     label_smoothing: Param = param(default=0.0, ge=0, le=1, neutral=0.0)
+
+    max_newton_step: ClassVar[float] = math.inf
+    """Boosters get the exact curvature, as from their own objective."""
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         if target.is_label is None:
@@ -85,6 +91,10 @@ class CrossEntropyLoss(Multiclass):
         if self.label_smoothing is None:
             return surprisal
         return times(xp, 1 - self.label_smoothing, surprisal)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of each class."""
+        return Softmax(xp, raw).probability
 
     def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
         return {"pred": None}  # the softmax carries it into every result

@@ -239,6 +239,8 @@ class HingeEmbeddingLoss(Pointwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", BINARY_LABEL))
 
+    unboostable: ClassVar[str] = "it needs distances, and has no lower bound for other scores"
+
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return xp.where(target == 1, pred, relu(xp, self.margin - pred))
 

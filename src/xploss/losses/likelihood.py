@@ -206,6 +206,9 @@ class PoissonNLLLoss(_OfAmounts):
     full: bool = option(default=False)
     eps: Param = param(default=1e-8, ge=0)
 
+    max_newton_step: ClassVar[float] = 8.0
+    """Far from the target, Newton's step in a logarithm would overflow a booster's scores."""
+
     def domains(self) -> dict[str, Domain]:
         return {} if self.log_input else {"pred": NON_NEGATIVE}
 
@@ -246,6 +249,10 @@ class PoissonNLLLoss(_OfAmounts):
         count = xp.where(target > 1, target, 1.0)
         return xp.where(target > 1, 0.5 / count - self._log_gap(xp, pred, count), slope)
 
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The mean."""
+        return xp.exp(raw) if self.log_input else raw
+
     def _divisor(self, xp: Namespace, pred: Array, target: Array) -> Array:
         rate = pred + self.eps
         return xp.where((rate == 0) & (target == 0), 1.0, rate)
@@ -283,6 +290,9 @@ class TweedieLoss(_OfAmounts):
 
     power: float = option(default=1.5, convert=_finite_number)
 
+    max_newton_step: ClassVar[float] = 8.0
+    """Far from the target, Newton's step in a logarithm would overflow a booster's scores."""
+
     def domains(self) -> dict[str, Domain]:
         return {"target": REAL if self.power <= 0 else NON_NEGATIVE if self.power < 2 else POSITIVE}
 
@@ -297,6 +307,10 @@ class TweedieLoss(_OfAmounts):
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return _Deviance(xp, pred, target, self.power).target_slope
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The mean."""
+        return xp.exp(raw)
 
 
 class GammaLoss(TweedieLoss):
@@ -402,6 +416,8 @@ class KLDivLoss(_OfAmounts):
 
     reduction: Reduction = option(default="batchmean", choices=get_args(Reduction), kw_only=True)
     log_target: bool = option(default=False)
+
+    unboostable: ClassVar[str] = "it needs log-probabilities. Use CrossEntropyLoss"
 
     def domains(self) -> dict[str, Domain]:
         return {"target": REAL} if self.log_target else {}

@@ -1,10 +1,11 @@
 """Losses of the agreement between a score and a binary label."""
 
+import math
 from typing import ClassVar
 
 from xploss._core.fields import param
 from xploss._core.shapes import Agreement
-from xploss.special import Logistic, relu, softplus, times
+from xploss.special import Logistic, relu, sigmoid, softplus, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = [
@@ -37,6 +38,9 @@ class SoftMarginLoss(Agreement):
         Friedman, Hastie and Tibshirani (2000), Additive logistic regression.
     """
 
+    max_newton_step: ClassVar[float] = math.inf
+    """Boosters get the exact curvature, as from their own objective."""
+
     def formula(self, xp: Namespace, a: Array) -> Array:
         return softplus(xp, -a)
 
@@ -52,6 +56,10 @@ class SoftMarginLoss(Agreement):
         root = xp.exp(-logistic.magnitude / 2)
         right_side = times(xp, root, score) * logistic.complement * root
         return -xp.where(logistic.positive, times(xp, logistic.probability, score), right_side)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of the positive class."""
+        return sigmoid(xp, raw)
 
 
 class HingeLoss(Agreement):
@@ -104,6 +112,10 @@ class SquaredHingeLoss(Agreement):
 
     def second_derivative(self, xp: Namespace, a: Array) -> Array:
         return 2 * xp.astype(a < 1, a.dtype)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of the positive class."""
+        return (xp.clip(raw, -1.0, 1.0) + 1) / 2
 
 
 class SmoothHingeLoss(Agreement):
@@ -173,6 +185,10 @@ class ModifiedHuberLoss(SmoothHingeLoss):
     def second_derivative(self, xp: Namespace, a: Array) -> Array:
         return 4 * super().second_derivative(xp, a)
 
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of the positive class."""
+        return (xp.clip(raw, -1.0, 1.0) + 1) / 2
+
 
 class PerceptronLoss(Agreement):
     r"""Linear in the agreement a = score · label where it is negative, and 0 elsewhere.
@@ -229,6 +245,10 @@ class ExponentialLoss(Agreement):
     def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
         root = xp.exp(-a / 2)
         return -times(xp, root, score) * root
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of the positive class."""
+        return sigmoid(xp, 2 * raw)
 
 
 class SigmoidMarginLoss(Agreement):
@@ -337,6 +357,8 @@ class WassersteinCriticLoss(Agreement):
     References:
         Arjovsky, Chintala and Bottou (2017), Wasserstein generative adversarial networks.
     """
+
+    unboostable: ClassVar[str] = "it has no lower bound"
 
     def formula(self, xp: Namespace, a: Array) -> Array:
         return -a

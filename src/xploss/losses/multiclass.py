@@ -103,6 +103,8 @@ class NLLLoss(Multiclass):
 
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
+    unboostable: ClassVar[str] = "it needs log-probabilities. Use CrossEntropyLoss"
+
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         terms = self._terms(xp, target)
         return terms.sum(-terms.of(pred))
@@ -253,6 +255,10 @@ class _SoftmaxPenalty(Multiclass):
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         _, terms, p = self._parts(xp, pred, target)
         return terms.target_slope(self._penalty(xp, p))
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of each class."""
+        return Softmax(xp, raw).probability
 
     def _parts(
         self, xp: Namespace, pred: Array, target: ClassTarget
@@ -518,3 +524,7 @@ class SparsemaxLoss(Multiclass):
         sparsemax = _Sparsemax(xp, pred)
         p = sparsemax.probability
         return row_sum(xp, p * p) / 2 + sparsemax.shortfall + (target.dense - p)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of each class."""
+        return _Sparsemax(xp, raw).probability

@@ -41,6 +41,9 @@ class MSELoss(Residual):
         Legendre (1805), Nouvelles méthodes pour la détermination des orbites des comètes.
     """
 
+    max_newton_step: ClassVar[float] = math.inf
+    """Boosters get the exact curvature, as from their own objective."""
+
     def formula(self, xp: Namespace, r: Array) -> Array:
         return r * r
 
@@ -489,6 +492,11 @@ class PeriodicLoss(Residual):
 
     def second_derivative(self, xp: Namespace, r: Array) -> Array:
         return self._frequency * (self._frequency * xp.cos(self._angle(xp, r)))
+
+    @property
+    def max_newton_step(self) -> Array:
+        """One radian. Slope over residual would send a booster across whole periods."""
+        return 1 / self._frequency
 
     @property
     def _frequency(self) -> Array:
