@@ -104,7 +104,7 @@ def by_peers(loss, inputs):
 
 
 def floor(inputs):
-    """Threads that read each input of the prediction's size, and fill a fresh array of that size."""
+    """Threads that read each input of the prediction's size, and fill a fresh array like it."""
     arrays = [x.reshape(-1).view(f"u{x.itemsize}") for x in inputs if x.shape == inputs[0].shape]
     block = 2**17  # a third input is merged while the result is still in the cache
 

@@ -47,3 +47,10 @@ def test_gradients_and_second_derivatives(case, differentiate):
     want = [value, *grads, case.loss.hvp(*inputs, vector=vector, **keywords)]
     assert all(np.isfinite(x).all() for x in want)
     assert_close(differentiate(case.loss, inputs, len(names), vector, keywords), want, ulps=1024)
+
+
+@every_case
+def test_per_sample_gradients_by_vmap(case):
+    inputs = [torch.tensor(x) for x in case.sample("float64")]
+    batched = torch.func.vmap(torch.func.grad(case.loss))(*(x[None] for x in inputs))
+    assert_close(batched[0], case.loss.grad(*inputs), ulps=256)

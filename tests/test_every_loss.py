@@ -7,7 +7,7 @@ import numpy as np
 import xploss
 from tests.cases import CASES, every_case
 from tests.support.compare import assert_close
-from tests.support.sweep import vector_for
+from tests.support.sweep import outputs_of
 
 
 def test_every_exported_loss_has_a_case():
@@ -16,17 +16,16 @@ def test_every_exported_loss_has_a_case():
 
 @every_case
 def test_nan_reaches_value_and_derivatives_of_its_unit_only(xp, case):
-    loss, clean = case.loss.replace(reduction="none"), case.sample()
-    want, _ = xp.run(loss, "value_and_grad", *clean, wrt=case.real_inputs)
-    for index, item in enumerate(loss.inputs):
+    clean = case.sample()
+    (_, want), *_ = outputs_of(xp, case, clean)
+    for index, item in enumerate(case.loss.inputs):
         if item.name not in case.real_inputs:
             continue
         inputs = [x.copy() for x in clean]
         inputs[index].flat[0] = np.nan
-        value, grads = xp.run(loss, "value_and_grad", *inputs, wrt=case.real_inputs)
-        _, hessian = xp.run(loss, "grad_and_hessian", *inputs)
-        hvp = xp.run(loss, "hvp", *inputs, vector=vector_for(inputs[0]))
-        assert all(np.isnan(x.flat[0]) for x in (value, *grads, hessian, hvp)), item.name
+        (_, value), *derivatives = outputs_of(xp, case, inputs)
+        assert np.isnan(value.flat[0]), item.name
+        assert [name for name, x in derivatives if not np.isnan(x.flat[0])] == [], item.name
         if value.size > 1:
             assert value.flat[-1] == want.flat[-1]
 

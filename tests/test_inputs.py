@@ -238,3 +238,8 @@ def test_a_loss_is_an_immutable_value():
         loss.label_smoothing = 0.5
     with pytest.raises(ValueError, match="read-only"):
         loss.class_weight[0] = 5
+
+
+def test_a_missing_value_in_a_mixed_data_frame_can_be_masked():
+    frame = pd.DataFrame({"a": [1.0, 2.0], "b": pd.array([2, None], "Int64")})
+    assert MSE(np.zeros((2, 2)), frame, where=frame.notna()) == 3

@@ -90,3 +90,34 @@ def test_options_constants_and_a_third_input(xp):
     )
     assert_close((value, grads), (-scale @ pred.sum(1), (0 * TARGET, -pred.sum(1))))
     assert np.isnan(xp.run(loss, "__call__", PRED, TARGET, scale))  # a prediction never raises
+
+
+@pytest.mark.parametrize("annotations", [{}, {"scale": float, "reduction": str}])
+def test_a_subclass_can_change_a_default_and_keeps_the_checks(annotations):
+    body = {"scale": 2.0, "reduction": "sum", "__annotations__": annotations}
+    wider = type("Wider", (CauchyLoss,), body)
+    assert wider()(PRED, TARGET) == CauchyLoss(2.0, reduction="sum")(PRED, TARGET)
+    for settings in ({"scale": -1}, {"reduction": "average"}):
+        with pytest.raises(ValueError, match="Wider"):
+            wider(**settings)
+
+
+def test_an_array_is_no_option(xp):
+    class Plain(CauchyLoss):
+        factor: float = 1.0
+
+    with pytest.raises(TypeError, match="must be declared with xploss"):
+        Plain(factor=xp.asarray(PRED))
+
+
+def test_a_choice_between_two_floats_keeps_their_digits(xp, dtype):
+    if xp.name == "strict":
+        pytest.skip("the standard needs an array among the two")
+
+    class Tilted(xploss.Residual):
+        def formula(self, xp, r):
+            return xp.where(r > 0, 0.1, 0.3) * r
+
+    assert xp.run(Tilted(), "__call__", np.ones(1, dtype), np.zeros(1, dtype)) == np.array(
+        0.1, dtype
+    )

@@ -128,3 +128,8 @@ def test_a_nan_anywhere_in_a_long_row_is_found(xp, cls, column):
     pred[7, column] = np.nan
     values = xp.run(cls(reduction="none"), "__call__", pred, np.full(32, 5))
     assert np.isnan(values).nonzero()[0].tolist() == [7]
+
+
+def test_a_weight_that_is_constant_inside_a_root_weighs_the_unit(xp):
+    pred, loss = floats([[1, 3], [1, 3]]), xploss.RMSELoss(axis=0)
+    assert xp.run(loss, "__call__", pred, 0 * pred, sample_weight=floats([[1, 3]])) == 2.5

@@ -194,6 +194,41 @@ def test_autocast_and_inference_mode(kernels):
         assert_close(xploss.torch.CrossEntropyLoss()(logits, labels), value)
 
 
+def test_a_schedule_compiles_nothing_more():
+    counter = CompileCounterWithBackend("aot_eager")
+    step = torch.compile(lambda loss: loss(torch.zeros(1), [1.0]), fullgraph=True, backend=counter)
+    assert [step(xploss.MarginLoss(m_plus)) for m_plus in (0.5, 1.0, 2.0)] == [0.25, 1, 4]
+    assert counter.frame_count == 1
+
+
+def test_compile_refuses_a_masked_array_too():
+    with pytest.raises(TypeError, match="masked array"):
+        torch.compile(xploss.torch.MSELoss(), backend="eager")(torch.ones(2), np.ma.ones(2))
+
+
+@pytest.mark.parametrize("size", [4, 2**17])
+def test_a_masked_unit_ignores_an_infinite_upstream_gradient(size):
+    pred = torch.ones(size, requires_grad=True)
+    xploss.MSELoss()(pred, torch.zeros(size), where=pred < 0).sqrt().backward()
+    assert not pred.grad.any()
+
+
+def test_a_subclass_written_for_torch_keeps_its_own_names():
+    def build(library):
+        class Both(library.MSELoss):
+            def __init__(self):
+                super().__init__()
+                self.loss, self._loss = nn.L1Loss(), nn.HuberLoss()
+
+            def forward(self, a, b):
+                return super().forward(a, b) + self.loss(a, b) + self._loss(a, b)
+
+        return Both()
+
+    inputs = randn(3), randn(3)
+    assert_close(build(xploss.torch)(*inputs), build(nn)(*inputs))
+
+
 def test_inductor_compiles_one_graph_for_a_schedule_and_any_batch():
     criterion = xploss.torch.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
     counter = CompileCounterWithBackend("inductor")

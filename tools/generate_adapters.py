@@ -137,10 +137,10 @@ def torch_class(public, conventions):
     others = ", ".join(f"{item}: Array" for item in inputs[1:])
     lines += [
         f"    def __init__(self, {', '.join(arguments)}) -> None:",
-        f"        self._configure({', '.join(f'{p.name}={p.name}' for p, _ in settings)})",
+        f"        super().__init__({', '.join(f'{p.name}={p.name}' for p, _ in settings)})",
         f"    def forward(self, {inputs[0]}: Tensor, {others}, *, {WEIGHTS}) -> Tensor:",
         '        """The value of the loss."""',
-        f"        return self._evaluate(({', '.join(inputs)}), sample_weight, where)",
+        f"        return self._loss_value(({', '.join(inputs)}), sample_weight, where)",
     ]
     return "\n".join(lines)
 

@@ -16,6 +16,11 @@ import xploss.jax
 from tests.cuda import emulator
 
 
+def _call(loss, method, /, *args, **keywords):
+    """`method` is the name of one, or a function that takes the loss first."""
+    return (method if callable(method) else getattr(type(loss), method))(loss, *args, **keywords)
+
+
 class Backend:
     """NumPy. The other backends override what differs."""
 
@@ -43,7 +48,7 @@ class Backend:
         return np.asarray(result)
 
     def invoke(self, loss, method, args, arrays, options):
-        return getattr(loss, method)(*args, **arrays, **options)
+        return _call(loss, method, *args, **arrays, **options)
 
     def run(self, loss, method, *inputs, **keywords):
         """Calls a method of a loss on this library's copies of NumPy arrays."""
@@ -103,7 +108,7 @@ class JittedJax(Jax):
 
 @jax.jit(static_argnums=(3, 4))
 def _jitted(loss, args, arrays, method, options):
-    return getattr(loss, method)(*args, **arrays, **dict(options))
+    return _call(loss, method, *args, **arrays, **dict(options))
 
 
 class CuPy(Backend):

@@ -12,12 +12,18 @@ def vector_for(pred):
     return np.random.default_rng(1).normal(size=pred.shape).astype("float32").astype(pred.dtype)
 
 
+def _every_method(loss, *inputs, vector, wrt):
+    """In one function, which a jitting backend compiles once."""
+    first = loss.value_and_grad(*inputs, wrt=wrt)
+    return *first, *loss.grad_and_hessian(*inputs), loss.hvp(*inputs, vector=vector)
+
+
 def outputs_of(xp, case, inputs):
     """What a backend computes, as (name, array) pairs with an oracle's names."""
-    loss = case.loss.replace(reduction="none")
-    value, grads = xp.run(loss, "value_and_grad", *inputs, wrt=case.real_inputs)
-    grad, hessian = xp.run(loss, "grad_and_hessian", *inputs)
-    hvp = xp.run(loss, "hvp", *inputs, vector=vector_for(inputs[0]))
+    loss, vector = case.loss.replace(reduction="none"), vector_for(inputs[0])
+    value, grads, grad, hessian, hvp = xp.run(
+        loss, _every_method, *inputs, vector=vector, wrt=case.real_inputs
+    )
     gradients = [*zip(case.real_inputs, grads, strict=True), (case.real_inputs[0], grad)]
     return [("value", value), *gradients, ("hessian", hessian), ("hvp", hvp)]
 

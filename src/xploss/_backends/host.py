@@ -18,6 +18,8 @@ def as_numpy(x: Any, label: str) -> np.ndarray:
         array = np.from_dlpack(x) if on_dlpack else np.asarray(x)
         if array.dtype == object:  # pandas gives this for mixed and nullable columns
             array = np.array(array.tolist())
+        if array.dtype == object and hasattr(x, "to_numpy"):
+            array = np.array(x.to_numpy(object, na_value=np.nan).tolist())
     except ValueError as error:
         raise ValueError(f"{label} is not a rectangular array: {error}") from None
     if array.dtype.kind == "c":

@@ -70,7 +70,13 @@ class Batch:
     """
 
     def __init__(
-        self, traits: Traits, scope: Scope, operands: Mapping[str, Array], dtype: Any, by_rows: bool
+        self,
+        traits: Traits,
+        scope: Scope,
+        operands: Mapping[str, Array],
+        dtype: Any,
+        by_rows: bool,
+        checks_parameters: bool = True,
     ) -> None:
         self._traits = traits
         self._scope = scope
@@ -102,7 +108,7 @@ class Batch:
 
         if bad_mask is not None:
             self._violations.append(_Violation(MASK, bad_mask, FLAG))
-        spoiled = self._find_spoiled()
+        spoiled = self._find_spoiled(traits.unchecked if checks_parameters else ())
         self.spoiled = None if spoiled is None else all_of([spoiled, self.active])
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
@@ -182,12 +188,12 @@ class Batch:
         labels, ignored = self._operands.get(self._traits.labels or ""), self._template.ignore_index
         return None if labels is None or ignored is None else labels != ignored
 
-    def _find_spoiled(self) -> Array | None:
+    def _find_spoiled(self, parameters: tuple[str, ...]) -> Array | None:
         xp, traits = self._xp, self._traits
         inputs = self._template.inputs
         predicted = {item.name for item in inputs if item.predicted} | {inputs[0].name}
         domains = {item.name: item.domain for item in inputs} | {WEIGHT: NON_NEGATIVE}
-        domains |= {name: traits.spec.parameters[name].domain for name in traits.unchecked}
+        domains |= {name: traits.spec.parameters[name].domain for name in parameters}
 
         has_pred = inputs[0].name in self._operands
         given = [self._operands.get(item.name) for item in inputs]

@@ -1,6 +1,7 @@
 """How a loss declares its inputs, parameters and options."""
 
 import dataclasses
+import inspect
 import math
 import operator
 from collections.abc import Callable
@@ -87,6 +88,8 @@ class Option:
                 allowed = ", ".join(map(repr, self.choices))
                 raise ValueError(f"{label} is {value!r}, but must be one of {allowed}.")
             return self.choices[self.choices.index(value)]
+        if self.convert is None and hasattr(value, "shape") and not isinstance(value, np.generic):
+            raise TypeError(f"{label} is an array, so it must be declared with xploss.param.")
         try:
             cleaned = self.convert(value) if self.convert else value
             hash(cleaned)
@@ -143,6 +146,21 @@ def option(
     """
     declared = Option(choices or ((False, True) if isinstance(default, bool) else ()), convert)
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
+
+
+def inherit_declarations(cls: type) -> None:
+    """Makes a subclass's plain value for an inherited field its new default, with the same checks.
+
+    As a `ClassVar` it stays what it is: a constant that takes the field's place.
+    """
+    annotations = dict(inspect.get_annotations(cls))
+    for name, inherited in getattr(cls, "__dataclass_fields__", {}).items():
+        value = vars(cls).get(name, inherited)
+        fixed = "ClassVar" in str(annotations.get(name)) or hasattr(value, "__get__")
+        if inherited.metadata and not fixed and not isinstance(value, dataclasses.Field):
+            keywords = {"kw_only": inherited.kw_only, "metadata": inherited.metadata}
+            setattr(cls, name, dataclasses.field(default=value, **keywords))
+            cls.__annotations__ = annotations = {name: inherited.type, **annotations}
 
 
 def declarations(cls: Any) -> dict[str, Parameter | Option]:

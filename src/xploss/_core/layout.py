@@ -62,9 +62,14 @@ class Layout:
     def shape_of(self, axes: Shape) -> Shape:
         return tuple(self.space[axis] for axis in axes)
 
+    def varying_axes(self, name: str) -> Shape:
+        """The axes of an array, less those along which a weight or a mask is broadcast."""
+        pairs = zip(self.axes[name], self._given[name].shape, strict=True)
+        return tuple(a for a, size in pairs if name not in (WEIGHT, MASK) or size == self.space[a])
+
     def within_units(self, name: str) -> bool:
-        """Whether an array was given that varies inside a unit."""
-        return any(axis not in self.unit_axes for axis in self.axes.get(name, ()))
+        """Whether an array varies inside a unit."""
+        return any(axis not in self.unit_axes for axis in self.varying_axes(name))
 
     def _error(self, problem: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"{type(self._loss).__name__}: {problem}")

@@ -9,7 +9,15 @@ import numpy as np
 from xploss._backends import backend_of
 from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
 from xploss._core.domains import Domain
-from xploss._core.fields import Input, Option, Parameter, declarations, option, param
+from xploss._core.fields import (
+    Input,
+    Option,
+    Parameter,
+    declarations,
+    inherit_declarations,
+    option,
+    param,
+)
 from xploss._core.out import run_into
 from xploss._core.spec import Spec
 from xploss.typing import Array, Namespace, Reduction
@@ -22,6 +30,7 @@ class _Declarative:
     """Makes each subclass a frozen dataclass."""
 
     def __init_subclass__(cls) -> None:
+        inherit_declarations(cls)
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
 
@@ -50,6 +59,7 @@ class Loss(_Declarative):
     _spec: ClassVar[Spec] = cast(Spec, None)
     _parameters: ClassVar[tuple[Any, ...]] = ()
     _scalars: ClassVar[np.ndarray]
+    _is_scalar: ClassVar[tuple[bool, ...]]
 
     def __call__(
         self,
@@ -184,13 +194,14 @@ class Loss(_Declarative):
             None,
         )
 
-    def _all_inputs(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
-        if not named and len(inputs) == len(self.inputs):
+    @classmethod
+    def _all_inputs(cls, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
+        if not named and len(inputs) == len(cls.inputs):
             return inputs
-        names = self._spec.input_names
+        names = [item.name for item in cls.inputs]
         if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
             raise TypeError(
-                f"{self._spec.name} takes the inputs {', '.join(names)}, but was given "
+                f"{cls.__name__} takes the inputs {', '.join(names)}, but was given "
                 f"{len(inputs)} by position and {list(named) or 'none'} by name. "
                 "Pass sample_weight and where by name."
             )
@@ -265,8 +276,14 @@ class Loss(_Declarative):
     def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
         # torch.compile takes an array as an input to its graph, but a float as a constant in it.
         scalars = np.array([value if type(value) is float else 0.0 for value in parameters])
+        is_scalar = tuple([type(value) is float for value in parameters])
         fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
-        derived = {"_spec": spec, "_parameters": parameters, "_scalars": scalars}
+        derived = {
+            "_spec": spec,
+            "_parameters": parameters,
+            "_scalars": scalars,
+            "_is_scalar": is_scalar,
+        }
         for name, value in {**fields, **derived}.items():
             object.__setattr__(self, name, value)
         if domains := self.domains():

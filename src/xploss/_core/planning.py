@@ -118,7 +118,8 @@ class _Planner:
         space: Shape | None = None,
     ) -> None:
         def slot(name: str, shape: Shape, axes: Shape, dtype: str, scalar: Level) -> Slot:
-            in_row = any(axis in (row_axes or ()) for axis in axes)
+            varying = self.layout.varying_axes(name) if name in self.layout.axes else axes
+            in_row = any(axis in (row_axes or ()) for axis in varying)
             level = Level.ELEMENT if in_row else Level.UNIT if axes else scalar
             return Slot(name, shape, axes, dtype, level)
 

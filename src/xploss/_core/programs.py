@@ -34,7 +34,9 @@ class TotalWeight:
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
         xp, repeats = scope.xp, operands[REPEATS]
-        batch = Batch(self.traits, scope, operands, repeats.dtype, by_rows=True)
+        batch = Batch(
+            self.traits, scope, operands, repeats.dtype, by_rows=True, checks_parameters=False
+        )
         count = xp.ones_like(repeats) if batch.weight is None else batch.weight
         if self.traits.counts_classes:
             loss, (target,), _ = batch.arguments(batch.active)

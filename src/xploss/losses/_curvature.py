@@ -129,7 +129,7 @@ def _lengthened(distance: Array, target: Array, weight: Array, slope: Array) -> 
     """
     targets = np.broadcast_to(_along_rows(target, distance), distance.shape)
     columns = (np.atleast_2d(x.T) for x in (distance, targets, slope))
-    typical = [_typical(*column, weight) for column in zip(*columns, strict=True)]
+    typical = [_typical(d, t, s, weight) for d, t, s in zip(*columns, strict=True)]
     return np.fmax(distance, _MEDIANS_IN_A_STEP * np.array(typical))
 
 

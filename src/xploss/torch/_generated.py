@@ -96,7 +96,7 @@ class BCELoss(_Module, nn.BCELoss):
     reduction: Reduction
 
     def __init__(self, weight: Param | None = None, reduction: Reduction = "mean") -> None:
-        self._configure(weight=weight, reduction=reduction)
+        super().__init__(weight=weight, reduction=reduction)
 
     def forward(
         self,
@@ -107,7 +107,7 @@ class BCELoss(_Module, nn.BCELoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class BCEWithLogitsLoss(_Module, nn.BCEWithLogitsLoss):
@@ -142,7 +142,7 @@ class BCEWithLogitsLoss(_Module, nn.BCEWithLogitsLoss):
         *,
         label_smoothing: Param = 0.0,
     ) -> None:
-        self._configure(
+        super().__init__(
             weight=weight,
             reduction=reduction,
             pos_weight=pos_weight,
@@ -158,7 +158,7 @@ class BCEWithLogitsLoss(_Module, nn.BCEWithLogitsLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class BinaryFocalLoss(_Module):
@@ -184,7 +184,7 @@ class BinaryFocalLoss(_Module):
     def __init__(
         self, gamma: Param = 2.0, alpha: Param | None = None, *, reduction: Reduction = "mean"
     ) -> None:
-        self._configure(gamma=gamma, alpha=alpha, reduction=reduction)
+        super().__init__(gamma=gamma, alpha=alpha, reduction=reduction)
 
     def forward(
         self,
@@ -195,7 +195,7 @@ class BinaryFocalLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class CapsuleMarginLoss(_Module):
@@ -233,7 +233,7 @@ class CapsuleMarginLoss(_Module):
         reduction: Reduction = "mean",
         axis: int = -1,
     ) -> None:
-        self._configure(
+        super().__init__(
             m_plus=m_plus, m_minus=m_minus, lambda_=lambda_, reduction=reduction, axis=axis
         )
 
@@ -246,7 +246,7 @@ class CapsuleMarginLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class CategoricalCrossEntropyLoss(_Module):
@@ -285,7 +285,7 @@ class CategoricalCrossEntropyLoss(_Module):
         axis: int = 1,
         ignore_index: int | None = None,
     ) -> None:
-        self._configure(
+        super().__init__(
             label_smoothing=label_smoothing,
             reduction=reduction,
             axis=axis,
@@ -301,7 +301,7 @@ class CategoricalCrossEntropyLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class CharbonnierLoss(_Module):
@@ -321,7 +321,7 @@ class CharbonnierLoss(_Module):
     reduction: Reduction
 
     def __init__(self, epsilon: Param = 0.001, *, reduction: Reduction = "mean") -> None:
-        self._configure(epsilon=epsilon, reduction=reduction)
+        super().__init__(epsilon=epsilon, reduction=reduction)
 
     def forward(
         self,
@@ -332,7 +332,7 @@ class CharbonnierLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class ContrastiveLoss(_Module):
@@ -359,7 +359,7 @@ class ContrastiveLoss(_Module):
     def __init__(
         self, margin: Param = 1.0, *, reduction: Reduction = "mean", axis: int = -1
     ) -> None:
-        self._configure(margin=margin, reduction=reduction, axis=axis)
+        super().__init__(margin=margin, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -371,7 +371,7 @@ class ContrastiveLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, other, target), sample_weight, where)
+        return self._loss_value((input, other, target), sample_weight, where)
 
 
 class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
@@ -399,7 +399,7 @@ class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
     def __init__(
         self, margin: Param = 0.0, reduction: Reduction = "mean", *, axis: int = -1
     ) -> None:
-        self._configure(margin=margin, reduction=reduction, axis=axis)
+        super().__init__(margin=margin, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -411,7 +411,7 @@ class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input1, input2, target), sample_weight, where)
+        return self._loss_value((input1, input2, target), sample_weight, where)
 
 
 class CosineLoss(_Module):
@@ -432,7 +432,7 @@ class CosineLoss(_Module):
     axis: int
 
     def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
-        self._configure(reduction=reduction, axis=axis)
+        super().__init__(reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -443,7 +443,7 @@ class CosineLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
@@ -482,7 +482,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
         *,
         axis: int = 1,
     ) -> None:
-        self._configure(
+        super().__init__(
             weight=weight,
             ignore_index=ignore_index,
             reduction=reduction,
@@ -499,7 +499,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class DWDLoss(_Module):
@@ -521,7 +521,7 @@ class DWDLoss(_Module):
     reduction: Reduction
 
     def __init__(self, q: Param = 1.0, *, reduction: Reduction = "mean") -> None:
-        self._configure(q=q, reduction=reduction)
+        super().__init__(q=q, reduction=reduction)
 
     def forward(
         self,
@@ -532,7 +532,7 @@ class DWDLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class DiceLoss(_Module):
@@ -562,7 +562,7 @@ class DiceLoss(_Module):
         reduction: Reduction = "mean",
         axis: int | tuple[int, ...] | None = None,
     ) -> None:
-        self._configure(smooth=smooth, reduction=reduction, axis=axis)
+        super().__init__(smooth=smooth, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -573,7 +573,7 @@ class DiceLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class EpsilonInsensitiveLoss(_Module):
@@ -593,7 +593,7 @@ class EpsilonInsensitiveLoss(_Module):
     reduction: Reduction
 
     def __init__(self, epsilon: Param = 0.1, *, reduction: Reduction = "mean") -> None:
-        self._configure(epsilon=epsilon, reduction=reduction)
+        super().__init__(epsilon=epsilon, reduction=reduction)
 
     def forward(
         self,
@@ -604,7 +604,7 @@ class EpsilonInsensitiveLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class ExponentialLoss(_Module):
@@ -621,7 +621,7 @@ class ExponentialLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -632,7 +632,7 @@ class ExponentialLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class FocalLoss(_Module):
@@ -677,7 +677,7 @@ class FocalLoss(_Module):
         axis: int = 1,
         ignore_index: int | None = None,
     ) -> None:
-        self._configure(
+        super().__init__(
             alpha=alpha,
             gamma=gamma,
             label_smoothing=label_smoothing,
@@ -696,7 +696,7 @@ class FocalLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class GammaLoss(_Module):
@@ -713,7 +713,7 @@ class GammaLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -724,7 +724,7 @@ class GammaLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class GaussianNLLLoss(_Module, nn.GaussianNLLLoss):
@@ -752,7 +752,7 @@ class GaussianNLLLoss(_Module, nn.GaussianNLLLoss):
     def __init__(
         self, *, full: bool = False, eps: Param = 1e-06, reduction: Reduction = "mean"
     ) -> None:
-        self._configure(full=full, eps=eps, reduction=reduction)
+        super().__init__(full=full, eps=eps, reduction=reduction)
 
     def forward(
         self,
@@ -764,7 +764,7 @@ class GaussianNLLLoss(_Module, nn.GaussianNLLLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target, var), sample_weight, where)
+        return self._loss_value((input, target, var), sample_weight, where)
 
 
 class GeneralizedCrossEntropyLoss(_Module):
@@ -799,7 +799,7 @@ class GeneralizedCrossEntropyLoss(_Module):
         axis: int = 1,
         ignore_index: int | None = None,
     ) -> None:
-        self._configure(q=q, reduction=reduction, axis=axis, ignore_index=ignore_index)
+        super().__init__(q=q, reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -810,7 +810,7 @@ class GeneralizedCrossEntropyLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class GeneralizedDiceLoss(_Module):
@@ -847,7 +847,7 @@ class GeneralizedDiceLoss(_Module):
         axis: int | tuple[int, ...] | None = None,
         class_axis: int = 1,
     ) -> None:
-        self._configure(smooth=smooth, reduction=reduction, axis=axis, class_axis=class_axis)
+        super().__init__(smooth=smooth, reduction=reduction, axis=axis, class_axis=class_axis)
 
     def forward(
         self,
@@ -858,7 +858,7 @@ class GeneralizedDiceLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class GeneralizedKLLoss(_Module):
@@ -879,7 +879,7 @@ class GeneralizedKLLoss(_Module):
     axis: int
 
     def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
-        self._configure(reduction=reduction, axis=axis)
+        super().__init__(reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -890,7 +890,7 @@ class GeneralizedKLLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class HalfSumSquaredErrorLoss(_Module, nn.MSELoss):
@@ -906,7 +906,7 @@ class HalfSumSquaredErrorLoss(_Module, nn.MSELoss):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -917,7 +917,7 @@ class HalfSumSquaredErrorLoss(_Module, nn.MSELoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class HingeEmbeddingLoss(_Module, nn.HingeEmbeddingLoss):
@@ -939,7 +939,7 @@ class HingeEmbeddingLoss(_Module, nn.HingeEmbeddingLoss):
     reduction: Reduction
 
     def __init__(self, margin: Param = 1.0, reduction: Reduction = "mean") -> None:
-        self._configure(margin=margin, reduction=reduction)
+        super().__init__(margin=margin, reduction=reduction)
 
     def forward(
         self,
@@ -950,7 +950,7 @@ class HingeEmbeddingLoss(_Module, nn.HingeEmbeddingLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class HingeLoss(_Module):
@@ -966,7 +966,7 @@ class HingeLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -977,7 +977,7 @@ class HingeLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class HuberLoss(_Module, nn.HuberLoss):
@@ -1000,7 +1000,7 @@ class HuberLoss(_Module, nn.HuberLoss):
     delta: Param
 
     def __init__(self, reduction: Reduction = "mean", delta: Param = 1.0) -> None:
-        self._configure(reduction=reduction, delta=delta)
+        super().__init__(reduction=reduction, delta=delta)
 
     def forward(
         self,
@@ -1011,7 +1011,7 @@ class HuberLoss(_Module, nn.HuberLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class JaccardLoss(_Module):
@@ -1040,7 +1040,7 @@ class JaccardLoss(_Module):
         reduction: Reduction = "mean",
         axis: int | tuple[int, ...] | None = None,
     ) -> None:
-        self._configure(smooth=smooth, reduction=reduction, axis=axis)
+        super().__init__(smooth=smooth, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1051,7 +1051,7 @@ class JaccardLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class KLDivLoss(_Module, nn.KLDivLoss):
@@ -1077,7 +1077,7 @@ class KLDivLoss(_Module, nn.KLDivLoss):
     log_target: bool
 
     def __init__(self, reduction: Reduction = "mean", log_target: bool = False) -> None:
-        self._configure(reduction=reduction, log_target=log_target)
+        super().__init__(reduction=reduction, log_target=log_target)
 
     def forward(
         self,
@@ -1088,7 +1088,7 @@ class KLDivLoss(_Module, nn.KLDivLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class L1Loss(_Module, nn.L1Loss):
@@ -1106,7 +1106,7 @@ class L1Loss(_Module, nn.L1Loss):
     reduction: Reduction
 
     def __init__(self, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1117,7 +1117,7 @@ class L1Loss(_Module, nn.L1Loss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class ListwiseSoftmaxLoss(_Module):
@@ -1138,7 +1138,7 @@ class ListwiseSoftmaxLoss(_Module):
     axis: int
 
     def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
-        self._configure(reduction=reduction, axis=axis)
+        super().__init__(reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1149,7 +1149,7 @@ class ListwiseSoftmaxLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class LogCoshLoss(_Module):
@@ -1165,7 +1165,7 @@ class LogCoshLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1176,7 +1176,7 @@ class LogCoshLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class LpLoss(_Module):
@@ -1199,7 +1199,7 @@ class LpLoss(_Module):
     reduction: Reduction
 
     def __init__(self, p: Param = 2.0, *, reduction: Reduction = "mean") -> None:
-        self._configure(p=p, reduction=reduction)
+        super().__init__(p=p, reduction=reduction)
 
     def forward(
         self,
@@ -1210,7 +1210,7 @@ class LpLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MAPELoss(_Module):
@@ -1228,7 +1228,7 @@ class MAPELoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1239,7 +1239,7 @@ class MAPELoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MSELoss(_Module, nn.MSELoss):
@@ -1257,7 +1257,7 @@ class MSELoss(_Module, nn.MSELoss):
     reduction: Reduction
 
     def __init__(self, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1268,7 +1268,7 @@ class MSELoss(_Module, nn.MSELoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MSLELoss(_Module):
@@ -1285,7 +1285,7 @@ class MSLELoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1296,7 +1296,7 @@ class MSLELoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MarginLoss(_Module):
@@ -1331,7 +1331,7 @@ class MarginLoss(_Module):
         *,
         reduction: Reduction = "mean",
     ) -> None:
-        self._configure(m_plus=m_plus, m_minus=m_minus, lambda_=lambda_, reduction=reduction)
+        super().__init__(m_plus=m_plus, m_minus=m_minus, lambda_=lambda_, reduction=reduction)
 
     def forward(
         self,
@@ -1342,7 +1342,7 @@ class MarginLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MarginRankingLoss(_Module, nn.MarginRankingLoss):
@@ -1365,7 +1365,7 @@ class MarginRankingLoss(_Module, nn.MarginRankingLoss):
     reduction: Reduction
 
     def __init__(self, margin: Param = 0.0, reduction: Reduction = "mean") -> None:
-        self._configure(margin=margin, reduction=reduction)
+        super().__init__(margin=margin, reduction=reduction)
 
     def forward(
         self,
@@ -1377,7 +1377,7 @@ class MarginRankingLoss(_Module, nn.MarginRankingLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input1, input2, target), sample_weight, where)
+        return self._loss_value((input1, input2, target), sample_weight, where)
 
 
 class ModifiedHuberLoss(_Module):
@@ -1395,7 +1395,7 @@ class ModifiedHuberLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1406,7 +1406,7 @@ class ModifiedHuberLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MultiLabelSoftMarginLoss(_Module, nn.MultiLabelSoftMarginLoss):
@@ -1435,7 +1435,7 @@ class MultiLabelSoftMarginLoss(_Module, nn.MultiLabelSoftMarginLoss):
     def __init__(
         self, weight: Param | None = None, reduction: Reduction = "mean", *, axis: int = -1
     ) -> None:
-        self._configure(weight=weight, reduction=reduction, axis=axis)
+        super().__init__(weight=weight, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1446,7 +1446,7 @@ class MultiLabelSoftMarginLoss(_Module, nn.MultiLabelSoftMarginLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MultiMarginLoss(_Module, nn.MultiMarginLoss):
@@ -1490,7 +1490,7 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
         axis: int = 1,
         ignore_index: int | None = None,
     ) -> None:
-        self._configure(
+        super().__init__(
             p=p,
             margin=margin,
             weight=weight,
@@ -1508,7 +1508,7 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MulticlassHingeLoss(_Module):
@@ -1538,7 +1538,7 @@ class MulticlassHingeLoss(_Module):
     def __init__(
         self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
     ) -> None:
-        self._configure(reduction=reduction, axis=axis, ignore_index=ignore_index)
+        super().__init__(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -1549,7 +1549,7 @@ class MulticlassHingeLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class MulticlassPerceptronLoss(_Module):
@@ -1580,7 +1580,7 @@ class MulticlassPerceptronLoss(_Module):
     def __init__(
         self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
     ) -> None:
-        self._configure(reduction=reduction, axis=axis, ignore_index=ignore_index)
+        super().__init__(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -1591,7 +1591,7 @@ class MulticlassPerceptronLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class NLLLoss(_Module, nn.NLLLoss):
@@ -1627,7 +1627,7 @@ class NLLLoss(_Module, nn.NLLLoss):
         *,
         axis: int = 1,
     ) -> None:
-        self._configure(weight=weight, ignore_index=ignore_index, reduction=reduction, axis=axis)
+        super().__init__(weight=weight, ignore_index=ignore_index, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1638,7 +1638,7 @@ class NLLLoss(_Module, nn.NLLLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class PerceptronLoss(_Module):
@@ -1655,7 +1655,7 @@ class PerceptronLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1666,7 +1666,7 @@ class PerceptronLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class PeriodicLoss(_Module):
@@ -1686,7 +1686,7 @@ class PeriodicLoss(_Module):
     reduction: Reduction
 
     def __init__(self, period: Param = 1.0, *, reduction: Reduction = "mean") -> None:
-        self._configure(period=period, reduction=reduction)
+        super().__init__(period=period, reduction=reduction)
 
     def forward(
         self,
@@ -1697,7 +1697,7 @@ class PeriodicLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class PoissonNLLLoss(_Module, nn.PoissonNLLLoss):
@@ -1727,7 +1727,7 @@ class PoissonNLLLoss(_Module, nn.PoissonNLLLoss):
         eps: Param = 1e-08,
         reduction: Reduction = "mean",
     ) -> None:
-        self._configure(log_input=log_input, full=full, eps=eps, reduction=reduction)
+        super().__init__(log_input=log_input, full=full, eps=eps, reduction=reduction)
 
     def forward(
         self,
@@ -1738,7 +1738,7 @@ class PoissonNLLLoss(_Module, nn.PoissonNLLLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((log_input, target), sample_weight, where)
+        return self._loss_value((log_input, target), sample_weight, where)
 
 
 class PolyLoss(_Module):
@@ -1773,7 +1773,7 @@ class PolyLoss(_Module):
         axis: int = 1,
         ignore_index: int | None = None,
     ) -> None:
-        self._configure(epsilon=epsilon, reduction=reduction, axis=axis, ignore_index=ignore_index)
+        super().__init__(epsilon=epsilon, reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -1784,7 +1784,7 @@ class PolyLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class PseudoHuberLoss(_Module):
@@ -1805,7 +1805,7 @@ class PseudoHuberLoss(_Module):
     reduction: Reduction
 
     def __init__(self, delta: Param = 1.0, *, reduction: Reduction = "mean") -> None:
-        self._configure(delta=delta, reduction=reduction)
+        super().__init__(delta=delta, reduction=reduction)
 
     def forward(
         self,
@@ -1816,7 +1816,7 @@ class PseudoHuberLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class QuantileLoss(_Module):
@@ -1838,7 +1838,7 @@ class QuantileLoss(_Module):
     reduction: Reduction
 
     def __init__(self, quantile: Param = 0.5, *, reduction: Reduction = "mean") -> None:
-        self._configure(quantile=quantile, reduction=reduction)
+        super().__init__(quantile=quantile, reduction=reduction)
 
     def forward(
         self,
@@ -1849,7 +1849,7 @@ class QuantileLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class RMSELoss(_Module):
@@ -1874,7 +1874,7 @@ class RMSELoss(_Module):
     def __init__(
         self, *, reduction: Reduction = "mean", axis: int | tuple[int, ...] | None = None
     ) -> None:
-        self._configure(reduction=reduction, axis=axis)
+        super().__init__(reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1885,7 +1885,7 @@ class RMSELoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class ScaleInvariantLogLoss(_Module):
@@ -1915,7 +1915,7 @@ class ScaleInvariantLogLoss(_Module):
         reduction: Reduction = "mean",
         axis: int | tuple[int, ...] | None = None,
     ) -> None:
-        self._configure(lambda_=lambda_, reduction=reduction, axis=axis)
+        super().__init__(lambda_=lambda_, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1926,7 +1926,7 @@ class ScaleInvariantLogLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SigmoidMarginLoss(_Module):
@@ -1943,7 +1943,7 @@ class SigmoidMarginLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -1954,7 +1954,7 @@ class SigmoidMarginLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SmoothHingeLoss(_Module):
@@ -1976,7 +1976,7 @@ class SmoothHingeLoss(_Module):
     reduction: Reduction
 
     def __init__(self, gamma: Param = 1.0, *, reduction: Reduction = "mean") -> None:
-        self._configure(gamma=gamma, reduction=reduction)
+        super().__init__(gamma=gamma, reduction=reduction)
 
     def forward(
         self,
@@ -1987,7 +1987,7 @@ class SmoothHingeLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SmoothL1Loss(_Module, nn.SmoothL1Loss):
@@ -2011,7 +2011,7 @@ class SmoothL1Loss(_Module, nn.SmoothL1Loss):
     beta: Param
 
     def __init__(self, reduction: Reduction = "mean", beta: Param = 1.0) -> None:
-        self._configure(reduction=reduction, beta=beta)
+        super().__init__(reduction=reduction, beta=beta)
 
     def forward(
         self,
@@ -2022,7 +2022,7 @@ class SmoothL1Loss(_Module, nn.SmoothL1Loss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SoftMarginLoss(_Module, nn.SoftMarginLoss):
@@ -2041,7 +2041,7 @@ class SoftMarginLoss(_Module, nn.SoftMarginLoss):
     reduction: Reduction
 
     def __init__(self, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -2052,7 +2052,7 @@ class SoftMarginLoss(_Module, nn.SoftMarginLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SparsemaxLoss(_Module):
@@ -2083,7 +2083,7 @@ class SparsemaxLoss(_Module):
     def __init__(
         self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
     ) -> None:
-        self._configure(reduction=reduction, axis=axis, ignore_index=ignore_index)
+        super().__init__(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
     def forward(
         self,
@@ -2094,7 +2094,7 @@ class SparsemaxLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SquaredEpsilonInsensitiveLoss(_Module):
@@ -2114,7 +2114,7 @@ class SquaredEpsilonInsensitiveLoss(_Module):
     reduction: Reduction
 
     def __init__(self, epsilon: Param = 0.1, *, reduction: Reduction = "mean") -> None:
-        self._configure(epsilon=epsilon, reduction=reduction)
+        super().__init__(epsilon=epsilon, reduction=reduction)
 
     def forward(
         self,
@@ -2125,7 +2125,7 @@ class SquaredEpsilonInsensitiveLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SquaredHingeLoss(_Module):
@@ -2142,7 +2142,7 @@ class SquaredHingeLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -2153,7 +2153,7 @@ class SquaredHingeLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class SumSquaredErrorLoss(_Module, nn.MSELoss):
@@ -2170,7 +2170,7 @@ class SumSquaredErrorLoss(_Module, nn.MSELoss):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -2181,7 +2181,7 @@ class SumSquaredErrorLoss(_Module, nn.MSELoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class TripletMarginLoss(_Module, nn.TripletMarginLoss):
@@ -2219,7 +2219,7 @@ class TripletMarginLoss(_Module, nn.TripletMarginLoss):
         *,
         axis: int = -1,
     ) -> None:
-        self._configure(margin=margin, p=p, eps=eps, swap=swap, reduction=reduction, axis=axis)
+        super().__init__(margin=margin, p=p, eps=eps, swap=swap, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -2231,7 +2231,7 @@ class TripletMarginLoss(_Module, nn.TripletMarginLoss):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((anchor, positive, negative), sample_weight, where)
+        return self._loss_value((anchor, positive, negative), sample_weight, where)
 
 
 class TverskyLoss(_Module):
@@ -2268,7 +2268,7 @@ class TverskyLoss(_Module):
         reduction: Reduction = "mean",
         axis: int | tuple[int, ...] | None = None,
     ) -> None:
-        self._configure(alpha=alpha, beta=beta, smooth=smooth, reduction=reduction, axis=axis)
+        super().__init__(alpha=alpha, beta=beta, smooth=smooth, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -2279,7 +2279,7 @@ class TverskyLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class TweedieLoss(_Module):
@@ -2305,7 +2305,7 @@ class TweedieLoss(_Module):
     reduction: Reduction
 
     def __init__(self, power: float = 1.5, *, reduction: Reduction = "mean") -> None:
-        self._configure(power=power, reduction=reduction)
+        super().__init__(power=power, reduction=reduction)
 
     def forward(
         self,
@@ -2316,7 +2316,7 @@ class TweedieLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class WassersteinCriticLoss(_Module):
@@ -2333,7 +2333,7 @@ class WassersteinCriticLoss(_Module):
     reduction: Reduction
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
-        self._configure(reduction=reduction)
+        super().__init__(reduction=reduction)
 
     def forward(
         self,
@@ -2344,4 +2344,4 @@ class WassersteinCriticLoss(_Module):
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._evaluate((input, target), sample_weight, where)
+        return self._loss_value((input, target), sample_weight, where)

@@ -9,14 +9,18 @@ import torch
 from torch import Tensor, nn
 
 from xploss._backends import backend_of
+from xploss._backends.host import as_numpy
 from xploss._backends.protocol import VALUE
 from xploss._core.loss import Loss
 
-_DERIVED = ("_loss", "_unbatched_loss", "_tensor_slots")
+_PRIVATE = "_Module__"
 
 
 class _Module(nn.Module):
-    """Keeps each setting as an ordinary attribute, and a loss that is rebuilt when one changes."""
+    """Keeps each setting as an ordinary attribute, and a loss that is rebuilt when one changes.
+
+    Its private names are mangled, because a subclass written for `torch.nn` may use any others.
+    """
 
     _loss_class: type[Loss]
     _torch_buffers: ClassVar[Mapping[str, str]] = {}
@@ -24,74 +28,79 @@ class _Module(nn.Module):
     _class_axis_option: ClassVar[str | None] = None
     """The option that is 1 by default, which stands for axis 0 of an input without a batch."""
 
-    def _configure(self, **settings: Any) -> None:
+    def __init__(self, /, **settings: Any) -> None:
         super().__init__()
-        self._update(settings)
+        self.__update(settings)
 
     @property
     def loss(self) -> Loss:
         """The loss with the current settings, for `grad`, `hvp`, `explain` and so on."""
-        return self._build({})
+        own = vars(self).get("loss", self._modules.get("loss"))
+        return self.__build({}) if own is None else own
 
-    def _evaluate(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
-        loss = self._loss
+    @loss.setter
+    def loss(self, value: Any) -> None:
+        vars(self)["loss"] = value  # a subclass may want the name for itself
+
+    def _loss_value(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
+        loss = self.__loss
         if self._class_axis_option and getattr(inputs[0], "ndim", None) == 1:
-            loss, inputs = self._unbatched(*inputs)
+            loss, inputs = self.__unbatched(*inputs)
         parameters = loss._parameters
         # Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them.
-        for index, name in self._tensor_slots:
+        for index, name in self.__tensor_slots:
             parameters = (*parameters[:index], getattr(self, name), *parameters[index + 1 :])
         operands = (*inputs, *parameters, sample_weight, where, None, None)
         return backend_of(inputs[0]).run(loss, (VALUE,), operands)[0]
 
-    def _unbatched(self, pred: Any, target: Any) -> tuple[Loss, tuple[Any, ...]]:
+    def __unbatched(self, pred: Any, target: Any) -> tuple[Loss, tuple[Any, ...]]:
         """The loss and inputs for a single row, whose label torch also takes in shape (1,)."""
         is_integer = isinstance(target, Tensor) and not target.is_floating_point()
-        if not (self._loss._takes_class_target and is_integer and target.shape == (1,)):
-            return self._unbatched_loss, (pred, target)
+        if not (self.__loss._takes_class_target and is_integer and target.shape == (1,)):
+            return self.__unbatched_loss, (pred, target)
         if isinstance(self, nn.MultiMarginLoss):  # its result has the label's shape
-            return self._loss, (pred[None], target)
-        return self._unbatched_loss, (pred, target[0])
+            return self.__loss, (pred[None], target)
+        return self.__unbatched_loss, (pred, target[0])
 
-    def _fields(self) -> dict[str, str]:
+    def __fields(self) -> dict[str, str]:
         """The field of the loss for each setting."""
         names = {field: name for name, field in self._torch_buffers.items()}
         return {names.get(field, field): field for field in self._loss_class._declared}
 
-    def _build(self, changes: Mapping[str, Any]) -> Loss:
+    def __build(self, changes: Mapping[str, Any]) -> Loss:
         settings = {
             field: changes[name] if name in changes else getattr(self, name)
-            for name, field in self._fields().items()
+            for name, field in self.__fields().items()
         }
         return self._loss_class(**settings)
 
-    def _update(self, changes: Mapping[str, Any]) -> None:
-        loss = self._build({name: self._plain(name, value) for name, value in changes.items()})
-        fields = self._fields()
+    def __update(self, changes: Mapping[str, Any]) -> None:
+        loss = self.__build({name: self.__plain(name, value) for name, value in changes.items()})
+        fields = self.__fields()
         for name in changes:
-            self._store(name, getattr(loss, fields[name]))
+            self.__store(name, getattr(loss, fields[name]))
         parameters = list(loss._spec.parameters)
-        self._tensor_slots = tuple(
+        self.__tensor_slots = tuple(
             (parameters.index(field), name)
             for name, field in fields.items()
             if name in self._torch_buffers or isinstance(getattr(self, name), Tensor)
         )
-        self._loss = loss
-        self._unbatched_loss = loss
+        self.__loss = loss
+        self.__unbatched_loss = loss
         if (option := self._class_axis_option) and loss._spec.options[option] == 1:
-            self._unbatched_loss = loss.replace(**{option: 0})
+            self.__unbatched_loss = loss.replace(**{option: 0})
 
-    def _plain(self, name: str, value: Any) -> Any:
-        """A constant scalar as a float, which `.half()` will not round."""
+    def __plain(self, name: str, value: Any) -> Any:
+        """A buffer's value as a tensor, and another constant scalar as a float, for its digits."""
+        if name in self._torch_buffers and value is not None and not isinstance(value, Tensor):
+            return torch.from_numpy(as_numpy(value, f"{self._get_name()}: {name}").astype(float))
         scalar = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
         fixed = scalar and not isinstance(value, nn.Parameter) and name not in self._torch_buffers
         return value.item() if fixed else value
 
-    def _store(self, name: str, value: Any) -> None:
+    def __store(self, name: str, value: Any) -> None:
         for holder in (vars(self), self._buffers, self._parameters):
             holder.pop(name, None)
-        if name in self._torch_buffers and isinstance(value, float | np.ndarray):
-            value = torch.tensor(value, dtype=torch.float64)
         if isinstance(value, nn.Parameter):
             self.register_parameter(name, value)
         elif isinstance(value, Tensor) or name in self._torch_buffers:
@@ -100,29 +109,36 @@ class _Module(nn.Module):
             vars(self)[name] = value
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_loss" in vars(self) and name in self._fields():
-            self._update({name: value})
+        if _PRIVATE + "loss" in vars(self) and name in self.__fields():
+            self.__update({name: value})
         else:
             super().__setattr__(name, value)
 
+    def __delattr__(self, name: str) -> None:
+        if name in self.__fields():
+            raise AttributeError(
+                f"{self._get_name()} needs its {name}. Assign a new value instead."
+            )
+        super().__delattr__(name)
+
     def extra_repr(self) -> str:
-        settings = {name: getattr(self, name) for name in self._fields()}
+        settings = {name: getattr(self, name) for name in self.__fields()}
         shown = {k: v for k, v in settings.items() if v is not None and not isinstance(v, Tensor)}
         return ", ".join(f"{name}={value!r}" for name, value in shown.items())
 
     def __getstate__(self) -> dict[str, Any]:
         """What torch keeps of any Module, and the settings. Nothing private to xploss."""
-        state = {k: v for k, v in super().__getstate__().items() if k not in _DERIVED}
+        state = {k: v for k, v in super().__getstate__().items() if not k.startswith(_PRIVATE)}
         return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in state.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         # A setting that is newer than the checkpoint takes its default.
         defaults = inspect.signature(self._loss_class).parameters
-        self._update(
+        self.__update(
             {
                 name: getattr(self, name, defaults[field].default)
-                for name, field in self._fields().items()
+                for name, field in self.__fields().items()
             }
         )
 
@@ -136,7 +152,7 @@ class LossModule(_Module):
                 f"xploss.torch.module needs a loss such as xploss.MSELoss(), not {loss!r}."
             )
         vars(self)["loss_class"] = type(loss)
-        self._configure(**{name: getattr(loss, name) for name in self._fields()})
+        super().__init__(**{name: getattr(loss, name) for name in loss._declared})
 
     @property
     def _loss_class(self) -> type[Loss]:  # type: ignore[override]
@@ -152,8 +168,8 @@ class LossModule(_Module):
         **named: Any,
     ) -> Tensor:
         """The value of the loss."""
-        inputs = self._loss._all_inputs((input, target, *others), named)
-        return self._evaluate(inputs, sample_weight, where)
+        inputs = self._loss_class._all_inputs((input, target, *others), named)
+        return self._loss_value(inputs, sample_weight, where)
 
     def _get_name(self) -> str:
         return self._loss_class.__name__

@@ -3,6 +3,7 @@
 Higher derivatives differentiate the closed form's own formula, so they are right to any order.
 """
 
+import math
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from xploss._backends.protocol import VALUE, Operands, Request, Spec, gradient_of
-from xploss._backends.torch.execution import compute, is_traced, run_plain
+from xploss._backends.torch.execution import compute, holds_data, is_traced, run_plain
 from xploss.typing import Array
 
 _VALUE_ONLY = (VALUE,)
@@ -48,6 +49,7 @@ def _count_tracked(operands: Any) -> int:
 def _is_small(spec: Spec, pred: Any) -> bool:
     return (
         pred.requires_grad
+        and pred.is_cpu
         and pred.dtype in _FULL_PRECISION
         and pred.numel() <= _SMALL
         and spec.options["reduction"] != "none"
@@ -130,9 +132,10 @@ class _SmallValue(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
         saved = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            return None, _pull_back(ctx.spec, _restore(ctx, saved[1:]), [0], upstream)[0]
-        return None, saved[0] * upstream
+        plain = not torch.is_grad_enabled() and not is_traced() and holds_data(upstream)
+        if plain and math.isfinite(upstream.item()):  # a masked 0 must stay 0
+            return None, saved[0] * upstream
+        return None, _pull_back(ctx.spec, _restore(ctx, saved[1:]), [0], upstream)[0]
 
 
 # `Function.apply` wraps this in checks for `torch.func`, which `run` has made already.

@@ -1,17 +1,16 @@
 """Eager CUDA tensors: CuPy launches the kernels, on torch's memory and torch's stream."""
 
-from collections.abc import Callable
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from xploss._backends.fused import Unfused
-from xploss._backends.protocol import Operands, Request, Spec, named
-from xploss._backends.torch.execution import _name_of, holds_data
+from xploss._backends.protocol import Operands, Request, Spec
+from xploss._backends.torch.execution import allocator, describe_layouts, holds_data, name_of
 from xploss._kernels.cuda.parameters import is_constant, resident, without_neutral
-from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo
+from xploss._kernels.stage import SCALAR
 
 _NOT_PLAIN = Unfused("a tensor is not plain memory on the GPU")
 
@@ -98,23 +97,6 @@ def _compile(
 ) -> Any:
     from xploss._backends.cupy import compile_for_cuda
 
-    def allocator(array: ArrayInfo) -> Callable[[], tuple[Tensor, int]]:
-        dtype = getattr(torch, array.dtype)
-        strides = tuple(stride // ITEM_SIZES[array.dtype] for stride in array.strides)
-
-        def allocate() -> tuple[Tensor, int]:
-            fresh = torch.empty_strided(array.shape, strides, dtype=dtype, device=device)
-            return fresh, fresh.data_ptr()
-
-        return allocate
-
-    given = {name: _describe(layout) for name, layout in named(spec, layouts).items()}
-    call = compile_for_cuda(spec, request, given, _name_of(default_float), allocator, device_index)
+    given, allocate = describe_layouts(spec, layouts), partial(allocator, device=device)
+    call = compile_for_cuda(spec, request, given, name_of(default_float), allocate, device_index)
     return call if isinstance(call, Unfused) else _OnTorchStream(call, device_index)
-
-
-def _describe(layout: Any) -> ArrayInfo:
-    if layout == SCALAR:
-        return ArrayInfo((), SCALAR)
-    shape, dtype, strides = layout
-    return ArrayInfo(tuple(shape), _name_of(dtype), tuple(s * dtype.itemsize for s in strides))

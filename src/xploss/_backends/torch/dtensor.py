@@ -50,7 +50,7 @@ def explain(spec: Any, request: Request, operands: Operands) -> str:
 
 
 def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
-    return plan_for(spec, request, operands, execution._library(operands, differentiable=False))
+    return plan_for(spec, request, operands, execution.library_for(operands, differentiable=False))
 
 
 class _Split:

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from xploss._backends.host import as_numpy
 from xploss._backends.protocol import SPECS, Operands, Request
 from xploss._backends.torch import run_tensors
 from xploss.typing import Array
@@ -16,15 +17,17 @@ from xploss.typing import Array
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     device = operands[0].device  # type: ignore[union-attr]
-    first_parameter = len(loss.inputs)
-    tensors = []
-    for index, x in enumerate(operands):
-        if 0 <= index - first_parameter < len(loss._parameters) and isinstance(x, float):
-            # From an array, so that a new value is a new input and not a new graph.
-            x = torch.as_tensor(loss._scalars)[index - first_parameter].to(device)
-        elif x is not None and not isinstance(x, torch.Tensor):
-            x = torch.as_tensor(np.asarray(x), device=device)
-        tensors.append(x)
+    count = len(loss.inputs)
+    tensors = list(operands)
+    for index, is_scalar in enumerate(loss._is_scalar):
+        if is_scalar:
+            # Without a look at the float, so that a new value is a new input and not a new graph.
+            tensors[count + index] = torch.as_tensor(loss._scalars)[index].to(device)
+    for index, x in enumerate(tensors):
+        if x is not None and not isinstance(x, torch.Tensor):
+            traceable = type(x) in (np.ndarray, list, tuple, float, int)
+            array = np.asarray(x) if traceable else as_numpy(x, loss._spec.operand_names[index])
+            tensors[index] = torch.as_tensor(array, device=device)
     return _opaque(loss._spec.key, request, *tensors)
 
 

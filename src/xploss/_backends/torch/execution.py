@@ -4,10 +4,8 @@ import contextlib
 import math
 from collections.abc import Callable
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any
 
-import array_api_compat.torch
 import numpy as np
 import torch
 from torch import Tensor
@@ -17,6 +15,7 @@ from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, Unfused, compile_for_cpu
 from xploss._backends.host import as_numpy
 from xploss._backends.protocol import Operands, Request, Spec, named
+from xploss._backends.torch.namespace import xp
 from xploss._kernels import switch
 from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo
 from xploss.typing import Array
@@ -26,10 +25,6 @@ _NOT_PLAIN = Unfused("a tensor is not plain memory on the CPU")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _HUGE_PAGE_THRESHOLD = 2**22
-
-# With `take_along_dim`, torch.compile would compile anew for every batch size.
-_XP = SimpleNamespace(**vars(array_api_compat.torch))
-_XP.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indices)
 
 
 def is_traced() -> bool:
@@ -113,7 +108,7 @@ def run_plain(
     spec: Spec, request: Request, operands: Operands, *, differentiable: bool
 ) -> tuple[Array, ...]:
     """The outputs by the formulas, which autograd records like any tensor code."""
-    library = _library(operands, differentiable)
+    library = library_for(operands, differentiable)
     kind = library.device.type
     autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
     with torch.autocast(kind, enabled=False) if autocasts else contextlib.nullcontext():
@@ -122,20 +117,20 @@ def run_plain(
 
 def check(spec: Spec, request: Request, operands: Operands) -> None:
     """Raises if the shapes or dtypes are wrong."""
-    plan_for(spec, request, operands, _library(operands, differentiable=False))
+    plan_for(spec, request, operands, library_for(operands, differentiable=False))
 
 
-def _name_of(dtype: torch.dtype) -> str:
+def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-def _library(operands: Operands, differentiable: bool) -> Library:
+def library_for(operands: Operands, differentiable: bool) -> Library:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     return Library(
-        _XP,
+        xp,
         lambda name: getattr(torch, name),
-        _name_of,
-        _name_of(torch.get_default_dtype()),
+        name_of,
+        name_of(torch.get_default_dtype()),
         tensors[0].device,
         concrete=not is_traced() and all(x.is_cpu and holds_data(x) for x in tensors),
         detach=torch.detach if differentiable else None,
@@ -144,29 +139,36 @@ def _library(operands: Operands, differentiable: bool) -> Library:
 
 @lru_cache(maxsize=2048)
 def _compile(spec: Spec, request: Request, default_float: torch.dtype, *layouts: Any) -> Any:
-    def describe(shape: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) -> ArrayInfo:
-        return ArrayInfo(tuple(shape), _name_of(dtype), tuple(s * dtype.itemsize for s in strides))
-
-    given = {
-        name: ArrayInfo((), SCALAR) if layout == SCALAR else describe(*layout)
-        for name, layout in named(spec, layouts).items()
-    }
+    given = describe_layouts(spec, layouts)
     return compile_for_cpu(
-        spec, request, given, _name_of(default_float), _allocator, _scalar, torch.get_num_threads
+        spec, request, given, name_of(default_float), allocator, _scalar, torch.get_num_threads
     )
 
 
-def _allocator(array: ArrayInfo) -> Callable[[], tuple[Tensor, int]]:
+def describe_layouts(spec: Spec, layouts: tuple[Any, ...]) -> dict[str, ArrayInfo]:
+    """Each layout is None, `SCALAR`, or a tensor's shape, dtype and strides."""
+
+    def describe(shape: torch.Size, dtype: torch.dtype, strides: tuple[int, ...]) -> ArrayInfo:
+        return ArrayInfo(tuple(shape), name_of(dtype), tuple(s * dtype.itemsize for s in strides))
+
+    return {
+        name: ArrayInfo((), SCALAR) if layout == SCALAR else describe(*layout)
+        for name, layout in named(spec, layouts).items()
+    }
+
+
+def allocator(array: ArrayInfo, device: torch.device = _CPU) -> Callable[[], tuple[Tensor, int]]:
     shape, dtype, item = array.shape, getattr(torch, array.dtype), ITEM_SIZES[array.dtype]
     strides, size = tuple(s // item for s in array.strides), math.prod(shape) * item
+    # NumPy asks for huge pages. With torch's small ones, faults take most of the time.
+    through_numpy = device == _CPU and size >= _HUGE_PAGE_THRESHOLD
 
     def allocate() -> tuple[Tensor, int]:
-        if size < _HUGE_PAGE_THRESHOLD:
-            fresh = torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
-        else:
-            # NumPy asks for huge pages. With torch's small ones, faults take most of the time.
+        if through_numpy:
             memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
-            fresh = torch.empty(0, dtype=dtype, device=_CPU).set_(memory, 0, shape, strides)
+            fresh = torch.empty(0, dtype=dtype, device=device).set_(memory, 0, shape, strides)
+        else:
+            fresh = torch.empty_strided(shape, strides, dtype=dtype, device=device)
         return fresh, fresh.data_ptr()
 
     return allocate
