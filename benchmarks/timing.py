@@ -4,7 +4,7 @@ import statistics
 import time
 from typing import NamedTuple
 
-ROUND_SECONDS = 0.03
+ROUND_SECONDS = 0.05
 SETTLE_SECONDS = 0.01
 """Lets the last runner's threads stop spinning."""
 
@@ -50,8 +50,10 @@ def race(runners, rounds):
     calls = {}
     for name, run in runners.items():
         run()  # compiles
-        first = _seconds_per_call(run, 1)
-        calls[name] = max(round(ROUND_SECONDS / first), 1 if first > 0.05 else 3)
+        least = min(_seconds_per_call(run, 1) for _ in range(2))
+        if least < 1e-3:
+            least = _seconds_per_call(run, 50)
+        calls[name] = max(round(ROUND_SECONDS / least), 1 if least > 0.05 else 3)
     timings = {name: Timing([]) for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():

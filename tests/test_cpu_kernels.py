@@ -85,7 +85,7 @@ def test_a_new_batch_size_or_parameter_compiles_nothing(shape):
         loss.value_and_grad(logits, labels, sample_weight=np.ones(batch))
         xploss.MSELoss().value_and_grad(logits, logits, where=np.ones(batch, bool))
 
-    step(shape[0], 0.0)
+    step(shape[0], 0.05)
     before = jit._compile.cache_info().misses
     for batch, smoothing in [(1, 0.1), (2, 0.2), (16, 0.3), (3000, 1.0)]:
         step(batch, smoothing)

@@ -6,7 +6,6 @@ from xploss._backends import backend_of
 from xploss._backends.protocol import VALUE, named
 from xploss._core.loss import Loss
 from xploss._kernels.cuda import emit
-from xploss._kernels.cuda.parameters import without_neutral
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.stage import SCALAR, ArrayInfo, NotFusableError
 from xploss._kernels.sweeps import plan_sweeps
@@ -46,7 +45,7 @@ def kernel_source(
     if not isinstance(loss, Loss):
         raise TypeError(f"kernel_source needs a loss such as xploss.MSELoss(), not {loss!r}.")
     spec: Any = loss._spec
-    operands = without_neutral(spec, loss._operands(inputs, named_inputs, sample_weight, where))
+    operands = loss._operands(inputs, named_inputs, sample_weight, where)
     given = {
         name: _describe(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
     }

@@ -20,6 +20,7 @@ __all__ = [
     "norm",
     "relu",
     "row_sum",
+    "safe_factor",
     "sigmoid",
     "softplus",
     "sum_of_others",
@@ -35,7 +36,12 @@ def relu(xp: Namespace, x: Array) -> Array:
 
 def times(xp: Namespace, weight: Array, x: Array) -> Array:
     """weight · x, where 0 · ∞ is 0."""
-    return weight * xp.where((weight == 0) & xp.isinf(x), 0.0, x)
+    return weight * safe_factor(xp, weight, x)
+
+
+def safe_factor(xp: Namespace, weight: Array, x: Array) -> Array:
+    """`x`, but 0 where it is infinite and `weight` is 0."""
+    return xp.where((weight == 0) & xp.isinf(x), 0.0, x)
 
 
 def xlogy(xp: Namespace, x: Array, y: Array) -> Array:

@@ -17,7 +17,6 @@ from tests.cuda.toolchain import without_prelude
 from tests.support.user_losses import CauchyLoss, MedianGapLoss
 from xploss._backends.protocol import HESSIAN, HVP, VALUE, gradient_of, named
 from xploss._kernels.cuda import emit
-from xploss._kernels.cuda.parameters import without_neutral
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss.cupy import _describe, kernel_source
@@ -28,7 +27,7 @@ every_arch = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
 def source_of_every_method(loss, inputs, real_inputs):
     spec = loss._spec
     operands = loss._operands(tuple(inputs), {}, None, None, vector=inputs[0])
-    operands = named(spec, without_neutral(spec, operands))
+    operands = named(spec, operands)
     given = {name: _describe(x, name) for name, x in operands.items()}
     requests = [(VALUE, *map(gradient_of, real_inputs)), (*spec.first_gradient, HESSIAN), (HVP,)]
     plans = [spec.plan(request, given, "float64", flag_faults=False) for request in requests]

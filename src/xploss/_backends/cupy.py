@@ -18,7 +18,7 @@ from xploss._backends.protocol import Operands, Request, Spec, named
 from xploss._kernels import switch
 from xploss._kernels.cuda.emit import OPTIONS
 from xploss._kernels.cuda.launch import CompiledCall, Gpu, Kernel
-from xploss._kernels.cuda.parameters import is_constant, resident, without_neutral
+from xploss._kernels.cuda.parameters import is_constant, resident
 from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo, NotFusableError
 from xploss.typing import Array
 
@@ -92,7 +92,7 @@ def _prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Operands
     device = operands[0].data.device_id  # type: ignore[union-attr]
     arrays, layouts, words = [], [], []
     x: Any
-    for index, x in enumerate(without_neutral(spec, operands)):
+    for index, x in enumerate(operands):
         if x is None or type(x) is float:
             layouts.append(x if x is None else ((), SCALAR, ()))
             words.append(x)

@@ -60,12 +60,10 @@ def as_jax(x: Any, label: str) -> Array:
 
 
 def _convert(spec: Spec, operands: Operands) -> Operands:
-    def convert(name: str, x: Any) -> Any:
-        if type(x) is float:  # XLA would not drop a term that is multiplied by a constant 0
-            return None if x == spec.neutral_values.get(name) else x
-        return None if x is None else as_jax(x, f"{spec.name}: {name}")
-
-    return tuple(map(convert, spec.operand_names, operands))
+    return tuple(
+        x if x is None or type(x) is float else as_jax(x, f"{spec.name}: {name}")
+        for name, x in zip(spec.operand_names, operands, strict=True)
+    )
 
 
 def _on_host(x: Array) -> bool:

@@ -45,8 +45,6 @@ class Spec(Hashable, Protocol):
     input_names: tuple[str, ...]
     first_gradient: Request
     operand_names: tuple[str, ...]
-    neutral_values: Mapping[str, float | None]
-    """For each parameter, the value for which None may stand."""
     closed_forms: frozenset[str]
     """The inputs whose gradient can be requested."""
 

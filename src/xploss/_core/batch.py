@@ -15,6 +15,7 @@ from xploss.typing import Array
 
 CLASSES = "_classes"
 CLASS_COUNT = "_class_count"
+CLASS_FACTOR = "_class_factor"
 
 
 class Traits(NamedTuple):
@@ -132,7 +133,7 @@ class Batch:
         if loss._pools:
             ones = xp.ones_like(inputs[0])
             inputs.append(ones if self._element_weight is None else self._element_weight * ones)
-        inputs += [operands[name] for name in class_sums(loss) if name in operands]
+        inputs += [operands[name] for name in (*class_sums(loss), CLASS_FACTOR) if name in operands]
         return loss, inputs, operands.get(VECTOR)
 
     def fault(self) -> Array | None:

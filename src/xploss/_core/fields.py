@@ -121,8 +121,8 @@ def param(
         lt: It must be less than this.
         le: It must be at most this. It must be finite unless this is infinite.
         per_class: Whether it is a vector along the rows of a `Rowwise` loss.
-        neutral: A value at which it has no effect. Where that is a constant to the compiler, the
-            formulas see None instead, and can leave out its terms.
+        neutral: A value at which it has no effect. The formulas may then see None instead, and
+            leave out its terms. That shorter kernel is compiled apart.
         kw_only: Whether the constructor takes it by keyword only.
     """
     declared = Parameter(Domain(gt=gt, ge=ge, lt=lt, le=le), default is None, per_class, neutral)

@@ -58,8 +58,11 @@ class Loss(_Declarative):
     # Set on each instance by `_assemble`. torch.compile may hash one before that.
     _spec: ClassVar[Spec] = cast(Spec, None)
     _parameters: ClassVar[tuple[Any, ...]] = ()
-    _scalars: ClassVar[np.ndarray]
+    _effective: ClassVar[tuple[Any, ...]]
+    """The parameters, with None for one at its neutral value."""
     _is_scalar: ClassVar[tuple[bool, ...]]
+    _scalars: ClassVar[np.ndarray]
+    """torch.compile takes an array as an input to its graph, but a float as a constant in it."""
 
     def __call__(
         self,
@@ -187,7 +190,7 @@ class Loss(_Declarative):
         """Everything that a call depends on, in the order of `Spec.operand_names`."""
         return (
             *self._all_inputs(inputs, named),
-            *self._parameters,
+            *self._effective,
             sample_weight,
             where,
             vector,
@@ -274,16 +277,16 @@ class Loss(_Declarative):
         self._assemble(Spec.of(cls, tuple(options)), tuple(parameters))
 
     def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
-        # torch.compile takes an array as an input to its graph, but a float as a constant in it.
-        scalars = np.array([value if type(value) is float else 0.0 for value in parameters])
         is_scalar = tuple([type(value) is float for value in parameters])
-        fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
+        described = list(zip(parameters, is_scalar, spec.parameters.values(), strict=True))
         derived = {
             "_spec": spec,
             "_parameters": parameters,
-            "_scalars": scalars,
+            "_effective": tuple([None if s and x == p.neutral else x for x, s, p in described]),
             "_is_scalar": is_scalar,
+            "_scalars": np.array([x if scalar else 0.0 for x, scalar, _ in described]),
         }
+        fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
         for name, value in {**fields, **derived}.items():
             object.__setattr__(self, name, value)
         if domains := self.domains():

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
-from xploss._core.batch import CLASS_COUNT, CLASSES, Traits, class_sums
+from xploss._core.batch import CLASS_COUNT, CLASS_FACTOR, CLASSES, Traits, class_sums
 from xploss._core.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
 from xploss._core.programs import (
     IN_FULL,
     PER_SAMPLE,
     REPEATS,
+    ClassFactor,
     ClassSums,
     Evaluate,
     SumRows,
@@ -203,10 +204,13 @@ class _Planner:
         space = self.layout.space
         within = self.loss._group_axes(len(space))
         axes = tuple(axis for axis in range(len(space)) if axis not in within)
-        results = dict.fromkeys(
-            class_sums(self.loss), (self.layout.shape_of(axes), axes, self.dtype)
+        per_class, sums = (self.layout.shape_of(axes), axes, self.dtype), class_sums(self.loss)
+        self.add_stage(
+            ClassSums(self.traits), within, self.layout.axes, dict.fromkeys(sums, per_class)
         )
-        self.add_stage(ClassSums(self.traits), within, self.layout.axes, results)
+        classes = tuple(size if axis in axes else 1 for axis, size in enumerate(space))
+        factor = {CLASS_FACTOR: per_class}
+        self.add_stage(ClassFactor(self.traits), self.layout.row_axes, sums, factor, classes)
 
     def _plan_evaluation(self, results: dict[str, tuple[Shape, Shape, str]]) -> None:
         layout, loss = self.layout, self.loss

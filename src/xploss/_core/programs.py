@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xploss._backends.protocol import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
-from xploss._core.batch import Batch, Traits, all_of, class_sums
+from xploss._core.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
 from xploss._kernels.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
@@ -61,6 +61,18 @@ class ClassSums:
         loss, (*inputs, weight), _ = batch.arguments(batch.active)
         sums = [row_sum(xp, weight * term) for term in loss.class_terms(xp, *inputs)]
         return dict(zip(class_sums(loss), sums, strict=True))
+
+
+@dataclass(frozen=True)
+class ClassFactor:
+    """The weight of each class of a `Grouped` loss. Its rows hold one element for each class."""
+
+    traits: Traits
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        loss = self.traits.spec.template
+        sums = (operands[name] for name in class_sums(loss))
+        return {CLASS_FACTOR: loss.element_weight(scope.xp, *sums)}
 
 
 @dataclass(frozen=True)

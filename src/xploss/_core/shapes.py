@@ -173,9 +173,9 @@ class Grouped(Pooled):
         return _resolve_axes(self, (*pooled, classes), ndim)
 
     def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        first, last = len(self.inputs), len(self.inputs) + 1 + self.class_term_count
-        weight, *sums = inputs[first:last]
-        weight = weight * self.element_weight(xp, *sums)  # type: ignore[attr-defined]
+        first, last = len(self.inputs), len(self.inputs) + 2 + self.class_term_count
+        kept, *sums, factor = inputs[first:last]
+        weight = kept * factor
         extra = sums if output == gradient_of(self.inputs[1].name) else inputs[last:]
         return super()._evaluate(output, xp, *inputs[:first], weight, *extra)
 

@@ -27,7 +27,6 @@ class Spec:
             for name, declared in cls._declared.items()
             if isinstance(declared, Parameter)
         }
-        self.neutral_values = {name: declared.neutral for name, declared in self.parameters.items()}
         self.input_names = tuple(declared.name for declared in cls.inputs)
         self.operand_names = (*self.input_names, *self.parameters, WEIGHT, MASK, VECTOR, UPSTREAM)
         self.first_gradient = (gradient_of(self.input_names[0]),)

@@ -6,7 +6,7 @@ from xploss._core.domains import PROBABILITY
 from xploss._core.fields import Input, param
 from xploss._core.loss import Loss
 from xploss._core.shapes import Pointwise, Rowwise
-from xploss.special import Direction, relu, times
+from xploss.special import Direction, relu, safe_factor, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["CapsuleMarginLoss", "MarginLoss"]
@@ -22,17 +22,18 @@ class _Margins(Loss):
     def _gaps(self, xp: Namespace, v: Array) -> tuple[Array, Array]:
         return relu(xp, self.m_plus - v), relu(xp, v - self.m_minus)
 
-    def _pulls(self, xp: Namespace, v: Array, target: Array) -> tuple[Array, Array]:
-        short, excess = self._gaps(xp, v)
-        return times(xp, target, short), times(xp, self.lambda_ * (1 - target), excess)
+    def _terms(self, xp: Namespace, v: Array, target: Array) -> list[tuple[Array, Array]]:
+        """The weight and the gap of the present term, and of the absent one."""
+        pairs = zip((target, self.lambda_ * (1 - target)), self._gaps(xp, v), strict=True)
+        return [(weight, safe_factor(xp, weight, gap)) for weight, gap in pairs]
 
     def _value(self, xp: Namespace, v: Array, target: Array) -> Array:
-        (short, excess), (up, down) = self._gaps(xp, v), self._pulls(xp, v, target)
-        return times(xp, up, short) + times(xp, down, excess)
+        (present, short), (absent, excess) = self._terms(xp, v, target)
+        return present * short * short + absent * excess * excess
 
     def _slope(self, xp: Namespace, v: Array, target: Array) -> Array:
-        up, down = self._pulls(xp, v, target)
-        return 2 * (down - up)
+        (present, short), (absent, excess) = self._terms(xp, v, target)
+        return 2 * (absent * excess - present * short)
 
     def _curvature(self, xp: Namespace, v: Array, target: Array) -> Array:
         present = xp.where(v < self.m_plus, target, 0.0)

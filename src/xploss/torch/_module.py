@@ -46,7 +46,7 @@ class _Module(nn.Module):
         loss = self.__loss
         if self._class_axis_option and getattr(inputs[0], "ndim", None) == 1:
             loss, inputs = self.__unbatched(*inputs)
-        parameters = loss._parameters
+        parameters = loss._effective
         # Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them.
         for index, name in self.__tensor_slots:
             parameters = (*parameters[:index], getattr(self, name), *parameters[index + 1 :])

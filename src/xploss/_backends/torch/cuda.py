@@ -9,7 +9,7 @@ from torch import Tensor
 from xploss._backends.fused import Unfused
 from xploss._backends.protocol import Operands, Request, Spec
 from xploss._backends.torch.execution import allocator, describe_layouts, holds_data, name_of
-from xploss._kernels.cuda.parameters import is_constant, resident, without_neutral
+from xploss._kernels.cuda.parameters import is_constant, resident
 from xploss._kernels.stage import SCALAR
 
 _NOT_PLAIN = Unfused("a tensor is not plain memory on the GPU")
@@ -42,7 +42,7 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
     layouts: list[Any] = []
     words: list[Any] = []
     x: Any
-    for index, x in enumerate(without_neutral(spec, operands)):
+    for index, x in enumerate(operands):
         if x is None or type(x) is float:
             layouts.append(x if x is None else SCALAR)
             words.append(x)

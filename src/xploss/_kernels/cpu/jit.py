@@ -11,6 +11,7 @@ import llvmlite.binding as llvm
 
 from xploss._kernels.cpu.emit import KERNEL_NAME, emit
 from xploss._kernels.cpu.signature import Signature
+from xploss._kernels.stage import ITEM_SIZES, POSITION
 
 Kernel = Callable[[Any, int, int], int]
 
@@ -35,7 +36,16 @@ class Target(NamedTuple):
     @property
     def vector_bytes(self) -> int:
         """Narrower registers are used in pairs, which hides their latency."""
-        return 64 if "+avx512bw" in self.features else 32
+        return 64 if "+avx512dq" in self.features else 32
+
+    def tuned_for(self, signature: Signature) -> "Target":
+        """With AVX-512BW, LLVM joins the masks of a pair of registers and keeps splitting them.
+
+        Only masked access to narrow types gains from that extension.
+        """
+        narrow = any(ITEM_SIZES[a.storage] < 4 and a.storage != POSITION for a in signature.arrays)
+        unchanged = narrow or "+avx512bw" not in self.features
+        return self if unchanged else self._replace(features=self.features + ",-avx512bw")
 
     def machine(self) -> Any:
         target = llvm.Target.from_triple(self.triple)
@@ -63,7 +73,9 @@ def compile_kernel(signature: Signature) -> Kernel:
 
 @lru_cache(maxsize=4096)
 def _compile(signature: Signature, target: Target) -> Kernel:
-    engine = llvm.create_mcjit_compiler(target.module(signature), target.machine())
+    engine = llvm.create_mcjit_compiler(
+        target.module(signature), target.tuned_for(signature).machine()
+    )
     engine.finalize_object()
     kernel = _PROTOTYPE(engine.get_function_address(KERNEL_NAME))
     kernel.engine = engine  # type: ignore[attr-defined]  # it owns the machine code

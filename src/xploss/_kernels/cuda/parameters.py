@@ -1,4 +1,4 @@
-"""How a loss's parameters reach a GPU: neutral ones not at all, and arrays only once."""
+"""Uploads each of a loss's array parameters to a GPU only once."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -7,15 +7,6 @@ from typing import Any, TypeGuard
 import numpy as np
 
 _copies: dict[Hashable, Any] = {}
-
-
-def without_neutral(spec: Any, operands: tuple[Any, ...]) -> tuple[Any, ...]:
-    """The operands, with None for each parameter whose value has no effect.
-
-    It costs one more kernel, and can save a pass over every row, as for `label_smoothing=0`.
-    """
-    neutral, pairs = spec.neutral_values, zip(spec.operand_names, operands, strict=True)
-    return tuple([None if type(x) is float and x == neutral.get(name) else x for name, x in pairs])
 
 
 def is_constant(x: Any) -> TypeGuard[np.ndarray]:
