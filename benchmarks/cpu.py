@@ -34,11 +34,11 @@ class Result(NamedTuple):
     ratio: Ratio
     """Higher is better."""
     target: float | None
-    over_floor: Ratio | None = None
+    over_floor: float | None = None
 
     @property
     def met(self):
-        near_floor = self.over_floor is not None and self.over_floor.median <= FLOOR_MARGIN
+        near_floor = self.over_floor is not None and self.over_floor <= FLOOR_MARGIN
         return self.target is None or self.ratio.median >= self.target or near_floor
 
 
@@ -54,7 +54,8 @@ def compare(ours, others, target, rounds, floor_run=None):
     timings = race({"ours": ours, **others, **({"floor": floor_run} if floor_run else {})}, rounds)
     peer = min(others, key=lambda name: timings[name].median)
     ratio = Ratio.of(timings[peer], timings["ours"])
-    over_floor = Ratio.of(timings["ours"], timings["floor"]) if floor_run else None
+    # Best against best: a slow round of the floor would flatter us.
+    over_floor = min(timings["ours"].seconds) / min(timings["floor"].seconds) if floor_run else None
     return Result(timings["ours"], peer, timings[peer], ratio, target, over_floor)
 
 

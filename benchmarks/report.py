@@ -19,7 +19,7 @@ LIBRARIES = ("numpy", "llvmlite", "torch", "jax", "optax", "scikit-learn")
 def row(name, result):
     target = "none" if result.target is None else f"{result.target:.2g}"
     cells = [name, result.ours, f"{result.peer}, {result.theirs}", result.ratio]
-    cells += [f"{result.over_floor.median:.2f}"] if result.over_floor else []
+    cells += [f"{result.over_floor:.2f}"] if result.over_floor else []
     return (
         "| "
         + " | ".join(map(str, [*cells, target + ("" if result.met else ", **missed**")]))

@@ -57,7 +57,7 @@ def by_torch(criterion, inputs, dtype=None):
 
 def by_compiled_torch(criterion, inputs):
     torch.compiler.reset()
-    return by_torch(torch.compile(criterion, fullgraph=True, dynamic=False), inputs)
+    return by_torch(torch.compile(criterion, dynamic=False), inputs)
 
 
 def by_jax(function, inputs):

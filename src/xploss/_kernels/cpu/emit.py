@@ -95,15 +95,8 @@ def _loop_over_units(
     state: Carried,
     body: Callable[[Value, Value | None, Carried], Carried],
 ) -> Carried:
-    function, lanes = frame.function, frame.signature.lanes
-    if lanes == "along":
-        return function.loop(begin, end, state, lambda index, state: body(index, None, state))
-    if lanes == "tiled":  # whose loads are all masked anyway
-
-        def emit_tile(index: Value, state: Carried) -> Carried:
-            return body(index, (end - index).at_most(frame.lanes), state)
-
-        return function.loop(begin, end, state, emit_tile, step=frame.lanes)
+    if frame.signature.lanes == "along":
+        return frame.function.loop(begin, end, state, lambda index, state: body(index, None, state))
     return frame.vector_loop(begin, end, state, body)
 
 

@@ -22,7 +22,7 @@ class Frame:
         self.function = function
         self.signature = signature
         self.block = Block(signature)
-        self.lanes = signature.registers * vector_bytes // ITEM_SIZES[signature.schedule.dtype]
+        self.lanes = signature.width(vector_bytes)
         self.access = {access.name: access for access in signature.arrays}
         self._address = block
 
@@ -87,10 +87,10 @@ class Frame:
                 known[node] = operations.apply(node, [known[arg] for arg in node.args])
         return [known[node] for node in roots]
 
-    def first_lanes(self, count: Value) -> Value:
+    def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes, where `count` is small."""
-        counts = count.to("int32").splat(self.lanes)
-        return counts > list(range(self.lanes))
+        counts = count.to("int32").splat(lanes)
+        return counts > list(range(lanes))
 
     def vector_loop(
         self,

@@ -26,7 +26,7 @@ class UnitGroup:
         self._count = count
         self._known: Known = dict(frame.uniforms)
         self._tiles: dict[str, Tile] = {}
-        self.mask = None if count is None else frame.first_lanes(count)
+        self.mask = None if count is None else frame.first_lanes(count, frame.lanes)
 
         self._row_sizes = list(frame.row_sizes)
         if self._along:
@@ -94,7 +94,6 @@ class UnitGroup:
         frame, schedule = self._frame, self._schedule
         read = {node for row_pass in schedule.passes for node in row_pass.body}
         dtypes = {name: node.dtype for name, node in schedule.operands.items() if node in read}
-        assert self._count is not None
         for name, dtype in {**dtypes, **dict.fromkeys(stored, schedule.dtype)}.items():
             if frame.access[name].across != "same" or name in stored:
                 self._tiles[name] = Tile(frame, name, dtype, self._origins[name], self._count)
@@ -152,7 +151,10 @@ class UnitGroup:
             return frame.advance(origins, [index], self._unit_loop + 1 + loop)
 
         def step_along(index: Value, count: Value | None, state: Carried) -> Carried:
-            addresses, mask = at(index), None if count is None else frame.first_lanes(count)
+            addresses, mask = (
+                at(index),
+                None if count is None else frame.first_lanes(count, frame.lanes),
+            )
 
             def locate(name: str) -> Place:
                 access, stride = frame.access[name], frame.strides[name][-1]

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from xploss._kernels.geometry import Step, Sweep
 from xploss._kernels.graph import Schedule
-from xploss._kernels.stage import SCALAR, Level
+from xploss._kernels.stage import ITEM_SIZES, SCALAR, Level
 
 Lanes = Literal["along", "across", "tiled"]
 """What the lanes of a vector hold: neighbours along one row, or one element of each of several
@@ -12,7 +12,7 @@ units. `tiled` is `across` for short rows, which are first transposed into a til
 
 LONGEST_TILED_ROW = 64
 WORD = 8
-_SHORT_LOOP = 128
+_SHORT_LOOPS = (4, 8, 127)
 
 
 class Access(NamedTuple):
@@ -29,8 +29,8 @@ class Signature(NamedTuple):
 
     schedule: Schedule
     lanes: Lanes
-    registers: int
-    """How many registers make up one vector."""
+    loop_size: int
+    """A bound on the size of the vectorised loop, if that is short whatever the batch; else 0."""
     unit_rank: int
     row_rank: int
     arrays: tuple[Access, ...]
@@ -52,22 +52,25 @@ class Signature(NamedTuple):
             if sweep.schedule.levels.get(name) != Level.FINAL
         )
         ranks = len(sweep.units.sizes), len(sweep.row.sizes)
-        return cls(sweep.schedule, lanes, _registers(sweep, lanes), *ranks, arrays)
+        return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), *ranks, arrays)
+
+    def width(self, vector_bytes: int) -> int:
+        """The lanes of a vector. Two registers hide a polynomial's latency, if the loop fills them."""
+        register = vector_bytes // ITEM_SIZES[self.schedule.dtype]
+        return min(register, self.loop_size) if self.loop_size else 2 * register
 
 
-def _registers(sweep: Sweep, lanes: Lanes) -> int:
-    """Two hide the latency of a polynomial, but in a short loop the second would be empty."""
+def _loop_size(sweep: Sweep, lanes: Lanes) -> int:
     if lanes == "tiled":
-        return 1
-    if lanes == "along":
-        return 1 if sweep.row.sizes[-1] < _SHORT_LOOP else 2
-    # A loop over all units at once is long or not by the batch size, which must not matter here.
+        return 0
+    size = (sweep.row if lanes == "along" else sweep.units).sizes[-1]
+    # One loop over all units is short or not by the batch size, which must not matter here.
     repeats = any(
         node.level == Level.UNIT and sweep.step(name, sweep.units) == "same"
         for name, node in sweep.schedule.operands.items()
     )
-    nested = repeats or sweep.units.count > sweep.units.sizes[-1]
-    return 1 if nested and sweep.units.sizes[-1] < _SHORT_LOOP else 2
+    nested = lanes == "along" or repeats or sweep.units.count > size
+    return next((bound for bound in _SHORT_LOOPS if nested and size <= bound), 0)
 
 
 class Block:

@@ -10,9 +10,11 @@ from xploss._kernels.stage import ITEM_SIZES
 
 
 class Tile:
-    """The `count` rows of one array that start at `origin`, as one vector for each column."""
+    """The rows of one array from `origin` on, all lanes or `count`, as a vector for each column."""
 
-    def __init__(self, frame: Frame, name: str, dtype: str, origin: Value, count: Value) -> None:
+    def __init__(
+        self, frame: Frame, name: str, dtype: str, origin: Value, count: Value | None
+    ) -> None:
         self._frame = frame
         self._name = name
         self._dtype = dtype
@@ -37,21 +39,29 @@ class Tile:
             place.write(vector)
 
     def _for_each_square(self, copy: Callable[[list[Place], list[Place]], None]) -> None:
-        frame, lanes = self._frame, self._frame.lanes
+        """A square has the side of one register, which is half of a vector."""
+        frame, function, side = self._frame, self._frame.function, self._frame.lanes // 2
         access, width = frame.access[self._name], frame.row_sizes[-1]
         *_, unit_stride, stride = frame.strides[self._name]
-        last_row = self._count - 1
 
-        def emit_square(first: Value, _: Carried) -> Carried:
-            mask = frame.first_lanes(width - first)
-            start = self._origin + first * stride
-            # Rows past the end fall on the last one. Writing backwards leaves its own values there.
-            addresses = [start + last_row.at_most(row) * unit_stride for row in range(lanes)]
-            rows = [Place(access.storage, a, access.along, stride, lanes, mask) for a in addresses]
-            copy(rows, [self.column(first + column) for column in range(lanes)])
+        def emit_square(top: Value, left: Value) -> Carried:
+            indices = [top + row for row in range(side)]
+            if self._count is not None:
+                # Rows past the end fall on the last one, whose own values are written last.
+                indices = [index.at_most(self._count - 1) for index in indices]
+            mask, start = frame.first_lanes(width - left, side), self._origin + left * stride
+            addresses = [start + index * unit_stride for index in indices]
+            rows = [Place(access.storage, a, access.along, stride, side, mask) for a in addresses]
+            columns = [self.column(left + column) for column in range(side)]
+            offset = top * ITEM_SIZES[self._dtype]
+            copy(rows, [c._replace(address=c.address + offset, lanes=side) for c in columns])
             return []
 
-        frame.function.loop(0, width, [], emit_square, step=lanes)
+        def emit_half(half: Value, _: Carried) -> Carried:
+            top = (1 - half) * side
+            return function.loop(0, width, [], lambda left, _: emit_square(top, left), step=side)
+
+        function.loop(0, width.like(2), [], emit_half)
 
 
 def _transpose(vectors: list[Value]) -> list[Value]:
