@@ -55,7 +55,7 @@ class Signature(NamedTuple):
         return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), *ranks, arrays)
 
     def width(self, vector_bytes: int) -> int:
-        """The lanes of a vector. Two registers hide a polynomial's latency, if the loop fills them."""
+        """The lanes of a vector. Two registers hide latency, if the loop fills them."""
         register = vector_bytes // ITEM_SIZES[self.schedule.dtype]
         return min(register, self.loop_size) if self.loop_size else 2 * register
 
