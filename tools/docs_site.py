@@ -17,6 +17,8 @@ import xploss
 
 README = Path(__file__).parents[1] / "README.md"
 FORMULA = re.compile(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', re.DOTALL)
+FUNCTION_NAME = re.compile(r"<mi>(log|exp|cosh|cos|tanh)</mi>")
+"""The converter sets these with no space around them."""
 
 
 def _curve(cls):
@@ -73,6 +75,8 @@ def on_files(files, config):
 
 def on_page_content(content, **_):
     def to_mathml(match):
-        return convert(html.unescape(match[2]), display="block" if match[1] == "div" else "inline")
+        display = "block" if match[1] == "div" else "inline"
+        mathml = convert(html.unescape(match[2]), display=display)
+        return FUNCTION_NAME.sub(r'<mo lspace="0.17em" rspace="0.17em">\1</mo>', mathml)
 
     return FORMULA.sub(to_mathml, content)
