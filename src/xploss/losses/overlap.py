@@ -85,9 +85,11 @@ class TverskyLoss(Pooled):
     def hessian_product(
         self, xp: Namespace, pred: Array, target: Array, weight: Array, vector: Array
     ) -> Array:
-        overlap, slopes = _Overlap(xp, self, pred, target, weight), self._slopes(target)
-        change, growth = overlap.change(*slopes), overlap.growth(*slopes)
-        return -(change * row_sum(xp, growth * vector) + growth * row_sum(xp, change * vector))
+        overlap, (hit, miss) = _Overlap(xp, self, pred, target, weight), self._slopes(target)
+        # Regrouped, because the terms of the quotient rule cancel for a near-perfect fit.
+        growth, gain = overlap.growth(hit, miss), weight * hit / overlap.total
+        bend = overlap.change(hit, hit + 2 * miss)
+        return growth * row_sum(xp, gain * vector) - bend * row_sum(xp, growth * vector)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         miss = self.beta * (1 - pred) - self.alpha * pred
@@ -174,9 +176,7 @@ class GeneralizedDiceLoss(Grouped, DiceLoss):
         return target, *self._hit_and_miss(pred, target)
 
     def element_weight(self, xp: Namespace, volume: Array, hits: Array, misses: Array) -> Array:
-        least = _least(xp, volume)
-        ratio = xp.where(volume > least, least / xp.where(volume > least, volume, 1.0), 1.0)
-        return ratio * ratio
+        return _ratio(xp, volume) ** 2
 
     def derivative_target(
         self, xp: Namespace, pred: Array, target: Array, weight: Array, *sums: Array
@@ -186,7 +186,9 @@ class GeneralizedDiceLoss(Grouped, DiceLoss):
         volume, hits, misses = sums
         overlap, least = _Overlap(xp, self, pred, target, weight), _least(xp, volume)
         scaled = volume > least
-        own = -2 * overlap.change(hits, misses) / xp.where(scaled, volume, 1.0)
+        pull = (hits * overlap.value - misses * overlap.index) / xp.where(scaled, volume, 1.0)
+        ratio = _ratio(xp, volume)
+        own = 2 * pull / overlap.total * ratio * ratio  # in turn, since the weight may underflow
         shares = overlap.change(*self._hit_and_miss(pred, target))
         rarest_volumes = row_sum(xp, xp.where(volume == least, weight * target, 0.0))
         others = row_sum(xp, xp.where(scaled, 2 * shares, 0.0))
@@ -199,3 +201,9 @@ def _least(xp: Namespace, volume: Array) -> Array:
     """The volume of the rarest class that is present, or 1 if none is."""
     least = xp.min(xp.where(volume > 0, volume, math.inf), axis=-1, keepdims=True)
     return xp.where(least == math.inf, 1.0, least)
+
+
+def _ratio(xp: Namespace, volume: Array) -> Array:
+    """The square root of each class's weight."""
+    least = _least(xp, volume)
+    return xp.where(volume > least, least / xp.where(volume > least, volume, 1.0), 1.0)
