@@ -1,5 +1,6 @@
 """Every task of the project. Each installs what it needs; `nox --list` shows them."""
 
+import re
 from pathlib import Path
 
 import nox
@@ -54,7 +55,7 @@ def lowest(session):
     """Run the tests on the lowest versions that pyproject.toml allows."""
     extras = PROJECT["project"]["optional-dependencies"].values()
     wanted = [*PROJECT["project"]["dependencies"], *(item for extra in extras for item in extra)]
-    pins = [item.replace(">=", "==") for item in wanted]
+    pins = [re.sub(r"(\[.*\])?>=", "==", item) for item in wanted]
     Path(constraints := session.create_tmp(), "pins.txt").write_text("\n".join(pins))
     tools = [
         item
