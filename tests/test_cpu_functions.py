@@ -47,6 +47,10 @@ def assert_matches_numpy(name, dtype):
     floor = floors.get(name, info.smallest_subnormal)
     np.testing.assert_allclose(loss(*inputs), want, rtol=2 * info.eps, atol=floor)
 
+    # Sorted, most vectors hold no extreme number, and so take the shorter path.
+    order = np.argsort(inputs[0])
+    np.testing.assert_array_equal(loss(*(x[order] for x in inputs)), loss(*inputs)[order])
+
 
 @pytest.mark.parametrize("cpu", [None, *X86_TARGETS])
 @pytest.mark.parametrize("name", INLINE)

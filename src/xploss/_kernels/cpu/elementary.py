@@ -2,10 +2,12 @@
 
 Each reduces its argument exactly, or nearly so, and sums a Taylor series that is cut where the
 remainder falls below half an ulp. They are right for subnormals, infinities and NaN.
+
+A vector with no extreme argument takes a shorter path. Both paths give the same bits, so a result
+does not depend on its neighbours.
 """
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -75,12 +77,20 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
 def exp(x: Value) -> Value:
     dtype = x.type.dtype
     form = _FORMATS[dtype]
-    # Masked logits get 0 by selection, since an underflowing product is slow on many CPUs.
-    vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
-    exponent, q = _exp_parts(vanishes.select(0.0, x).at_most((form.bias + 2) * math.log(2)))
-    half = exponent >> 1  # in two factors, each of which is a normal number
-    factor = _power_of_two(half, dtype)
-    return vanishes.select(0.0, q.fma(factor, factor) * _power_of_two(exponent - half, dtype))
+
+    def normal() -> Value:
+        exponent, q = _exp_parts(x)
+        return ((q + 1.0).view(form.integer) + (exponent << form.fraction_bits)).view(dtype)
+
+    def extreme() -> Value:
+        # Masked logits get 0 by selection, since an underflowing product is slow on many CPUs.
+        vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
+        exponent, q = _exp_parts(vanishes.select(0.0, x).at_most((form.bias + 2) * math.log(2)))
+        half = exponent >> 1  # in two factors, each of which is a normal number
+        factor = _power_of_two(half, dtype)
+        return vanishes.select(0.0, q.fma(factor, factor) * _power_of_two(exponent - half, dtype))
+
+    return x.function.choose((abs(x) < (form.bias - 2) * math.log(2)).all(), normal, extreme)
 
 
 def expm1(x: Value) -> Value:
@@ -103,23 +113,37 @@ def _split_exponent(x: Value) -> tuple[Value, Value]:
     return exponent, (bits - (exponent << form.fraction_bits)).view(x.type.dtype)
 
 
-def _log_of_parts(x: Value, exponent: Value, f: Value) -> Value:
-    """log x, where x = 2**exponent * (1 + f), by the series of 2 atanh(f / (2 + f))."""
-    form = _FORMATS[x.type.dtype]
-    k = exponent.to("int32").to(x.type.dtype)
+def _log_of_parts(exponent: Value, f: Value) -> Value:
+    """log(2**exponent * (1 + f)), by the series of 2 atanh(f / (2 + f))."""
+    form = _FORMATS[f.type.dtype]
+    k = exponent.to("int32").to(f.type.dtype)
     s = f / (f + 2.0)
     square = s * s
     series = _polynomial(square, [2 / (2 * n + 3) for n in range(form.log_terms)])
-    result = k.fma(form.ln2[0], f + s.fma(square.fma(series, -f), k * form.ln2[1]))
+    return k.fma(form.ln2[0], f + s.fma(square.fma(series, -f), k * form.ln2[1]))
+
+
+def _log_at_limits(x: Value, logarithm: Value) -> Value:
+    """`logarithm` where x is positive and finite, and what log x is elsewhere."""
     special = x.compare("eq", 0.0).select(-math.inf, (x < 0.0).select(math.nan, x))
-    return ((x > 0.0) & (x < math.inf)).select(result, special)
+    return ((x > 0.0) & (x < math.inf)).select(logarithm, special)
 
 
 def log(x: Value) -> Value:
     form = _FORMATS[x.type.dtype]
-    subnormal = x < 2.0 ** (1 - form.bias)
-    exponent, m = _split_exponent(subnormal.select(x * 2.0**form.fraction_bits, x))
-    return _log_of_parts(x, subnormal.select(exponent - form.fraction_bits, exponent), m - 1.0)
+    smallest_normal = 2.0 ** (1 - form.bias)
+
+    def normal() -> Value:
+        exponent, m = _split_exponent(x)
+        return _log_of_parts(exponent, m - 1.0)
+
+    def extreme() -> Value:
+        subnormal = x < smallest_normal
+        exponent, m = _split_exponent(subnormal.select(x * 2.0**form.fraction_bits, x))
+        exponent = subnormal.select(exponent - form.fraction_bits, exponent)
+        return _log_at_limits(x, _log_of_parts(exponent, m - 1.0))
+
+    return x.function.choose(((x >= smallest_normal) & (x < math.inf)).all(), normal, extreme)
 
 
 def log1p(x: Value) -> Value:
@@ -127,8 +151,13 @@ def log1p(x: Value) -> Value:
     exponent, m = _split_exponent(rounded)
     # Taking f from x instead of from m recovers the digits that 1 + x rounded away.
     scale = _power_of_two(-exponent, x.type.dtype)
-    f = (rounded < 2.0**20).select(x.fma(scale, scale - 1.0), m - 1.0)
-    return (abs(x) < 2.0**-60).select(x, _log_of_parts(rounded, exponent, f))
+    f, moderate = x.fma(scale, scale - 1.0), rounded < 2.0**20
+    result = x.function.choose(
+        (moderate & (rounded > 0.0)).all(),
+        lambda: _log_of_parts(exponent, f),
+        lambda: _log_at_limits(rounded, _log_of_parts(exponent, moderate.select(f, m - 1.0))),
+    )
+    return (abs(x) < 2.0**-60).select(x, result)
 
 
 _PI_ERROR = 1.2246467991473532e-16  # π less its nearest double
@@ -147,9 +176,7 @@ def _sinusoid(x: Value, name: str, phase: float) -> Value:
     terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, form.sine_terms + 1)]
     result = r * (r * r).fma(_polynomial(r * r, terms), 1.0)
     huge = abs(x) > _LARGEST_REDUCED_ANGLE
-    return x.function.when(
-        huge.fold(operator.or_), [result], lambda _: [huge.select(from_libm(name, x), result)]
-    )[0]
+    return _or_from_libm(result, huge, name, x)
 
 
 def from_libm(name: str, *args: Value) -> Value:
@@ -164,18 +191,20 @@ def from_libm(name: str, *args: Value) -> Value:
     return function.loop(0, function.constant(INDEX, type.lanes), args[:1], compute)[0]
 
 
+def _or_from_libm(result: Value, unusual: Value, name: str, *args: Value) -> Value:
+    """`result`, but the C library's in the few lanes that are `unusual`."""
+    return result.function.choose(
+        ~unusual.any(), lambda: result, lambda: unusual.select(from_libm(name, *args), result)
+    )
+
+
 def power(x: Value, y: Value) -> Value:
     if x.type.dtype == "float64":
         return from_libm("pow", x, y)
     # In float64, the error of the logarithm does not grow into a float32 digit.
     result = exp(y.to("float64") * log(x.to("float64"))).to("float32")
     result = y.compare("eq", 0.0).select(1.0, result)
-    unusual = result.is_nan | (x.view("int32") < 0)
-    return x.function.when(
-        unusual.fold(operator.or_),
-        [result],
-        lambda _: [unusual.select(from_libm("pow", x, y), result)],
-    )[0]
+    return _or_from_libm(result, result.is_nan | (x.view("int32") < 0), "pow", x, y)
 
 
 INLINE: dict[str, Callable[..., Value]] = {

@@ -188,6 +188,12 @@ class Value:
             value = combine(*value.halves())
         return value.lane(0)
 
+    def any(self) -> "Value":
+        return self.function.call(Type("bool"), f"llvm.vector.reduce.or.{self.type.suffix}", self)
+
+    def all(self) -> "Value":
+        return self.function.call(Type("bool"), f"llvm.vector.reduce.and.{self.type.suffix}", self)
+
 
 Carried = Sequence[Value]
 
@@ -208,9 +214,10 @@ class Function:
         """The text of the module."""
         # Without this, x86 splits each 512-bit vector in two.
         attributes = 'attributes #0 = { "min-legal-vector-width"="512" }'
+        likely = '!0 = !{!"branch_weights", i32 1000, i32 1}'
         body = ["entry:", *self._allocations, *self._lines, f"ret {result}"]
         return "\n".join(
-            [*self._declarations.values(), self._header + " {", *body, "}", attributes]
+            [*self._declarations.values(), self._header + " {", *body, "}", attributes, likely]
         )
 
     def _fresh(self, prefix: str) -> str:
@@ -286,6 +293,11 @@ class Function:
             name = self._masked("store", "scatter", value.type, address)
             self.call(None, name, value, pointer, "i32 1", mask)
 
+    def prefetch(self, address: Value) -> None:
+        """Asks for a line of data in every level of the cache. No address can make it fault."""
+        pointer = self._pointer(Type("int8"), address)
+        self.call(None, "llvm.prefetch.p0i8", pointer, "i32 0", "i32 3", "i32 1")
+
     def atomic_add(self, address: Value, amount: int) -> Value:
         """Adds to a word that threads share, and returns what it held before."""
         return self.emit(
@@ -355,3 +367,18 @@ class Function:
             self.emit(old.type, f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{last}]")
             for old, new in zip(carried, changed, strict=True)
         ]
+
+    def choose(
+        self, condition: Value, usual: Callable[[], Value], rare: Callable[[], Value]
+    ) -> Value:
+        """Runs `usual` if the condition holds, and otherwise `rare`."""
+        then, otherwise, after = (self._fresh(n) for n in ("then", "else", "end"))
+        self._lines.append(f"br {condition}, label %{then}, label %{otherwise}, !prof !0")
+        sources = []
+        for block, body in ((then, usual), (otherwise, rare)):
+            self._start(block)
+            result = body()
+            sources.append(f"[{result.name}, %{self._block}]")
+            self._lines.append(f"br label %{after}")
+        self._start(after)
+        return self.emit(result.type, f"phi {result.type} {', '.join(sources)}")

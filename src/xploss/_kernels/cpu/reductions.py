@@ -79,7 +79,7 @@ class _Maximum(_Reduction):
         return [state[0].at_least(x), state[1] | x.is_nan]
 
     def combine(self, state: Carried) -> list[Value]:
-        return [state[0].fold(Value.at_least), _any_lane(state[1])]
+        return [state[0].fold(Value.at_least), state[1].any()]
 
     def result(self, state: Carried) -> Value:
         return state[1].select(math.nan, state[0])
@@ -93,11 +93,7 @@ class _Any(_Reduction):
         return [state[0] | (x & mask if mask else x)]
 
     def combine(self, state: Carried) -> list[Value]:
-        return [_any_lane(state[0])]
-
-
-def _any_lane(flags: Value) -> Value:
-    return flags.function.call(Type("bool"), f"llvm.vector.reduce.or.{flags.type.suffix}", flags)
+        return [state[0].any()]
 
 
 class Reductions:

@@ -131,7 +131,8 @@ class UnitGroup:
                 locate(name).write(value)
             return reductions.add(state, terms, mask)
 
-        state = self._loop_over_row(self._origins, 0, reductions.start, emit_element)
+        fetching = self._tiles.values() if row_pass is self._schedule.passes[0] else ()
+        state = self._loop_over_row(self._origins, 0, reductions.start, emit_element, fetching)
         results = reductions.over_lanes(state) if self._along else reductions.per_lane(state)
         for node, result in zip(row_pass.reductions, results, strict=True):
             result = result.to(node.dtype)
@@ -143,6 +144,7 @@ class UnitGroup:
         loop: int,
         state: Carried,
         body: Callable[[Locate, Value | None, Carried], Carried],
+        fetching: Iterable[Tile],
     ) -> Carried:
         frame, size = self._frame, self._row_sizes[loop]
         innermost = loop == len(self._row_sizes) - 1
@@ -167,7 +169,9 @@ class UnitGroup:
         def step_across(index: Value, state: Carried) -> Carried:
             addresses = at(index)
             if not innermost:
-                return self._loop_over_row(addresses, loop + 1, state, body)
+                return self._loop_over_row(addresses, loop + 1, state, body, fetching)
+            for tile in fetching:
+                tile.prefetch_next(index)
 
             def locate(name: str) -> Place:
                 tile = self._tiles.get(name)

@@ -6,7 +6,9 @@ from xploss._kernels.cpu.frame import Frame
 from xploss._kernels.cpu.ir import Carried, Value
 from xploss._kernels.cpu.signature import LONGEST_TILED_ROW
 from xploss._kernels.cpu.storage import Place
-from xploss._kernels.stage import ITEM_SIZES
+from xploss._kernels.stage import ITEM_SIZES, POSITION
+
+_CACHE_LINE = 64
 
 
 class Tile:
@@ -32,6 +34,15 @@ class Tile:
 
     def unload(self) -> None:
         self._for_each_square(lambda rows, columns: self._copy(columns, rows))
+
+    def prefetch_next(self, index: Value) -> None:
+        """Asks for one column's worth of the next tile, which would else be awaited all at once."""
+        frame, storage = self._frame, self._frame.access[self._name].storage
+        if storage != POSITION:
+            size = frame.lanes * ITEM_SIZES[storage]
+            start = self._origin + frame.strides[self._name][-2] * frame.lanes + index * size
+            for offset in range(0, size, _CACHE_LINE):
+                frame.function.prefetch(start + offset)
 
     def _copy(self, sources: list[Place], destinations: list[Place]) -> None:
         vectors = _transpose([place.read(self._dtype) for place in sources])
