@@ -188,7 +188,8 @@ class Direction:
         zero = squares == 0
         root = xp.sqrt(xp.where(zero, 1.0, squares))
         self.length = xp.where(zero, 0.0, root / scale)
-        self.unit = scaled * xp.where(zero, 0.0, 1 / root)
+        self._scale, self._root = scale, xp.where(zero, math.inf, root)
+        self.unit = scaled * (1 / self._root)
 
     @property
     def complement(self) -> Array:
@@ -200,7 +201,9 @@ class Direction:
         """factor · unit, even where a component of `unit` alone would underflow."""
         large = (self._xp.abs(factor) > 2) & (self.length > 2) & (self.length < math.inf)
         stretch = factor / self._xp.where(large, self.length, 1.0)
-        return stretch * self._xp.where(large, self._x, self.unit)
+        # Each factor is a quotient, which XLA computes once for the row and not for each element.
+        scale, inverse = (1 / self._xp.where(large, 1.0, x) for x in (1 / self._scale, self._root))
+        return self._x * scale * inverse * stretch
 
     def along(self, x: Array) -> Array:
         """The part of `x` along the direction."""
