@@ -1,5 +1,7 @@
 """The fixtures that make one suite run over every backend and dtype."""
 
+import gc
+
 import pytest
 import torch
 
@@ -30,6 +32,10 @@ def pytest_collection_modifyitems(config, items):
     if config.getoption("gpu"):
         config.hook.pytest_deselected(items=list(filter(on_cpu, items)))
         items[:] = [item for item in items if not on_cpu(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every framework and every test
 
 
 @pytest.fixture(params=["float32", "float64"])

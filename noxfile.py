@@ -13,9 +13,13 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent
 
+# With these, XLA compiles in a third of the time. The `jax-jit` backend keeps XLA's defaults, and
+# so does everything in the `python` and `lowest` sessions.
+QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
 
-def install(session, *groups, extra=()):
-    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups), *extra)
+
+def install(session, *groups):
+    session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
 
 
 def pytest(session):
@@ -40,6 +44,7 @@ def tests(session):
         session.run("ruff", "format", "--check")
         session.run("mypy")
         session.run("lint-imports")
+    session.env["XLA_FLAGS"] = QUICK_XLA
     pytest(session)
 
 

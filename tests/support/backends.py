@@ -106,7 +106,11 @@ class JittedJax(Jax):
         return _jitted(loss, args, arrays, method, tuple(options.items()))
 
 
-@jax.jit(static_argnums=(3, 4))
+# XLA's defaults, so that every loss meets users' machine code even where XLA_FLAGS asks for less.
+_AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
+
+
+@jax.jit(static_argnums=(3, 4), compiler_options=_AS_USERS_COMPILE)
 def _jitted(loss, args, arrays, method, options):
     return _call(loss, method, *args, **arrays, **dict(options))
 
