@@ -81,10 +81,11 @@ class Body:
         It yields a pack of values for each of `terms`, for the caller to add to its reductions.
         """
         signature, roots = self.signature, list(dict.fromkeys([*terms, *stores.values()]))
-        call = f"walk<{signature.team}>({count}"
+        call, end = f"walk<{signature.team}>({count}, [&](Span<1, 1> span)", ");"
         if signature.width > 1:
-            shape = f"{signature.width}, {signature.runs}, {'back' if backwards else 'for'}wards"
-            call = f"walk<{signature.team}, {shape}>({count}, head"
+            shape, way = f"{signature.width}, {signature.runs}", "back" if backwards else "for"
+            call = f"walk<{signature.team}, {shape}, {way}wards>({count}, head, EACH_SPAN({shape},"
+            end = "));"
         loaded = [
             node.detail
             for node in ancestry(roots, known)
@@ -98,7 +99,7 @@ class Body:
             contiguous = self.access[name].contiguous
             return f"{identifier(name)}_pack[k]" if contiguous else f"widen({element(name)})"
 
-        with self.braces(f"{call}, [&](auto span)", ");"):
+        with self.braces(call, end):
             self.line("constexpr int N = decltype(span)::count;")
             if not all(self.access[name].contiguous for name in [*loaded, *stores]):
                 self.line(f"const auto points = locate(span, a.{loops}_sizes);")
@@ -109,7 +110,7 @@ class Body:
             for node, pack in packs.items():
                 self.line(f"Pack<{TYPES[node.dtype]}, N> {pack};")
 
-            self.line("#pragma unroll")
+            self.line("UNROLL")
             with self.braces("for (int k = 0; k < N; ++k)"):
                 for node, value in zip(roots, self.evaluate(roots, dict(known), read), strict=True):
                     self.line(f"{packs[node]}[k] = {value};")

@@ -52,8 +52,8 @@ template <class Team, class Visit> DEVICE void walk(Index count, Visit visit) {
 enum Direction { forwards, backwards };
 
 // Shares out `count` elements: in aligned spans from `head` on, and one at a time at both ends.
-template <class Team, int Width, int Runs, Direction direction, class Visit>
-DEVICE void walk(Index count, Index head, Visit visit) {
+template <class Team, int Width, int Runs, Direction direction, class Visit, class VisitOne>
+DEVICE void walk(Index count, Index head, Visit visit, VisitOne visit_one) {
     const Index spans = (count - head) / (Width * Runs), spanned = spans * (Width * Runs);
 #pragma unroll 1
     for (Index i = Team::rank(); i < spans; i += Team::size()) {
@@ -62,9 +62,14 @@ DEVICE void walk(Index count, Index head, Visit visit) {
     }
 #pragma unroll 1
     for (Index i = Team::rank(); i < count - spanned; i += Team::size()) {
-        visit(Span<1, 1>{i < head ? i : i + spanned, 0});
+        visit_one(Span<1, 1>{i < head ? i : i + spanned, 0});
     }
 }
+
+// Both visitors of that walk, from one body. NVRTC 13.0 would take a generic lambda for host code.
+#define EACH_SPAN(Width, Runs, ...) \
+    [&](Span<Width, Runs> span) __VA_ARGS__, [&](Span<1, 1> span) __VA_ARGS__
+#define UNROLL _Pragma("unroll")
 
 // The sum of what each block of a kernel left in `shares`. A whole block must call it.
 DEVICE double sum_of_shares(const double* shares, Index blocks) {
