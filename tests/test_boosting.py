@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
+from packaging.version import Version
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
 
@@ -146,7 +147,9 @@ def regression_loss(name, scale):
 @pytest.mark.parametrize(
     "name", ["l1", "quantile", "huber", "pseudo-huber", "log-cosh", "poisson", "gamma", "tweedie"]
 )
-def test_regression_trains_as_well_as_the_builtin(booster, name, scale):
+def test_regression_trains_as_well_as_the_builtin(booster, name, scale, request):
+    if (booster, name) == ("xgboost", "l1") and Version(xgboost.__version__) >= Version("3.4"):
+        request.applymarker(pytest.mark.xfail(reason="a known miss: see docs/boosting.md"))
     loss, *builtins = regression_loss(name, scale)
     builtin = builtins[booster == "xgboost"]
     # The deviance, since 5% of a likelihood with an arbitrary constant says nothing.

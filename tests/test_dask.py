@@ -17,7 +17,8 @@ from tests.support.compare import assert_close
 from tests.support.user_losses import CauchyLoss, MedianGapLoss
 from xploss._backends import dask as dask_backend
 
-WORKER_MEMORY = 400 * 2**20
+WORKER_MEMORY = 600 * 2**20
+"""An idle worker takes up to 350 MB, since Dask imports CuPy."""
 
 UNUSUAL = ("GaussianNLLLoss-shared", "GeneralizedDiceLoss")
 
@@ -262,7 +263,7 @@ class TestCluster:
         assert loss == cls(scale=3)
 
     def test_data_several_times_the_memory_limit(self, client):
-        chunk, count = 2**20, 2**27
+        chunk, count = 2**20, 3 * 2**26
         residual = da.arange(count, chunks=chunk, dtype="float64") / count
         pred, target = 3 * residual, 2 * residual
         assert pred.nbytes + target.nbytes > 5 * WORKER_MEMORY
