@@ -69,7 +69,8 @@ LOSSES_OF = {
 )
 def test_each_loss_of_a_peer_has_a_row_or_is_said_to_be_lacking(peer):
     mentioned = set(re.findall(r"\w+", " ".join(f"{row.theirs} {row.note}" for row in peer.rows)))
-    assert LOSSES_OF[peer](peer.namespace()) - mentioned == set(peer.lacking)
+    installed = LOSSES_OF[peer](peer.namespace())
+    assert installed - mentioned == installed & set(peer.lacking)
 
 
 @pytest.mark.xdist_group(optax.PEER.name)

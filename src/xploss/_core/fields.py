@@ -92,7 +92,7 @@ class Option:
             raise TypeError(f"{label} is an array, so it must be declared with xploss.param.")
         try:
             cleaned = self.convert(value) if self.convert else value
-            hash(cleaned)
+            _ = {cleaned: None}  # hashes it, in a way that torch 2.11 can compile
         except (TypeError, ValueError) as error:
             kind = TypeError if isinstance(error, TypeError) else ValueError
             raise kind(f"{label} is {value!r}, but {error}.") from None

@@ -99,8 +99,11 @@ class _Module(nn.Module):
         return value.item() if fixed else value
 
     def __store(self, name: str, value: Any) -> None:
-        for holder in (vars(self), self._buffers, self._parameters):
-            holder.pop(name, None)
+        self._buffers.pop(name, None)
+        self._parameters.pop(name, None)
+        # torch 2.11 cannot compile a deletion from `vars`, so there is none in `__init__`.
+        if isinstance(value, Tensor) and name in vars(self):
+            del vars(self)[name]
         if isinstance(value, nn.Parameter):
             self.register_parameter(name, value)
         elif isinstance(value, Tensor) or name in self._torch_buffers:
