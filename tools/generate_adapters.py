@@ -16,7 +16,8 @@ from types import ModuleType
 from torch import nn
 
 import xploss
-from xploss._core import fields
+from xploss._loss import fields
+from xploss._plan.declarations import Parameter as Declared
 
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
 LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__)]
@@ -43,7 +44,7 @@ def snake_case(name):
 
 def annotation(cls, field):
     declared = fields.declarations(cls)[field]
-    if isinstance(declared, fields.Parameter):
+    if isinstance(declared, Declared):
         return "Param | None" if declared.optional else "Param"
     if field == "reduction":
         return "Reduction"

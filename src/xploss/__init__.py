@@ -2,12 +2,13 @@
 
 from xploss import boosting, special, testing
 from xploss import losses as _losses
-from xploss._core.class_target import ClassTarget
-from xploss._core.domains import Domain
-from xploss._core.fields import Input, option, param
-from xploss._core.loss import Loss
-from xploss._core.shapes import Agreement, Multiclass, Pointwise, Pooled, Residual, Rowwise
 from xploss._kernels.switch import use_kernels
+from xploss._loss.fields import option, param
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Agreement, Multiclass, Pointwise, Pooled, Residual, Rowwise
+from xploss._plan.class_target import ClassTarget
+from xploss._plan.declarations import Input
+from xploss._plan.domains import Domain
 from xploss.losses import *  # noqa: F403
 from xploss.plotting import plot
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from xploss._backends.host import as_numpy
-from xploss._core.loss import Loss
-from xploss._core.shapes import Multiclass
 from xploss._extras import require
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Multiclass
 from xploss.losses._best_constant import best_constant
 from xploss.losses._curvature import slope_and_curvature, why_unboostable
 from xploss.typing import Array

@@ -3,12 +3,14 @@
 from typing import Any
 
 from xploss._backends import backend_of
-from xploss._backends.protocol import VALUE, named
-from xploss._core.loss import Loss
+from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.signature import Signature
-from xploss._kernels.stage import SCALAR, ArrayInfo, NotFusableError
 from xploss._kernels.sweeps import plan_sweeps
+from xploss._loss.loss import Loss
+from xploss._plan.request import VALUE
+from xploss._plan.spec import named
+from xploss._plan.stage import SCALAR, ArrayInfo
 from xploss.typing import Array
 
 __all__ = ["kernel_source"]

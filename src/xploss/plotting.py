@@ -9,10 +9,10 @@ import numpy as np
 
 from xploss import losses as builtin
 from xploss._backends import backend_of
-from xploss._core.domains import Domain
-from xploss._core.loss import Loss
-from xploss._core.shapes import Agreement, Grouped, Multiclass, Pooled, Residual
 from xploss._extras import require
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Agreement, Grouped, Multiclass, Pooled, Residual
+from xploss._plan.domains import Domain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -11,12 +11,12 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import HESSIAN, HVP, VALUE, Request, gradient_of
-from xploss._core.domains import Domain
-from xploss._core.layout import Layout
-from xploss._core.loss import Loss
-from xploss._kernels.stage import ArrayInfo, Shape
 from xploss._kernels.switch import use_kernels
+from xploss._loss.loss import Loss
+from xploss._plan.domains import Domain
+from xploss._plan.layout import Layout
+from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
+from xploss._plan.stage import ArrayInfo, Shape
 from xploss.losses import GaussianNLLLoss
 from xploss.typing import Array
 

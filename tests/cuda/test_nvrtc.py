@@ -15,10 +15,11 @@ from tests.cuda import emulator, nvrtc
 from tests.cuda.layouts import CE, LAYOUTS, MSE, EveryOperation, classes, pair, with_long_rows
 from tests.cuda.toolchain import without_prelude
 from tests.support.user_losses import CauchyLoss, MedianGapLoss
-from xploss._backends.protocol import HESSIAN, HVP, VALUE, gradient_of, named
 from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
+from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
+from xploss._plan.spec import named
 from xploss.cupy import _describe, kernel_source
 
 every_arch = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])

@@ -71,7 +71,7 @@ def on_host(x):
 @pytest.mark.parametrize("stored", ["float32", ml_dtypes.bfloat16])
 def test_a_call_on_cupys_own_arrays(cupy, stored):
     from xploss._backends import backend_of
-    from xploss._backends.protocol import VALUE
+    from xploss._plan.request import VALUE
 
     (logits, labels), _ = classes(71, 5, axis=0, dtype=stored, view=lambda x: x[1:])
     pred, target = cupy.ndarray((71, 5), stored)[1:].T, cupy.ndarray((5,), "int64")

@@ -12,7 +12,8 @@ from types import SimpleNamespace
 import numpy as np
 from mpmath import mp, mpf
 
-from xploss._core.fields import Parameter, declarations
+from xploss._loss.fields import declarations
+from xploss._plan.declarations import Parameter
 
 BOUND = 8
 """The contract's limit on an error, in units of (1 + κ) eps."""

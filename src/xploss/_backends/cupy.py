@@ -14,12 +14,14 @@ import numpy as np
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, Unfused, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import Operands, Request, Spec, named
+from xploss._graph.nodes import NotFusableError
 from xploss._kernels import switch
 from xploss._kernels.cuda.emit import OPTIONS
 from xploss._kernels.cuda.launch import CompiledCall, Gpu, Kernel
 from xploss._kernels.cuda.parameters import is_constant, resident
-from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo, NotFusableError
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec, named
+from xploss._plan.stage import ITEM_SIZES, SCALAR, ArrayInfo
 from xploss.typing import Array
 
 _LIBRARY = Library(xp, np.dtype, str, "float64", sums_in_memory_order=True)
@@ -27,13 +29,13 @@ _LIBRARY = Library(xp, np.dtype, str, "float64", sums_in_memory_order=True)
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     # CuPy allocates and launches on the current device, which need not be the array's.
-    with operands[0].device:  # type: ignore[union-attr]
+    with operands[0].device:
         operands, call, words = _prepare(loss._spec, request, operands)
         return call.run(words) or run_formulas(loss._spec, request, operands, _LIBRARY)
 
 
 def explain(loss: Any, request: Request, operands: Operands) -> str:
-    with operands[0].device:  # type: ignore[union-attr]
+    with operands[0].device:
         operands, call, _ = _prepare(loss._spec, request, operands)
     plan_for(loss._spec, request, operands, _LIBRARY)
     return describe(call, "CuPy")
@@ -89,7 +91,7 @@ def _load(device: int, source: str, names: tuple[str, ...]) -> list[Kernel]:
 
 def _prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Operands, Any, list[Any]]:
     """The operands on the current device, their compiled call, and its arguments."""
-    device = operands[0].data.device_id  # type: ignore[union-attr]
+    device = operands[0].data.device_id
     arrays, layouts, words = [], [], []
     x: Any
     for index, x in enumerate(operands):

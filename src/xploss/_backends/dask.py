@@ -16,23 +16,15 @@ from xploss._backends.formulas import Library, run_stages
 from xploss._backends.fused import SWITCHED_OFF, Unfused, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.numpy import allocator
-from xploss._backends.protocol import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of, named
+from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
 from xploss._kernels import switch
 from xploss._kernels.cpu.launch import CompiledCall, Host
-from xploss._kernels.graph import Node, Schedule, ancestry
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
-from xploss._kernels.stage import (
-    SCALAR,
-    ArrayInfo,
-    Level,
-    NotFusableError,
-    Plan,
-    Scope,
-    Shape,
-    Slot,
-    Stage,
-)
+from xploss._kernels.schedule import Schedule
 from xploss._kernels.trace import trace
+from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
+from xploss._plan.spec import named
+from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Scope, Shape, Slot, Stage
 from xploss.typing import Array
 
 Chunks = tuple[Shape, ...]

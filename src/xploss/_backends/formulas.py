@@ -5,8 +5,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from xploss._backends.protocol import Operands, Request, Spec, named
-from xploss._kernels.stage import FAULT, SCALAR, ArrayInfo, Level, Plan, Shape, Slot, Stage
+from xploss._graph.nodes import Level
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec, named
+from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Shape, Slot, Stage
 from xploss.typing import Array, Namespace
 
 

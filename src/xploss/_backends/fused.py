@@ -3,8 +3,10 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from xploss._backends.protocol import Request, Spec
-from xploss._kernels.stage import ArrayInfo, NotFusableError
+from xploss._graph.nodes import NotFusableError
+from xploss._plan.request import Request
+from xploss._plan.spec import Spec
+from xploss._plan.stage import ArrayInfo
 
 
 class Unfused(NamedTuple):

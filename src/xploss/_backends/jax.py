@@ -12,7 +12,8 @@ from jax.custom_derivatives import SymbolicZero
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import VALUE, Operands, Request, Spec, gradient_of
+from xploss._plan.request import VALUE, Operands, Request, gradient_of
+from xploss._plan.spec import Spec
 from xploss.typing import Array
 
 

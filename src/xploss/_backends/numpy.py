@@ -10,10 +10,11 @@ import numpy as np
 from xploss._backends.formulas import Library, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, Unfused, compile_for_cpu, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import Operands, Request, Spec, named
 from xploss._kernels import switch
 from xploss._kernels.cpu.threads import openmp_limit
-from xploss._kernels.stage import SCALAR, ArrayInfo
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec, named
+from xploss._plan.stage import SCALAR, ArrayInfo
 from xploss.typing import Array
 
 to_numpy = as_numpy

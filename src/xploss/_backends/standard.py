@@ -6,7 +6,8 @@ import numpy as np
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import Operands, Request, Spec
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec
 from xploss.typing import Array
 
 to_numpy = as_numpy

@@ -4,8 +4,9 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from xploss._kernels.graph import Schedule
-from xploss._kernels.stage import ITEM_SIZES, ArrayInfo, Level, Shape, Slot, Stage
+from xploss._graph.nodes import Level
+from xploss._kernels.schedule import Schedule
+from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Shape, Slot, Stage
 
 Step = Literal["same", "dense", "strided"]
 

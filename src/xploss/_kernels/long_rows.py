@@ -8,9 +8,10 @@ import math
 from collections.abc import Mapping
 from functools import lru_cache
 
+from xploss._graph.nodes import Graph, Level, Node, ancestry
 from xploss._kernels.geometry import Loops, Sweep
-from xploss._kernels.graph import Graph, Node, Schedule, ancestry
-from xploss._kernels.stage import ITEM_SIZES, ArrayInfo, Level, Shape
+from xploss._kernels.schedule import Schedule
+from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Shape
 
 # These depend on the row alone, so that a sum does not depend on the batch it is in.
 _LONG_ROW = 2**19

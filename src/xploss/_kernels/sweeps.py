@@ -2,18 +2,11 @@
 
 from collections.abc import Mapping
 
+from xploss._graph.nodes import Level, NotFusableError
 from xploss._kernels.geometry import Sweep, lay_out
 from xploss._kernels.long_rows import split_long_rows
-from xploss._kernels.stage import (
-    ITEM_SIZES,
-    POSITION,
-    SCALAR,
-    ArrayInfo,
-    Level,
-    NotFusableError,
-    Plan,
-)
 from xploss._kernels.trace import trace
+from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, Plan
 
 
 def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:

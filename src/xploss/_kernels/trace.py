@@ -2,9 +2,10 @@
 
 from functools import lru_cache
 
-from xploss._kernels.graph import Schedule
-from xploss._kernels.stage import Level, NotFusableError, Program, Stage
-from xploss._kernels.symbolic import Symbol, SymbolicNamespace
+from xploss._graph.nodes import Level, NotFusableError
+from xploss._graph.symbolic import Symbol, SymbolicNamespace
+from xploss._kernels.schedule import Schedule
+from xploss._plan.stage import Program, Stage
 
 _Signature = tuple[tuple[str, str, Level], ...]
 

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 
 from xploss._backends.jax import as_jax
-from xploss._core.loss import Loss
+from xploss._loss.loss import Loss
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 

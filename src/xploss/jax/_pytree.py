@@ -4,8 +4,8 @@ from typing import Any
 
 from jax import tree_util
 
-from xploss._core.loss import Loss, observe_subclasses
-from xploss._core.spec import Spec
+from xploss._loss.loss import Loss, observe_subclasses
+from xploss._plan.spec import Spec
 
 
 def _flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], Spec]:

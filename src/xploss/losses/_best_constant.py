@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from xploss._core.loss import Loss
-from xploss._core.shapes import Multiclass
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Multiclass
 from xploss.typing import Array
 
 _CANDIDATES = 33

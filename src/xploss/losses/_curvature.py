@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from xploss._core.loss import Loss
-from xploss._core.shapes import Multiclass, Pointwise, Residual
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Multiclass, Pointwise, Residual
 from xploss.typing import Array
 
 _LEAST_CURVATURE = 1e-16

@@ -3,9 +3,10 @@
 import math
 from typing import ClassVar
 
-from xploss._core.domains import PROBABILITY
-from xploss._core.fields import Input, param
-from xploss._core.shapes import Pointwise, Rowwise
+from xploss._loss.fields import param
+from xploss._loss.shapes import Pointwise, Rowwise
+from xploss._plan.declarations import Input
+from xploss._plan.domains import PROBABILITY
 from xploss.special import Logistic, row_sum, sigmoid, times
 from xploss.typing import Array, Namespace, Param
 

@@ -2,10 +2,11 @@
 
 from typing import ClassVar
 
-from xploss._core.domains import PROBABILITY
-from xploss._core.fields import Input, param
-from xploss._core.loss import Loss
-from xploss._core.shapes import Pointwise, Rowwise
+from xploss._loss.fields import param
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Pointwise, Rowwise
+from xploss._plan.declarations import Input
+from xploss._plan.domains import PROBABILITY
 from xploss.special import Direction, relu, safe_factor, times
 from xploss.typing import Array, Namespace, Param
 

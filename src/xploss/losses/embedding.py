@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any, ClassVar
 
-from xploss._core.domains import BINARY_LABEL
-from xploss._core.fields import Input, option, param
-from xploss._core.shapes import Pointwise, Rowwise
+from xploss._loss.fields import option, param
+from xploss._loss.shapes import Pointwise, Rowwise
+from xploss._plan.declarations import Input
+from xploss._plan.domains import BINARY_LABEL
 from xploss.special import Direction, relu, row_sum
 from xploss.typing import Array, Namespace, Param
 

@@ -4,9 +4,10 @@ import math
 import numbers
 from typing import Any, ClassVar, get_args
 
-from xploss._core.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
-from xploss._core.fields import Input, option, param
-from xploss._core.shapes import Pointwise, Rowwise
+from xploss._loss.fields import option, param
+from xploss._loss.shapes import Pointwise, Rowwise
+from xploss._plan.declarations import Input
+from xploss._plan.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
 from xploss.special import log_ratio, row_sum, times, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction
 

@@ -3,8 +3,8 @@
 import math
 from typing import ClassVar
 
-from xploss._core.fields import param
-from xploss._core.shapes import Agreement
+from xploss._loss.fields import param
+from xploss._loss.shapes import Agreement
 from xploss.special import Logistic, relu, sigmoid, softplus, times
 from xploss.typing import Array, Namespace, Param
 

@@ -5,10 +5,11 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from xploss._core.class_target import ClassTarget
-from xploss._core.domains import PROBABILITY
-from xploss._core.fields import Input, param
-from xploss._core.shapes import Multiclass
+from xploss._loss.fields import param
+from xploss._loss.shapes import Multiclass
+from xploss._plan.class_target import ClassTarget
+from xploss._plan.declarations import Input
+from xploss._plan.domains import PROBABILITY
 from xploss.special import Softmax, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 

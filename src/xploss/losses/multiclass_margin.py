@@ -3,9 +3,9 @@
 import math
 from typing import ClassVar
 
-from xploss._core.class_target import ClassTarget
-from xploss._core.fields import option, param
-from xploss._core.shapes import Multiclass
+from xploss._loss.fields import option, param
+from xploss._loss.shapes import Multiclass
+from xploss._plan.class_target import ClassTarget
 from xploss.special import relu, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 

@@ -3,9 +3,10 @@
 import math
 from typing import ClassVar
 
-from xploss._core.domains import PROBABILITY
-from xploss._core.fields import Input, param
-from xploss._core.shapes import Grouped, Pooled
+from xploss._loss.fields import param
+from xploss._loss.shapes import Grouped, Pooled
+from xploss._plan.declarations import Input
+from xploss._plan.domains import PROBABILITY
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace, Param
 

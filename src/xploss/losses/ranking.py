@@ -2,9 +2,10 @@
 
 from typing import ClassVar
 
-from xploss._core.domains import BINARY_LABEL, NON_NEGATIVE
-from xploss._core.fields import Input, param
-from xploss._core.shapes import Pointwise, Rowwise
+from xploss._loss.fields import param
+from xploss._loss.shapes import Pointwise, Rowwise
+from xploss._plan.declarations import Input
+from xploss._plan.domains import BINARY_LABEL, NON_NEGATIVE
 from xploss.special import relu, row_sum, times
 from xploss.typing import Array, Namespace, Param
 

@@ -3,8 +3,9 @@
 import math
 from typing import ClassVar
 
-from xploss._core.fields import Input, param
-from xploss._core.shapes import Residual
+from xploss._loss.fields import param
+from xploss._loss.shapes import Residual
+from xploss._plan.declarations import Input
 from xploss.special import relu, times
 from xploss.typing import Array, Namespace, Param
 

@@ -3,9 +3,10 @@
 import math
 from typing import ClassVar
 
-from xploss._core.domains import POSITIVE, Domain
-from xploss._core.fields import Input, param
-from xploss._core.shapes import Pointwise, Pooled
+from xploss._loss.fields import param
+from xploss._loss.shapes import Pointwise, Pooled
+from xploss._plan.declarations import Input
+from xploss._plan.domains import POSITIVE, Domain
 from xploss.special import log_ratio, row_sum, sum_of_others
 from xploss.typing import Array, Namespace, Param
 

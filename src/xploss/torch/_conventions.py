@@ -6,8 +6,8 @@ A class here stands behind the module of the same name, in place of the one in `
 from typing import ClassVar
 
 from xploss import losses
-from xploss._core.fields import param
-from xploss._core.loss import Loss
+from xploss._loss.fields import param
+from xploss._loss.loss import Loss
 from xploss.typing import Param
 
 

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from xploss._backends import backend_of
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import VALUE
-from xploss._core.loss import Loss
+from xploss._loss.loss import Loss
+from xploss._plan.request import VALUE
 
 _PRIVATE = "_Module__"
 

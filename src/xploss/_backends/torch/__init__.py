@@ -8,8 +8,9 @@ import torch
 
 from xploss._backends.fused import Unfused, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import Operands, Request, Spec
 from xploss._backends.torch import autograd, execution
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec
 from xploss.typing import Array
 
 

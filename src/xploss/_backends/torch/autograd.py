@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from xploss._backends.protocol import VALUE, Operands, Request, Spec, gradient_of
 from xploss._backends.torch.execution import compute, holds_data, is_traced, run_plain
+from xploss._plan.request import VALUE, Operands, Request, gradient_of
+from xploss._plan.spec import Spec
 from xploss.typing import Array
 
 _VALUE_ONLY = (VALUE,)

@@ -7,10 +7,11 @@ import torch
 from torch import Tensor
 
 from xploss._backends.fused import Unfused
-from xploss._backends.protocol import Operands, Request, Spec
 from xploss._backends.torch.execution import allocator, describe_layouts, holds_data, name_of
 from xploss._kernels.cuda.parameters import is_constant, resident
-from xploss._kernels.stage import SCALAR
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec
+from xploss._plan.stage import SCALAR
 
 _NOT_PLAIN = Unfused("a tensor is not plain memory on the GPU")
 
@@ -63,7 +64,7 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
 
 def with_resident_parameters(spec: Any, operands: Operands) -> Operands:
     """The operands, with the loss's NumPy parameters as their lasting copies on the GPU."""
-    device = operands[0].device  # type: ignore[union-attr]
+    device = operands[0].device
 
     def upload(x: Any) -> Tensor:
         with torch.inference_mode(False):  # a later call may be differentiated

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from xploss._backends.formulas import plan_for
-from xploss._backends.protocol import TOTAL_WEIGHT, VALUE, Operands, Request
 from xploss._backends.torch import autograd, execution
-from xploss._kernels.stage import Level, Plan, Slot
+from xploss._graph.nodes import Level
+from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
+from xploss._plan.stage import Plan, Slot
 from xploss.typing import Array
 
 

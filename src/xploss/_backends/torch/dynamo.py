@@ -10,13 +10,14 @@ import numpy as np
 import torch
 
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import SPECS, Operands, Request
 from xploss._backends.torch import run_tensors
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import SPECS
 from xploss.typing import Array
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
-    device = operands[0].device  # type: ignore[union-attr]
+    device = operands[0].device
     count = len(loss.inputs)
     tensors = list(operands)
     for index, is_scalar in enumerate(loss._is_scalar):

@@ -14,10 +14,11 @@ from torch.autograd import forward_ad
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, Unfused, compile_for_cpu
 from xploss._backends.host import as_numpy
-from xploss._backends.protocol import Operands, Request, Spec, named
 from xploss._backends.torch.namespace import xp
 from xploss._kernels import switch
-from xploss._kernels.stage import ITEM_SIZES, SCALAR, ArrayInfo
+from xploss._plan.request import Operands, Request
+from xploss._plan.spec import Spec, named
+from xploss._plan.stage import ITEM_SIZES, SCALAR, ArrayInfo
 from xploss.typing import Array
 
 _TRACED = Unfused("a torch transform or tracer is active")
@@ -53,8 +54,8 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
             break
     else:
         return operands
-    device = operands[0].device  # type: ignore[union-attr]
-    if operands[0].is_cuda and not is_traced():  # type: ignore[union-attr]
+    device = operands[0].device
+    if operands[0].is_cuda and not is_traced():
         import xploss._backends.torch.cuda as cuda
 
         operands = cuda.with_resident_parameters(spec, operands)
@@ -86,7 +87,7 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
         return SWITCHED_OFF, []
     if is_traced():
         return _TRACED, []
-    if operands[0].is_cuda:  # type: ignore[union-attr]
+    if operands[0].is_cuda:
         import xploss._backends.torch.cuda as cuda
 
         return cuda.prepare(spec, request, operands)

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from xploss._graph.nodes import Node, ancestry
 from xploss._kernels.cpu import operations
 from xploss._kernels.cpu.ir import INDEX, Carried, Function, Type, Value
 from xploss._kernels.cpu.signature import WORD, Block, Signature
 from xploss._kernels.cpu.storage import Place
-from xploss._kernels.graph import Node, ancestry
-from xploss._kernels.stage import ITEM_SIZES, SCALAR
+from xploss._plan.stage import ITEM_SIZES, SCALAR
 
 Addresses = Mapping[str, Value]
 Known = dict[Node, Value]

@@ -11,7 +11,7 @@ import llvmlite.binding as llvm
 
 from xploss._kernels.cpu.emit import KERNEL_NAME, emit
 from xploss._kernels.cpu.signature import Signature
-from xploss._kernels.stage import ITEM_SIZES, POSITION
+from xploss._plan.stage import ITEM_SIZES, POSITION
 
 Kernel = Callable[[Any, int, int], int]
 

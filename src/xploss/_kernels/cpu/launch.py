@@ -6,12 +6,13 @@ import struct
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+from xploss._graph.nodes import Level
 from xploss._kernels.cpu import threads
 from xploss._kernels.cpu.jit import compile_kernel
 from xploss._kernels.cpu.signature import WORD, Block, Signature
 from xploss._kernels.geometry import Sweep
-from xploss._kernels.stage import FAULT, SCALAR, ArrayInfo, Level, Plan
 from xploss._kernels.sweeps import plan_sweeps
+from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan
 
 _SMALLEST_CHUNK = 2**15
 """In elements. Less work than this is not worth claiming apart."""

@@ -4,9 +4,9 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
+from xploss._graph.nodes import MATH_FUNCTIONS, Node
 from xploss._kernels.cpu import elementary
 from xploss._kernels.cpu.ir import Value
-from xploss._kernels.graph import MATH_FUNCTIONS, Node
 
 
 def _comparison(relation: str) -> Callable[[Value, Value], Value]:

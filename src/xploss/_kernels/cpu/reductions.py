@@ -4,8 +4,8 @@ import math
 import operator
 from collections.abc import Sequence
 
+from xploss._graph.nodes import Node
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
-from xploss._kernels.graph import Node
 
 
 class _Reduction:

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
+from xploss._graph.nodes import MATH_FUNCTIONS, Level, Node, ancestry
 from xploss._kernels.cpu.frame import Addresses, Frame, Known
 from xploss._kernels.cpu.ir import Carried, Value
 from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.cpu.tiles import Tile
-from xploss._kernels.graph import MATH_FUNCTIONS, Node, RowPass, Schedule, ancestry
-from xploss._kernels.stage import ITEM_SIZES, Level
+from xploss._kernels.schedule import RowPass, Schedule
+from xploss._plan.stage import ITEM_SIZES
 
 Locate = Callable[[str], Place]
 """Where an array's lanes are, at the current position in the row."""

@@ -2,9 +2,10 @@
 
 from typing import Literal, NamedTuple
 
+from xploss._graph.nodes import Level
 from xploss._kernels.geometry import Step, Sweep
-from xploss._kernels.graph import Schedule
-from xploss._kernels.stage import ITEM_SIZES, SCALAR, Level
+from xploss._kernels.schedule import Schedule
+from xploss._plan.stage import ITEM_SIZES, SCALAR
 
 Lanes = Literal["along", "across", "tiled"]
 """What the lanes of a vector hold: neighbours along one row, or one element of each of several

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from xploss._kernels.cpu.ir import Type, Value
 from xploss._kernels.geometry import Step
-from xploss._kernels.stage import ITEM_SIZES, POSITION
+from xploss._plan.stage import ITEM_SIZES, POSITION
 
 _HALF_EXPONENT_SHIFT = (127 - 15) << 23
 _SMALLEST_NORMAL_HALF = 2.0**-14

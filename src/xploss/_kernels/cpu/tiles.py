@@ -6,7 +6,7 @@ from xploss._kernels.cpu.frame import Frame
 from xploss._kernels.cpu.ir import Carried, Value
 from xploss._kernels.cpu.signature import LONGEST_TILED_ROW
 from xploss._kernels.cpu.storage import Place
-from xploss._kernels.stage import ITEM_SIZES, POSITION
+from xploss._plan.stage import ITEM_SIZES, POSITION
 
 _CACHE_LINE = 64
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
+from xploss._graph.nodes import Level, NotFusableError
 from xploss._kernels.cuda.expressions import STORED_TYPES, identifier
 from xploss._kernels.cuda.signature import Access, Signature, trimmed
 from xploss._kernels.geometry import Sweep
-from xploss._kernels.stage import ITEM_SIZES, POSITION, SCALAR, Level, NotFusableError, Shape
+from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, Shape
 
 # Every member is made of 8-byte words, so the struct has no padding. What changes from call to
 # call comes first: the arrays, and then the memory for the blocks' shares of the totals.

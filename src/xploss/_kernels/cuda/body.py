@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Literal
 
+from xploss._graph.nodes import Level, Node, ancestry
 from xploss._kernels.cuda.expressions import TYPES, expression, identifier, literal, variable
 from xploss._kernels.cuda.signature import Signature
-from xploss._kernels.graph import Node, ancestry
-from xploss._kernels.stage import SCALAR, Level
+from xploss._plan.stage import SCALAR
 
 Known = dict[Node, str]
 """The C++ for each node that is in scope."""

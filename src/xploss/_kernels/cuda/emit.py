@@ -9,13 +9,12 @@ from collections.abc import Iterable
 from functools import cache, lru_cache
 from importlib.resources import files
 
+from xploss._graph.nodes import Level, ancestry
 from xploss._kernels.cuda import arguments
 from xploss._kernels.cuda.body import Body, Known
 from xploss._kernels.cuda.expressions import TYPES, identifier
 from xploss._kernels.cuda.rows import Unit
 from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature
-from xploss._kernels.graph import ancestry
-from xploss._kernels.stage import Level
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 """For NVRTC. A fused multiply-add would leave a rounding error where `a*b - a*b` must be 0."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from xploss._kernels.graph import Node
+from xploss._graph.nodes import Node
 
 TYPES = {
     "bool": "bool",

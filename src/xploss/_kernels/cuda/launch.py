@@ -9,8 +9,8 @@ import numpy as np
 from xploss._kernels.cuda import arguments, emit
 from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature, whole_warps
 from xploss._kernels.geometry import Sweep
-from xploss._kernels.stage import ITEM_SIZES, ArrayInfo, Plan
 from xploss._kernels.sweeps import plan_sweeps
+from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Plan
 
 Kernel = Callable[[tuple[int], tuple[int], tuple[np.ndarray]], None]
 """Takes a grid, a block and arguments, as `cupy.RawKernel` does."""

@@ -7,8 +7,8 @@ reading of the row. The pattern is found in the graph, so any formula that has i
 from functools import lru_cache
 from typing import Literal, NamedTuple
 
-from xploss._kernels.graph import Graph, Node, Schedule, ancestry
-from xploss._kernels.stage import Level
+from xploss._graph.nodes import Graph, Level, Node, ancestry
+from xploss._kernels.schedule import Schedule
 
 SOFTMAX_TERM = "softmax_term"
 """An operation on `(x, weight)`. Only a `sum` takes it, whose `detail` is a `Part`."""

@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable
 
+from xploss._graph.nodes import Level, Node, ancestry
 from xploss._kernels.cuda.body import Body, Known
 from xploss._kernels.cuda.expressions import TYPES, identifier, variable
 from xploss._kernels.cuda.online import SOFTMAX_TERM
-from xploss._kernels.graph import Node, RowPass, ancestry
-from xploss._kernels.stage import SCALAR, Level
+from xploss._kernels.schedule import RowPass
+from xploss._plan.stage import SCALAR
 
 
 def _start(name: str) -> str:

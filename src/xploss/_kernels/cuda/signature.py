@@ -3,10 +3,11 @@
 import math
 from typing import Literal, NamedTuple
 
+from xploss._graph.nodes import Level
 from xploss._kernels.cuda.online import with_online_softmax
 from xploss._kernels.geometry import Loops, Sweep
-from xploss._kernels.graph import Schedule
-from xploss._kernels.stage import ITEM_SIZES, POSITION, SCALAR, Level
+from xploss._kernels.schedule import Schedule
+from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR
 
 Team = Literal["Grid", "Thread", "Warp", "Block"]
 """The threads that share a row. Without rows, the whole `Grid` shares the units."""

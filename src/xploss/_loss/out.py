@@ -4,7 +4,7 @@ from typing import Any
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
-from xploss._backends.protocol import VALUE, Operands, Request
+from xploss._plan.request import VALUE, Operands, Request
 from xploss.typing import Array
 
 

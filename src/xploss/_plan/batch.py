@@ -6,11 +6,11 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from typing import Any, NamedTuple
 
-from xploss._core.class_target import ClassTarget, Labels
-from xploss._core.domains import FLAG, NON_NEGATIVE, Domain
-from xploss._core.layout import MASK, VECTOR, WEIGHT
-from xploss._core.nan_flow import formula_carries_nan
-from xploss._kernels.stage import Scope
+from xploss._plan.class_target import ClassTarget, Labels
+from xploss._plan.domains import FLAG, NON_NEGATIVE, Domain
+from xploss._plan.layout import MASK, VECTOR, WEIGHT
+from xploss._plan.nan_flow import formula_carries_nan
+from xploss._plan.stage import Scope
 from xploss.typing import Array
 
 CLASSES = "_classes"

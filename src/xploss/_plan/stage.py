@@ -1,4 +1,4 @@
-"""What the core asks to have computed, described without arrays.
+"""What a call asks to have computed, described without arrays.
 
 A call is a short sequence of stages. Each is one sweep over a *space*, the shape of the prediction,
 whose axes index either the *units* or the *row* that belongs to a unit. A stage's program is array
@@ -6,9 +6,9 @@ API code, so it can run as it stands or be traced into a kernel.
 """
 
 from collections.abc import Callable, Mapping
-from enum import IntEnum
 from typing import NamedTuple, Protocol
 
+from xploss._graph.nodes import Level
 from xploss.typing import Array, Namespace
 
 Shape = tuple[int, ...]
@@ -31,20 +31,6 @@ ITEM_SIZES = {
     SCALAR: 8,
 }
 """The storage types that kernels read, with their sizes in bytes."""
-
-
-class NotFusableError(Exception):
-    """No kernel can do this. The message says why, and `explain` shows it."""
-
-
-class Level(IntEnum):
-    """How often a value changes."""
-
-    UNIFORM = 0
-    UNIT = 1
-    ELEMENT = 2
-    FINAL = 3
-    """Known only once every unit has been visited."""
 
 
 class ArrayInfo(NamedTuple):

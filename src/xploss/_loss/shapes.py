@@ -2,10 +2,11 @@
 
 from typing import ClassVar
 
-from xploss._backends.protocol import HESSIAN, HVP, VALUE, gradient_of
-from xploss._core.domains import BINARY_LABEL, PROBABILITY
-from xploss._core.fields import Input, axes, integer, option, optional_integer
-from xploss._core.loss import Loss
+from xploss._loss.fields import axes, integer, option, optional_integer
+from xploss._loss.loss import Loss
+from xploss._plan.declarations import Input
+from xploss._plan.domains import BINARY_LABEL, PROBABILITY
+from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
 from xploss.special import times
 from xploss.typing import Array, Namespace
 

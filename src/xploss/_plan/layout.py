@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from xploss._backends.protocol import UPSTREAM
-from xploss._core.fields import Input, Parameter
-from xploss._kernels.stage import SCALAR, ArrayInfo, Shape
+from xploss._plan.declarations import Input, Parameter
+from xploss._plan.request import UPSTREAM
+from xploss._plan.stage import SCALAR, ArrayInfo, Shape
 
 WEIGHT = "sample_weight"
 MASK = "where"

@@ -2,13 +2,24 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, TypeVar
 
-from xploss._backends.protocol import SPECS, UPSTREAM, Request, gradient_of
-from xploss._core.fields import Option, Parameter
-from xploss._core.layout import MASK, VECTOR, WEIGHT
-from xploss._core.planning import plan_call
-from xploss._kernels.stage import ArrayInfo, Plan
+from xploss._plan.declarations import Option, Parameter
+from xploss._plan.definition import Definition
+from xploss._plan.layout import MASK, VECTOR, WEIGHT
+from xploss._plan.planning import plan_call
+from xploss._plan.request import UPSTREAM, Request, gradient_of
+from xploss._plan.stage import ArrayInfo, Plan
+from xploss.typing import Array
+
+T = TypeVar("T")
+
+SPECS = SimpleNamespace()
+"""Every spec, as the attribute named by its key, for a compiler that can pass only a string.
+
+torch.compile finds an attribute that was added while it traces, but would miss an item of a dict.
+"""
 
 _serial_numbers = itertools.count()
 _keys: dict[tuple[type, tuple[Any, ...]], str] = {}
@@ -17,7 +28,7 @@ _keys: dict[tuple[type, tuple[Any, ...]], str] = {}
 class Spec:
     """What compiled code may depend on. Equal specs are one object, so they compare by identity."""
 
-    def __init__(self, cls: Any, options: Mapping[str, Any]) -> None:
+    def __init__(self, cls: type[Definition], options: Mapping[str, Any]) -> None:
         self.cls = cls
         self.name: str = cls.__name__
         self.key = f"{self.name}_{next(_serial_numbers)}"
@@ -40,7 +51,7 @@ class Spec:
         setattr(SPECS, self.key, self)
 
     @staticmethod
-    def of(cls: Any, options: tuple[Any, ...]) -> "Spec":
+    def of(cls: type[Definition], options: tuple[Any, ...]) -> "Spec":
         """The spec of a class with these values of its options, in the order of its fields."""
         return getattr(SPECS, _key_of(cls, options))
 
@@ -48,7 +59,7 @@ class Spec:
         """The same with `reduction="sum"`."""
         return self.of(self.cls, tuple({**self.options, "reduction": "sum"}.values()))
 
-    def bind(self, parameters: Iterable[Any]) -> Any:
+    def bind(self, parameters: Iterable[Array]) -> Definition:
         """The loss with these values, unchecked: they may be traced, or not numbers at all."""
         return object.__new__(self.cls)._assemble(self, tuple(parameters))
 
@@ -65,7 +76,13 @@ class Spec:
         return f"{self.name}{dict(self.options)}"
 
 
-def _key_of(cls: Any, options: tuple[Any, ...]) -> str:
+def named(spec: Spec, operands: Iterable[T | None]) -> dict[str, T]:
+    """The operands that are not None, by name."""
+    pairs = zip(spec.operand_names, operands, strict=True)
+    return {name: x for name, x in pairs if x is not None}
+
+
+def _key_of(cls: type[Definition], options: tuple[Any, ...]) -> str:
     if (cls, options) not in _keys:
         names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
         _keys.setdefault((cls, options), Spec(cls, dict(zip(names, options, strict=True))).key)

@@ -5,98 +5,15 @@ import inspect
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import MISSING, dataclass
+from dataclasses import MISSING
 from typing import Any
 
 import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
-from xploss._core.domains import REAL, Domain
-
-
-@dataclass(frozen=True)
-class Input:
-    """One array that a loss takes. By default it has the shape of the first.
-
-    Attributes:
-        name: Its name in messages, in `wrt=` and in the hook `derivative_<name>`.
-        domain: The values it may hold.
-        predicted: Whether a model produces it, as it always does the first input. A value outside
-            the domain then gives NaN, where a target's raises.
-        per_row: Whether it has one value for each row.
-        classes: Whether integer labels, with the class axis left out, may stand for it.
-        broadcasts: Whether it may lack trailing axes or have axes of length 1. The name of a
-            parameter allows that only while the parameter is an array.
-    """
-
-    name: str
-    domain: Domain = REAL
-    _: dataclasses.KW_ONLY
-    predicted: bool = False
-    per_row: bool = False
-    classes: bool = False
-    broadcasts: bool | str = False
-
-
-@dataclass(frozen=True)
-class Parameter:
-    """What `param` declared."""
-
-    domain: Domain
-    optional: bool
-    per_class: bool
-    neutral: float | None
-
-    def clean(self, label: str, value: Any) -> Any:
-        """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
-        if value is None and self.optional:
-            return None
-        if type(value) in (int, float) and not self.per_class:
-            return self._check(label, float(value))
-        backend = backend_of(value)
-        numbers = backend.to_numpy(value, label)
-        if numbers is None:  # traced, so a bad value gives NaN when the loss runs
-            return value
-        numbers = numbers.astype(np.float64)
-        if numbers.size:  # NaN is both the least and the greatest
-            self._check(label, float(numbers.min()))
-            self._check(label, float(numbers.max()))
-        if self.per_class and numbers.ndim != 1:
-            raise ValueError(f"{label} has shape {numbers.shape}, but needs one number per class.")
-        if backend is not numpy_backend:
-            return value
-        numbers.flags.writeable = False
-        return numbers if numbers.ndim else float(numbers)
-
-    def _check(self, label: str, number: float) -> float:
-        if not (math.isfinite(number) or number == self.domain.le) or self.domain.outside(number):
-            raise ValueError(f"{label} is {number:g}, but must be in {self.domain}.")
-        return number
-
-
-@dataclass(frozen=True)
-class Option:
-    """What `option` declared."""
-
-    choices: tuple[Any, ...] = ()
-    convert: Callable[[Any], Any] | None = None
-
-    def clean(self, label: str, value: Any) -> Any:
-        if self.choices:
-            if value not in self.choices:
-                allowed = ", ".join(map(repr, self.choices))
-                raise ValueError(f"{label} is {value!r}, but must be one of {allowed}.")
-            return self.choices[self.choices.index(value)]
-        if self.convert is None and hasattr(value, "shape") and not isinstance(value, np.generic):
-            raise TypeError(f"{label} is an array, so it must be declared with xploss.param.")
-        try:
-            cleaned = self.convert(value) if self.convert else value
-            _ = {cleaned: None}  # hashes it, in a way that torch 2.11 can compile
-        except (TypeError, ValueError) as error:
-            kind = TypeError if isinstance(error, TypeError) else ValueError
-            raise kind(f"{label} is {value!r}, but {error}.") from None
-        return cleaned
+from xploss._plan.declarations import Option, Parameter
+from xploss._plan.domains import Domain
 
 
 def param(
@@ -166,6 +83,60 @@ def inherit_declarations(cls: type) -> None:
 def declarations(cls: Any) -> dict[str, Parameter | Option]:
     """The fields of a loss class. One that is only annotated is an option."""
     return {field.name: field.metadata.get("xploss", Option()) for field in dataclasses.fields(cls)}
+
+
+def clean(declared: Parameter | Option, label: str, value: Any) -> Any:
+    """The value to store for a field. `label` names it in errors."""
+    if isinstance(declared, Parameter):
+        return _clean_parameter(declared, label, value)
+    return _clean_option(declared, label, value)
+
+
+def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
+    """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
+    if value is None and declared.optional:
+        return None
+    if type(value) in (int, float) and not declared.per_class:
+        return _check(declared, label, float(value))
+    backend = backend_of(value)
+    numbers = backend.to_numpy(value, label)
+    if numbers is None:  # traced, so a bad value gives NaN when the loss runs
+        return value
+    numbers = numbers.astype(np.float64)
+    if numbers.size:  # NaN is both the least and the greatest
+        _check(declared, label, float(numbers.min()))
+        _check(declared, label, float(numbers.max()))
+    if declared.per_class and numbers.ndim != 1:
+        raise ValueError(f"{label} has shape {numbers.shape}, but needs one number per class.")
+    if backend is not numpy_backend:
+        return value
+    numbers.flags.writeable = False
+    return numbers if numbers.ndim else float(numbers)
+
+
+def _check(declared: Parameter, label: str, number: float) -> float:
+    if not (math.isfinite(number) or number == declared.domain.le) or declared.domain.outside(
+        number
+    ):
+        raise ValueError(f"{label} is {number:g}, but must be in {declared.domain}.")
+    return number
+
+
+def _clean_option(declared: Option, label: str, value: Any) -> Any:
+    if declared.choices:
+        if value not in declared.choices:
+            allowed = ", ".join(map(repr, declared.choices))
+            raise ValueError(f"{label} is {value!r}, but must be one of {allowed}.")
+        return declared.choices[declared.choices.index(value)]
+    if declared.convert is None and hasattr(value, "shape") and not isinstance(value, np.generic):
+        raise TypeError(f"{label} is an array, so it must be declared with xploss.param.")
+    try:
+        cleaned = declared.convert(value) if declared.convert else value
+        _ = {cleaned: None}  # hashes it, in a way that torch 2.11 can compile
+    except (TypeError, ValueError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"{label} is {value!r}, but {error}.") from None
+    return cleaned
 
 
 def integer(value: Any) -> int:

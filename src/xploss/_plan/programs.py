@@ -7,9 +7,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xploss._backends.protocol import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
-from xploss._core.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
-from xploss._kernels.stage import FAULT, Scope
+from xploss._plan.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
+from xploss._plan.request import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
+from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
 

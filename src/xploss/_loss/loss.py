@@ -2,31 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, ClassVar, Self, cast, dataclass_transform, get_args
+from typing import Any, Self, dataclass_transform, get_args
 
 import numpy as np
 
 from xploss._backends import backend_of
-from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
-from xploss._core.domains import Domain
-from xploss._core.fields import (
-    Input,
-    Option,
-    Parameter,
-    declarations,
-    inherit_declarations,
-    option,
-    param,
-)
-from xploss._core.out import run_into
-from xploss._core.spec import Spec
-from xploss.typing import Array, Namespace, Reduction
+from xploss._loss.fields import clean, declarations, inherit_declarations, option, param
+from xploss._loss.out import run_into
+from xploss._plan.declarations import Parameter
+from xploss._plan.definition import Definition
+from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._plan.spec import Spec
+from xploss.typing import Array, Reduction
 
 _subclass_observers: list[Callable[[type["Loss"]], None]] = []
 
 
 @dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(param, option))
-class _Declarative:
+class _Declarative(Definition):
     """Makes each subclass a frozen dataclass."""
 
     def __init_subclass__(cls) -> None:
@@ -49,20 +42,6 @@ class Loss(_Declarative):
     """
 
     reduction: Reduction = option(default="mean", choices=get_args(Reduction), kw_only=True)
-
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target"))
-    """The arrays that the loss takes, in order."""
-
-    _declared: ClassVar[dict[str, Parameter | Option]]
-
-    # Set on each instance by `_assemble`. torch.compile may hash one before that.
-    _spec: ClassVar[Spec] = cast(Spec, None)
-    _parameters: ClassVar[tuple[Any, ...]] = ()
-    _effective: ClassVar[tuple[Any, ...]]
-    """The parameters, with None for one at its neutral value."""
-    _is_scalar: ClassVar[tuple[bool, ...]]
-    _scalars: ClassVar[np.ndarray]
-    """torch.compile takes an array as an input to its graph, but a float as a constant in it."""
 
     def __call__(
         self,
@@ -147,7 +126,8 @@ class Loss(_Declarative):
         Add each up over batches or ranks and divide, to get the exact mean of all the data.
         """
         operands = self._operands(inputs, named, sample_weight, where)
-        (total,) = self._spec.summing().bind(self._parameters)._run((VALUE,), operands, None)
+        summing = self._spec.summing().bind(self._parameters)
+        (total,) = backend_of(operands[0]).run(summing, (VALUE,), operands)
         return total, *self._run((TOTAL_WEIGHT,), operands, None)
 
     def explain(
@@ -210,55 +190,6 @@ class Loss(_Declarative):
             )
         return (*inputs, *(named[name] for name in names[len(inputs) :]))
 
-    def domains(self) -> dict[str, Domain]:
-        """A hook: the domains, by input, that this loss's options set in place of the class's."""
-        return {}
-
-    # How the core reaches the hooks. The classes in `shapes` fill these in.
-
-    _has_rows: ClassVar[bool] = False
-    """Whether the hooks see whole rows."""
-    _masks_elements: ClassVar[bool] = False
-    """Whether a mask of the prediction's shape removes elements from a unit."""
-    _pools: ClassVar[bool] = False
-    """Whether the hooks take each element's weight as a last argument."""
-    _takes_class_target: ClassVar[bool] = False
-    """Whether the hooks take the target as a `ClassTarget`."""
-    weights_inside: ClassVar[bool] = False
-    class_term_count: ClassVar[int] = 0
-    # Without annotations, which would fix their place among a subclass's fields.
-    class_weight = cast(Any, None)
-    ignore_index = cast(Any, None)
-
-    def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
-        """The axes within one unit, or None if each element is a unit."""
-        return None
-
-    def _hook_name(self, output: str) -> str:
-        """The hook without which `output` cannot be computed."""
-        names = {gradient_of(item.name): f"derivative_{item.name}" for item in self.inputs[1:]}
-        names[gradient_of(self.inputs[0].name)] = "derivative"
-        product = "hessian_product" if self._has_rows else "second_derivative"
-        return {VALUE: "formula", HESSIAN: "second_derivative", HVP: product, **names}[output]
-
-    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        """One output for each unit, before weights and reduction."""
-        return getattr(self, self._hook_name(output))(xp, *inputs)
-
-    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
-        """For an input, a per-unit value of the formula's own that is NaN whenever the input is.
-
-        It saves the core a search of that input. None says that none is needed.
-        """
-        return {}
-
-    def _counts_class_weights(self, labels: bool) -> bool:
-        """Whether `class_weight` enters the mean's denominator."""
-        return True
-
-    _rescaled_by: ClassVar[str | None] = None
-    """A parameter that multiplies each unit but not the mean's denominator, as torch's `weight`."""
-
     # Construction and storage
 
     def __init_subclass__(cls) -> None:
@@ -272,29 +203,9 @@ class Loss(_Declarative):
         options: list[Any] = []
         parameters: list[Any] = []
         for name, declared in cls._declared.items():
-            value = declared.clean(f"{cls.__name__}: {name}", getattr(self, name))
+            value = clean(declared, f"{cls.__name__}: {name}", getattr(self, name))
             (parameters if isinstance(declared, Parameter) else options).append(value)
         self._assemble(Spec.of(cls, tuple(options)), tuple(parameters))
-
-    def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
-        is_scalar = tuple([type(value) is float for value in parameters])
-        described = list(zip(parameters, is_scalar, spec.parameters.values(), strict=True))
-        derived = {
-            "_spec": spec,
-            "_parameters": parameters,
-            "_effective": tuple([None if s and x == p.neutral else x for x, s, p in described]),
-            "_is_scalar": is_scalar,
-            "_scalars": np.array([x if scalar else 0.0 for x, scalar, _ in described]),
-        }
-        fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
-        for name, value in {**fields, **derived}.items():
-            object.__setattr__(self, name, value)
-        if domains := self.domains():
-            inputs = (
-                dataclasses.replace(x, domain=domains.get(x.name, x.domain)) for x in self.inputs
-            )
-            object.__setattr__(self, "inputs", tuple(inputs))
-        return self
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and nothing else, so that any later release can load them."""

@@ -8,8 +8,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from xploss._kernels.graph import MATH_FUNCTIONS, Graph, Node
-from xploss._kernels.stage import Level, NotFusableError
+from xploss._graph.nodes import MATH_FUNCTIONS, Graph, Level, Node, NotFusableError
 
 _PROMOTION_ORDER = ("bool", "int32", "int64", "float32", "float64")
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})

@@ -6,10 +6,9 @@ It matters under XLA, which stores a whole array for any selection that feeds a 
 from functools import lru_cache
 from typing import Any
 
-from xploss._backends.protocol import VALUE
-from xploss._kernels.graph import Node, ancestry
-from xploss._kernels.stage import Level
-from xploss._kernels.symbolic import SymbolicNamespace
+from xploss._graph.nodes import Level, Node, ancestry
+from xploss._graph.symbolic import SymbolicNamespace
+from xploss._plan.request import VALUE
 
 _CARRIERS = frozenset({"add", "sub", "mul", "div", "neg", "abs", "sqrt", "exp", "log", "log1p"})
 

@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from xploss._backends.protocol import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
-from xploss._core.batch import CLASS_COUNT, CLASS_FACTOR, CLASSES, Traits, class_sums
-from xploss._core.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
-from xploss._core.programs import (
+from xploss._graph.nodes import Level
+from xploss._plan.batch import CLASS_COUNT, CLASS_FACTOR, CLASSES, Traits, class_sums
+from xploss._plan.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
+from xploss._plan.programs import (
     IN_FULL,
     PER_SAMPLE,
     REPEATS,
@@ -18,7 +18,8 @@ from xploss._core.programs import (
     TotalWeight,
     Zeros,
 )
-from xploss._kernels.stage import FAULT, SCALAR, ArrayInfo, Level, Plan, Program, Shape, Slot, Stage
+from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Program, Shape, Slot, Stage
 
 # How far above 1 rounding can leave a probability. Wider types are often converted from float32.
 _ROUNDING = {"float16": 2.0**-9, "bfloat16": 2.0**-6}

@@ -1,1 +1,0 @@
-"""What every loss shares: its fields, its inputs, their checks, and reduction."""

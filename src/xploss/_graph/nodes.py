@@ -1,0 +1,81 @@
+"""The operations that a traced formula is made of."""
+
+from collections.abc import Container, Hashable, Iterable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any
+
+ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
+FINAL_REDUCTIONS = frozenset({"total", "anywhere"})
+
+MATH_FUNCTIONS = frozenset(
+    {"exp", "expm1", "log", "log1p", "log2", "log10", "pow", "fmod", "hypot", "nextafter", "atan2"}
+    | {"sin", "cos", "tan", "sinh", "cosh", "tanh"}
+    | {"asin", "acos", "atan", "asinh", "acosh", "atanh"}
+)
+"""Operations that mean what the C function of that name means, and cost many instructions."""
+
+
+class NotFusableError(Exception):
+    """No kernel can do this. The message says why, and `explain` shows it."""
+
+
+class Level(IntEnum):
+    """How often a value changes."""
+
+    UNIFORM = 0
+    UNIT = 1
+    ELEMENT = 2
+    FINAL = 3
+    """Known only once every unit has been visited."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """One operation. Its arguments already have the dtypes that it needs.
+
+    Beside the three sets above, `op` is one of:
+
+    - `operand` (`detail` is its name), `constant` (`detail` is its value), `length` (of a row);
+    - `add`, `sub`, `mul`, `div`, `neg`, `abs`, `sqrt`, `floor`, `rint`, `copysign`;
+    - `lt`, `le`, `eq`, `ne`, `and`, `or`, `not`, `where`, `cast`;
+    - `pick`: the first argument at the one position of its row that the second names.
+    """
+
+    op: str
+    args: tuple["Node", ...]
+    dtype: str
+    level: Level
+    detail: Any
+    depth: int
+    """How many passes over the row must end before it is known."""
+    order: int
+
+
+class Graph:
+    """Makes nodes, merging those that are equal."""
+
+    def __init__(self) -> None:
+        self._nodes: dict[Hashable, Node] = {}
+
+    def node(
+        self, op: str, args: tuple[Node, ...], dtype: str, level: Level, detail: Any = None
+    ) -> Node:
+        # The repr tells 0.0 from -0.0, and lets NaN equal itself.
+        key = (op, args, dtype, level, repr(detail))
+        if key not in self._nodes:
+            depth = max((arg.depth for arg in args), default=0) + (op in ROW_REDUCTIONS)
+            self._nodes[key] = Node(op, args, dtype, level, detail, depth, len(self._nodes))
+        return self._nodes[key]
+
+
+def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they depend on, arguments first, stopping short of `known` nodes."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in known:
+            found.add(node)
+            pending += node.args
+    return sorted(found, key=lambda node: node.order)

@@ -1,0 +1,61 @@
+"""The order in which the rows of a stage's graph must be visited."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xploss._graph.nodes import FINAL_REDUCTIONS, ROW_REDUCTIONS, Level, Node, ancestry
+
+
+class RowPass(NamedTuple):
+    """One visit to every element of a row."""
+
+    invariants: tuple[Node, ...]
+    """What it needs that does not change along the row."""
+    body: tuple[Node, ...]
+    """What it computes for each element, arguments first."""
+    reductions: tuple[Node, ...]
+    stores: Mapping[str, Node]
+
+
+class Schedule:
+    """A stage's results, sorted by the loop in which each is computed."""
+
+    def __init__(
+        self, results: Mapping[str, Node], levels: Mapping[str, Level], dtype: str
+    ) -> None:
+        def results_at(level: Level) -> dict[str, Node]:
+            return {name: node for name, node in results.items() if levels[name] == level}
+
+        nodes = ancestry(results.values())
+        self.dtype = dtype
+        self.results = results
+        self.levels = levels
+        self.picks = [node for node in nodes if node.op == "pick"]
+        self.operands = {node.detail: node for node in nodes if node.op == "operand"}
+        self.uniforms = [node for node in nodes if node.level == Level.UNIFORM]
+        self.unit_results = results_at(Level.UNIT)
+        self.final_results = results_at(Level.FINAL)
+        self.totals = [node for node in nodes if node.op in FINAL_REDUCTIONS]
+
+        stores = results_at(Level.ELEMENT)
+        reductions = [node for node in nodes if node.op in ROW_REDUCTIONS]
+        depths = [node.depth - 1 for node in reductions] + [node.depth for node in stores.values()]
+        outside_rows = {node for node in nodes if node.level != Level.ELEMENT}
+        self.passes = [
+            _row_pass(
+                tuple(node for node in reductions if node.depth - 1 == depth),
+                {name: node for name, node in stores.items() if node.depth == depth},
+                outside_rows,
+            )
+            for depth in sorted(set(depths))
+        ]
+
+
+def _row_pass(
+    reductions: tuple[Node, ...], stores: Mapping[str, Node], outside_rows: set[Node]
+) -> RowPass:
+    roots = [*(node.args[0] for node in reductions), *stores.values()]
+    body = ancestry(roots, outside_rows)
+    used = [*roots, *(arg for node in body for arg in node.args)]
+    invariants = dict.fromkeys(node for node in used if node in outside_rows)
+    return RowPass(tuple(invariants), tuple(body), reductions, stores)

@@ -1,0 +1,1 @@
+"""What every loss shares: its base classes, its fields and its public methods."""

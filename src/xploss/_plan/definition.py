@@ -1,0 +1,101 @@
+"""The part of a loss that a plan reads: its declarations, and the way to its hooks."""
+
+import dataclasses
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+
+import numpy as np
+
+from xploss._plan.declarations import Input, Option, Parameter
+from xploss._plan.domains import Domain
+from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
+from xploss.typing import Array, Namespace
+
+if TYPE_CHECKING:
+    from xploss._plan.spec import Spec
+
+
+class Definition:
+    """A loss without the methods that run it."""
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target"))
+    """The arrays that the loss takes, in order."""
+
+    _declared: ClassVar[dict[str, Parameter | Option]]
+
+    # Set on each instance by `_assemble`. torch.compile may hash one before that.
+    _spec: ClassVar["Spec"] = cast("Spec", None)
+    _parameters: ClassVar[tuple[Any, ...]] = ()
+    _effective: ClassVar[tuple[Any, ...]]
+    """The parameters, with None for one at its neutral value."""
+    _is_scalar: ClassVar[tuple[bool, ...]]
+    _scalars: ClassVar[np.ndarray]
+    """torch.compile takes an array as an input to its graph, but a float as a constant in it."""
+
+    def domains(self) -> dict[str, Domain]:
+        """A hook: the domains, by input, that this loss's options set in place of the class's."""
+        return {}
+
+    # How a plan reaches the hooks. The shapes of loss fill these in.
+
+    _has_rows: ClassVar[bool] = False
+    """Whether the hooks see whole rows."""
+    _masks_elements: ClassVar[bool] = False
+    """Whether a mask of the prediction's shape removes elements from a unit."""
+    _pools: ClassVar[bool] = False
+    """Whether the hooks take each element's weight as a last argument."""
+    _takes_class_target: ClassVar[bool] = False
+    """Whether the hooks take the target as a `ClassTarget`."""
+    weights_inside: ClassVar[bool] = False
+    class_term_count: ClassVar[int] = 0
+    # Without annotations, which would fix their place among a subclass's fields.
+    class_weight = cast(Any, None)
+    ignore_index = cast(Any, None)
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
+        """The axes within one unit, or None if each element is a unit."""
+        return None
+
+    def _hook_name(self, output: str) -> str:
+        """The hook without which `output` cannot be computed."""
+        names = {gradient_of(item.name): f"derivative_{item.name}" for item in self.inputs[1:]}
+        names[gradient_of(self.inputs[0].name)] = "derivative"
+        product = "hessian_product" if self._has_rows else "second_derivative"
+        return {VALUE: "formula", HESSIAN: "second_derivative", HVP: product, **names}[output]
+
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        """One output for each unit, before weights and reduction."""
+        return getattr(self, self._hook_name(output))(xp, *inputs)
+
+    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
+        """For an input, a per-unit value of the formula's own that is NaN whenever the input is.
+
+        It saves the core a search of that input. None says that none is needed.
+        """
+        return {}
+
+    def _counts_class_weights(self, labels: bool) -> bool:
+        """Whether `class_weight` enters the mean's denominator."""
+        return True
+
+    _rescaled_by: ClassVar[str | None] = None
+    """A parameter that multiplies each unit but not the mean's denominator, as torch's `weight`."""
+
+    def _assemble(self, spec: "Spec", parameters: tuple[Any, ...]) -> Self:
+        is_scalar = tuple([type(value) is float for value in parameters])
+        described = list(zip(parameters, is_scalar, spec.parameters.values(), strict=True))
+        derived = {
+            "_spec": spec,
+            "_parameters": parameters,
+            "_effective": tuple([None if s and x == p.neutral else x for x, s, p in described]),
+            "_is_scalar": is_scalar,
+            "_scalars": np.array([x if scalar else 0.0 for x, scalar, _ in described]),
+        }
+        fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
+        for name, value in {**fields, **derived}.items():
+            object.__setattr__(self, name, value)
+        if domains := self.domains():
+            inputs = (
+                dataclasses.replace(x, domain=domains.get(x.name, x.domain)) for x in self.inputs
+            )
+            object.__setattr__(self, "inputs", tuple(inputs))
+        return self
