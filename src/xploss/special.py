@@ -9,6 +9,7 @@ with `where`: `abs`, `maximum` and `clip` would put a false kink into a smooth f
 import copy
 import math
 
+from xploss._graph.primitives import primitive
 from xploss.typing import Array, Namespace
 
 __all__ = [
@@ -117,24 +118,35 @@ def softplus(xp: Namespace, x: Array) -> Array:
     return relu(xp, x) + Logistic(xp, x).tail
 
 
+def _below_peak(xp: Namespace, x: Array, peak: Array) -> Array:
+    """x − peak, where an infinite peak is 0 below itself."""
+    return xp.where((x == peak) & (peak == math.inf), 0.0, x - peak)
+
+
+@primitive
+def _softmax_statistics(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
+    """Each row's maximum, its sum of exp(x − maximum), and that sum less 1."""
+    peak = xp.max(x, axis=-1, keepdims=True)
+    terms = xp.exp(_below_peak(xp, x, peak))
+    total = row_sum(xp, terms)
+    # A sum far below the peak's 1 keeps its digits only if the 1 is left out. `floor` does
+    # that without a selection, for which XLA would store another array.
+    tail = row_sum(xp, terms - xp.floor(terms))
+    return peak, total, xp.where(total < 1.5, tail, total - 1)
+
+
 class Softmax:
     """The softmax of each row of `x`, with the quantities that cancel if taken from it."""
 
     def __init__(self, xp: Namespace, x: Array) -> None:
         self._xp = xp
-        self._peak = xp.max(x, axis=-1, keepdims=True)
-        self._take(x)
-        total = row_sum(xp, self._exp)
-        # A sum far below the peak's 1 keeps its digits only if the 1 is left out. `floor` does
-        # that without a selection, for which XLA would store another array.
-        tail = row_sum(xp, self._exp - xp.floor(self._exp))
-        self._rest = xp.where(total < 1.5, tail, total - 1)
+        self._peak, total, self._rest = _softmax_statistics(xp, x)
         self._scale = 1 / total
+        self._take(x)
 
     def _take(self, x: Array) -> None:
         self.top = x == self._peak
-        # An infinite peak would give ∞ − ∞.
-        self._shifted = self._xp.where(self.top & (self._peak == math.inf), 0.0, x - self._peak)
+        self._shifted = _below_peak(self._xp, x, self._peak)
         self._exp = self._xp.exp(self._shifted)
 
     def at(self, x: Array) -> "Softmax":

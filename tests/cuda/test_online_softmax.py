@@ -8,7 +8,7 @@ import xploss
 from tests.cuda.layouts import normal
 from tests.support.compare import assert_close
 from xploss.cupy import kernel_source
-from xploss.special import row_sum
+from xploss.special import log_softmax, row_sum
 
 LOSS = xploss.CrossEntropyLoss(reduction="sum")
 
@@ -66,39 +66,28 @@ def test_infinities_and_nan_give_what_two_passes_give(xp, length):
     assert_close(got, loss.value_and_grad(logits, labels))
 
 
-def shifted(xp, x):
-    return x - xp.max(x, axis=-1, keepdims=True)
+def fraction_of_exp(xp, x):
+    """The arithmetic of the softmax's own tail, with no softmax meant."""
+    terms = xp.exp(x - xp.max(x, axis=-1, keepdims=True))
+    return terms - xp.floor(terms)
 
 
-def top(xp, x):
-    return x == xp.max(x, axis=-1, keepdims=True)
-
-
-TERMS = {
-    "plain": (True, lambda xp, x, w: xp.exp(shifted(xp, x))),
-    "weighted": (True, lambda xp, x, w: w * xp.exp(shifted(xp, x / 3))),
-    "weighted-peaks": (
-        True,
-        lambda xp, x, w: xp.where(top(xp, x), xp.exp(shifted(xp, x)) * w, 0.0),
-    ),
-    "weight-needs-the-peak": (False, lambda xp, x, w: shifted(xp, x) * xp.exp(shifted(xp, x))),
-    "peak-of-another": (False, lambda xp, x, w: xp.exp(x - xp.max(w, axis=-1, keepdims=True))),
-    "another-top": (False, lambda xp, x, w: xp.where(top(xp, w), 0.0, xp.exp(shifted(xp, x)))),
-    "another-guard": (False, lambda xp, x, w: xp.exp(xp.where(w > 1, 0.0, shifted(xp, x)))),
-}
-
-
-@pytest.mark.parametrize("name", TERMS)
-def test_the_pattern_is_found_in_any_formula_and_nowhere_else(xp, name):
-    online, term = TERMS[name]
-
+@pytest.mark.parametrize(
+    ("term", "online"),
+    [(fraction_of_exp, False), (lambda xp, x: log_softmax(xp, x / 3), True)],
+    ids=["lookalike", "softmax"],
+)
+def test_only_the_named_softmax_is_replaced(xp, term, online):
     class Own(xploss.Rowwise):
         def formula(self, xp, pred, target):
-            return row_sum(xp, term(xp, pred, target))
+            return row_sum(xp, term(xp, pred))
 
         def derivative(self, xp, pred, target):
             return target
 
-    loss, inputs = Own(reduction="none"), [normal(3, 300).round(), normal(3, 300, seed=1) ** 2 / 9]
-    assert ("= OnlineSoftmax<" in kernel_source(loss, *inputs)) == online
-    assert_close(xp.run(loss, "__call__", *inputs), loss(*inputs), ulps=8)
+    pred = np.full((1, 300), -51.0, "f")
+    pred[0, :2] = 0, -1e-9  # whose exponential rounds to 1, though it is not the maximum
+    loss, target = Own(reduction="none"), np.ones_like(pred)
+    assert ("= OnlineSoftmax<" in kernel_source(loss, pred, target)) == online
+    got = xp.run(loss, "__call__", pred, target)
+    np.testing.assert_allclose(got, loss(pred, target), rtol=1e-6)

@@ -39,7 +39,8 @@ class Node:
     - `operand` (`detail` is its name), `constant` (`detail` is its value), `length` (of a row);
     - `add`, `sub`, `mul`, `div`, `neg`, `abs`, `sqrt`, `floor`, `rint`, `copysign`;
     - `lt`, `le`, `eq`, `ne`, `and`, `or`, `not`, `where`, `cast`;
-    - `pick`: the first argument at the one position of its row that the second names.
+    - `pick`: the first argument at the one position of its row that the second names;
+    - `primitive`: one output of a named function of its arguments (`detail` is an `Output`).
     """
 
     op: str

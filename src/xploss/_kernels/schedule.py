@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from xploss._graph.nodes import FINAL_REDUCTIONS, ROW_REDUCTIONS, Level, Node, ancestry
+from xploss._graph.primitives import expand
 
 
 class RowPass(NamedTuple):
@@ -26,6 +27,9 @@ class Schedule:
         def results_at(level: Level) -> dict[str, Node]:
             return {name: node for name, node in results.items() if levels[name] == level}
 
+        self.traced = results
+        """The results with their primitives, for a device that has its own version of one."""
+        results = expand(results)
         nodes = ancestry(results.values())
         self.dtype = dtype
         self.results = results

@@ -94,7 +94,7 @@ class Unit:
         for node in row_pass.reductions:
             (term,) = node.args
             if term in softmaxes:
-                results[node] = f"{softmaxes[term]}.{node.detail}.result()"
+                results[node] = f"{softmaxes[term]}.{node.detail}()"
             elif node.op == "max" and term in peaks:
                 results[node] = peaks[term]
             else:

@@ -71,6 +71,13 @@ struct Any {
     DEVICE bool result() const { return found; }
 };
 
+struct Count {
+    Index number;
+    static DEVICE Count empty() { return {0}; }
+    DEVICE void absorb(Count other) { number += other.number; }
+    DEVICE Count of_lane(int distance) const { return {from_lane(number, distance)}; }
+};
+
 template <class Reduction, class T, int N>
 DEVICE void add_all(Reduction& reduction, const Pack<T, N>& terms) {
 #pragma unroll
@@ -82,33 +89,35 @@ template <class T, int N> DEVICE void add_all(Sum<T>& sum, const Pack<T, N>& ter
     sum.add(pairwise_sum<N>(terms.items));
 }
 
-// The maximum of x and the sum of weight * exp(x - maximum), in one pass. The elements that equal
-// the maximum are summed apart from the tail, so that a tail far below 1 keeps its digits.
+// The maximum of x and the sum of exp(x - maximum), in one pass. The elements that equal the maximum
+// are counted apart from the tail, so that a tail far below 1 keeps its digits.
 template <class T> struct OnlineSoftmax {
     T peak;
-    Sum<T> peaks, tail;
-    static DEVICE OnlineSoftmax empty() { return {-INF, Sum<T>::empty(), Sum<T>::empty()}; }
+    Count peaks;
+    Sum<T> tail;
+    static DEVICE OnlineSoftmax empty() { return {-INF, Count::empty(), Sum<T>::empty()}; }
 
     DEVICE void rise_to(T higher) {
         if (higher == peak) return;
-        tail.absorb(peaks);
+        tail.add((double)peaks.number);
         tail.decay(peak - higher);
-        peaks = Sum<T>::empty();
+        peaks = Count::empty();
         peak = higher;
     }
 
-    template <int N> DEVICE void add(const Pack<T, N>& x, const Pack<T, N>& weights) {
+    template <int N> DEVICE void add(const Pack<T, N>& x) {
         Maximum<T> highest = {peak};
         add_all(highest, x);
         rise_to(highest.peak);
-        Pack<T, N> at_peak, below;
+        Pack<T, N> below;
+        int at_peak = 0;
 #pragma unroll
         for (int k = 0; k < N; ++k) {
-            const T term = weights[k] * exponential(x[k] - peak);
-            at_peak[k] = x[k] == peak ? weights[k] : 0;
+            const T term = exponential(x[k] - peak);
+            at_peak += x[k] == peak;
             below[k] = x[k] == peak ? 0 : term;
         }
-        add_all(peaks, at_peak);
+        peaks.number += at_peak;
         add_all(tail, below);
     }
 
@@ -117,4 +126,10 @@ template <class T> struct OnlineSoftmax {
         peaks = Team::combine(peaks);
         tail = Team::combine(tail);
     }
+
+    // The sum less 1. A row in which every class is ruled out has none.
+    DEVICE double rest() const {
+        return peak == -INF ? NOT_A_NUMBER : (double)(peaks.number - 1) + tail.result();
+    }
+    DEVICE double total() const { return 1 + rest(); }
 };
