@@ -185,9 +185,9 @@ def _library(source, optimise):
     return ctypes.CDLL(toolchain.kernel_library(source, names, optimise=optimise))
 
 
-class RawModule:
-    def __init__(self, *, path):
-        self._source = Path(path).read_text()
+class Module:
+    def load(self, cubin):
+        self._source = cubin.decode().removesuffix("\0")
 
     def get_function(self, name):
         source, device = self._source, state.device
@@ -225,7 +225,7 @@ def _modules():
     )
     compiler = SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc)
     cupy.cuda = SimpleNamespace(Device=Device, Stream=Stream, alloc=Memory, compiler=compiler)
-    cupy.ndarray, cupy.asarray, cupy.RawModule = ndarray, asarray, RawModule
+    cupy.ndarray, cupy.asarray, cupy.cuda.Module = ndarray, asarray, Module
     cupy.__getattr__ = namespace.__getattr__ = _array_api
 
     path = Path(xploss._backends.__file__).with_name("cupy.py")

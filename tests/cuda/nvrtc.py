@@ -2,6 +2,7 @@
 
 import functools
 import re
+import struct
 from typing import NamedTuple
 
 from tests.cuda.toolchain import unavailable
@@ -54,3 +55,11 @@ def compile_for(arch, source, options=OPTIONS):
         return Compiled(text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def elf_size(binary):
+    """How many bytes a 64-bit ELF file has, by its header. Its two tables come last."""
+    assert binary.startswith(b"\x7fELF\x02")
+    segments_at, sections_at = struct.unpack_from("<QQ", binary, 32)
+    segment_size, segments, section_size, sections = struct.unpack_from("<4H", binary, 54)
+    return max(segments_at + segments * segment_size, sections_at + sections * section_size)

@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import importlib.util
 import inspect
-from pathlib import Path
 from types import SimpleNamespace
 
 import ml_dtypes
@@ -31,19 +30,17 @@ def cupy(monkeypatch):
     toolchain.require_compiler()
     cupy = importlib.import_module("cupy")
     compiler, sources = cupy.cuda.compiler, {}
-    real_compile, real_module = compiler.compile_using_nvrtc, cupy.RawModule
+    real_compile = compiler.compile_using_nvrtc
 
     def compile_and_remember(source, *arguments):
         compiled = real_compile(source, *arguments)
-        sources[compiled[0]] = source
+        sources[compiled[0].rstrip(b"\0")] = source
         return compiled
 
-    def load(**arguments):
-        real_module(**arguments)  # which checks them, and loads nothing until it is used
-        path = Path(arguments["path"])
-        assert path.read_bytes().startswith(b"\x7fELF")
-        path.write_text(sources[path.read_bytes()])
-        return emulator.RawModule(path=path)
+    class Module(emulator.Module):
+        def load(self, cubin):
+            assert nvrtc.elf_size(cubin) <= len(cubin)
+            super().load(sources[cubin.rstrip(b"\0")].encode())
 
     def allocate(size):
         memory = emulator.Memory(size)
@@ -53,7 +50,7 @@ def cupy(monkeypatch):
         compiler, "_get_arch_for_options_for_nvrtc", lambda _: ("-arch=sm_80", "cubin")
     )
     monkeypatch.setattr(compiler, "compile_using_nvrtc", compile_and_remember)
-    monkeypatch.setattr(cupy, "RawModule", load)
+    monkeypatch.setattr(cupy.cuda, "Module", Module)
     monkeypatch.setattr(cupy.cuda, "Device", lambda _: contextlib.nullcontext())
     before = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(allocate)

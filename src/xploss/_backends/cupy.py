@@ -1,10 +1,8 @@
 """CuPy arrays: fused CUDA kernels, or else plain code. The only module that imports CuPy."""
 
 import math
-import tempfile
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
-from pathlib import Path
 from typing import Any
 
 import array_api_compat.cupy as xp
@@ -79,13 +77,11 @@ def launching_on(device: int, stream: Any) -> tuple[Any, Any]:
 
 @lru_cache(maxsize=4096)
 def _load(device: int, source: str, names: tuple[str, ...]) -> list[Kernel]:
-    # Given source, RawKernel always adds -ftz=true, and log(1e-40) would be −∞. It takes a binary
-    # only from a file, which `get_function` has read by the time it returns.
-    with cupy.cuda.Device(device), tempfile.TemporaryDirectory() as folder:
+    # Given source, RawKernel always adds -ftz=true, and log(1e-40) would be −∞.
+    with cupy.cuda.Device(device):
         binary, _ = cupy.cuda.compiler.compile_using_nvrtc(source, OPTIONS)
-        path = Path(folder, "kernels.cubin")
-        path.write_bytes(binary)
-        module = cupy.RawModule(path=str(path))
+        module = cupy.cuda.Module()
+        module.load(binary + b"\0")  # CuPy takes a binary's last byte for the end of a string
         return [module.get_function(name) for name in names]
 
 
