@@ -1,14 +1,23 @@
 """The fixtures that make one suite run over every backend and dtype."""
 
 import gc
+import os
 
 import pytest
 import torch
 
+from tests.cases import CASES, FIRST_CASES
+from tests.support import xla
 from tests.support.backends import BACKENDS, why_no_gpu
 
 
 def pytest_addoption(parser):
+    parser.addoption(
+        "--matrix", action="store_true", help="run every case on every backend, in every dtype"
+    )
+    parser.addoption(
+        "--quick-xla", action="store_true", help="let XLA optimise only for the jax-jit backend"
+    )
     parser.addoption(
         "--gpu",
         action="store_true",
@@ -17,6 +26,11 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.addinivalue_line(
+        "markers", "matrix(unless=None): run only under --matrix, unless `unless(**parameters)`"
+    )
+    if config.getoption("quick_xla"):
+        os.environ["XLA_FLAGS"] = xla.as_flags(xla.QUICK)
     if config.getoption("gpu"):
         if reason := why_no_gpu():
             raise pytest.UsageError(f"--gpu: {reason}")
@@ -25,13 +39,24 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    def on_cpu(item):
-        backend = item.callspec.params.get("xp") if hasattr(item, "callspec") else None
-        return not getattr(backend, "needs_gpu", True)
+    def wanted(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if config.getoption("gpu") and not getattr(params.get("xp"), "needs_gpu", True):
+            return False
+        return config.getoption("matrix") or _runs_by_default(item, params)
 
-    if config.getoption("gpu"):
-        config.hook.pytest_deselected(items=list(filter(on_cpu, items)))
-        items[:] = [item for item in items if not on_cpu(item)]
+    config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
+    items[:] = filter(wanted, items)
+
+
+def _runs_by_default(item, params):
+    for mark in item.iter_markers("matrix"):
+        if "unless" not in mark.kwargs or not mark.kwargs["unless"](**params):
+            return False
+    case, xp = params.get("case"), params.get("xp")
+    if case in CASES and getattr(xp, "slow", False):
+        return case.typical or (case in FIRST_CASES and params.get("dtype") != "float64")
+    return True
 
 
 def pytest_collection_finish():

@@ -13,19 +13,16 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent
 
-# With these, XLA compiles in a third of the time. The `jax-jit` backend keeps XLA's defaults, and
-# so does everything in the `python` and `lowest` sessions.
-QUICK_XLA = "--xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false"
-
 
 def install(session, *groups):
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
 
 
-def pytest(session):
+def pytest(session, *options):
     # Each worker has a core, so more threads would only wait for each other.
     threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    session.run("pytest", "-q", "-n", "auto", "--dist", "loadgroup", *session.posargs, env=threads)
+    workers = ("-n", "auto", "--dist", "loadgroup")
+    session.run("pytest", "-q", *workers, *options, *session.posargs, env=threads)
 
 
 @nox.session
@@ -44,8 +41,14 @@ def tests(session):
         session.run("ruff", "format", "--check")
         session.run("mypy")
         session.run("lint-imports")
-    session.env["XLA_FLAGS"] = QUICK_XLA
-    pytest(session)
+    pytest(session, "--quick-xla")
+
+
+@nox.session
+def matrix(session):
+    """Run every case on every backend, in every dtype, and the other exhaustive tests."""
+    install(session, "test")
+    pytest(session, "--quick-xla", "--matrix")
 
 
 @nox.session(python=["3.11", "3.13"])

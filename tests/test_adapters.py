@@ -15,7 +15,7 @@ import torch
 import xploss
 import xploss.jax
 import xploss.torch
-from tests.cases import CASES, every_case
+from tests.cases import CASES, every_case, every_loss
 from tests.support.compare import assert_close
 from tools import generate_adapters
 from tools.generate_adapters import snake_case
@@ -55,7 +55,7 @@ def test_the_torch_module_is_the_loss(case):
     assert_close(got.numpy(), loss(*inputs, **weights))
 
 
-@every_case
+@every_loss
 def test_the_jax_function_is_the_loss(case):
     inputs, weights = case.sample(), weights_for(case)
     function = getattr(xploss.jax, snake_case(type(case.loss).__name__))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cases import every_case
+from tests.cases import every_loss
 from tests.support.compare import assert_close
 from tests.support.sweep import vector_for
 
@@ -32,8 +32,9 @@ def by_jax(loss, inputs, count, vector, keywords):
         return derivatives(*inputs)
 
 
-@every_case
+@every_loss
 @pytest.mark.parametrize("differentiate", [by_torch, by_jax])
+@pytest.mark.matrix(unless=lambda case, differentiate: case.typical or differentiate is by_torch)
 def test_gradients_and_second_derivatives(case, differentiate):
     """One sample is masked and holds NaN, and one has a prediction of 0, where false kinks lie."""
     inputs, names = case.sample("float64"), case.real_inputs
@@ -49,7 +50,7 @@ def test_gradients_and_second_derivatives(case, differentiate):
     assert_close(differentiate(case.loss, inputs, len(names), vector, keywords), want, ulps=1024)
 
 
-@every_case
+@every_loss
 def test_per_sample_gradients_by_vmap(case):
     inputs = [torch.tensor(x) for x in case.sample("float64")]
     batched = torch.func.vmap(torch.func.grad(case.loss))(*(x[None] for x in inputs))

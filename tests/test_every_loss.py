@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pytest
 
 import xploss
 from tests.cases import CASES, every_case
@@ -31,6 +32,7 @@ def test_nan_reaches_value_and_derivatives_of_its_unit_only(xp, case):
 
 
 @every_case
+@pytest.mark.matrix(unless=lambda xp, case: case.typical or not (xp.slow or xp.kernels))
 def test_masked_and_weightless_samples_add_nothing(xp, case):
     """Even if they hold NaN, or a label that does not exist."""
     inputs = case.sample()

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xploss
-from tests.cases import every_case
+from tests.cases import every_loss, every_shape
 from tests.support.compare import assert_close
 from tests.support.sweep import vector_for
 
@@ -17,7 +17,7 @@ def sample(case, samples, seed):
     return case.sample("float64", (samples, *case.shape[1:]), seed)
 
 
-@every_case
+@every_shape
 @seeded
 @given(counts=st.lists(st.integers(0, 3), min_size=1, max_size=40), seed=seeds)
 def test_weights_equal_repeats(case, counts, seed):
@@ -29,7 +29,7 @@ def test_weights_equal_repeats(case, counts, seed):
     assert_close((value, grad), (want, summed))
 
 
-@every_case
+@every_shape
 @seeded
 @given(mask=st.lists(st.booleans(), min_size=1, max_size=40).map(np.array), seed=seeds)
 def test_masks_equal_deletion(case, mask, seed):
@@ -39,7 +39,7 @@ def test_masks_equal_deletion(case, mask, seed):
     assert not grad[~mask].any()
 
 
-@every_case
+@every_loss
 @seeded
 @given(samples=st.integers(1, 70), order=st.sampled_from("CF"), seed=seeds)
 def test_kernel_equals_formula(case, samples, order, seed):

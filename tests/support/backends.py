@@ -14,6 +14,7 @@ import torch
 import xploss
 import xploss.jax
 from tests.cuda import emulator
+from tests.support import xla
 
 
 def _call(loss, method, /, *args, **keywords):
@@ -28,6 +29,8 @@ class Backend:
     """If false, a target outside its domain gives NaN."""
     has_half_precision = True
     needs_gpu = False
+    slow = False
+    """Whether a new loss costs it so much that the default run gives it only some cases."""
 
     def __init__(self, name, *, kernels):
         self.name = name
@@ -86,6 +89,8 @@ class Torch(Backend):
 
 
 class Jax(Backend):
+    slow = True
+
     def activate(self, *, float64):
         return jax.enable_x64(float64)
 
@@ -106,11 +111,8 @@ class JittedJax(Jax):
         return _jitted(loss, args, arrays, method, tuple(options.items()))
 
 
-# XLA's defaults, so that every loss meets users' machine code even where XLA_FLAGS asks for less.
-_AS_USERS_COMPILE = {"xla_backend_optimization_level": 3, "xla_cpu_use_fusion_emitters": True}
-
-
-@jax.jit(static_argnums=(3, 4), compiler_options=_AS_USERS_COMPILE)
+# Every loss meets users' machine code here, even where XLA_FLAGS asks for less.
+@jax.jit(static_argnums=(3, 4), compiler_options=xla.AS_USERS_COMPILE)
 def _jitted(loss, args, arrays, method, options):
     return _call(loss, method, *args, **arrays, **dict(options))
 
@@ -137,6 +139,7 @@ class EmulatedCuPy(CuPy):
     """The CuPy backend and its CUDA source, run on the CPU."""
 
     needs_gpu = False
+    slow = True
 
     @contextlib.contextmanager
     def activate(self, *, float64):

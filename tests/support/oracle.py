@@ -5,13 +5,18 @@ closed forms under test. Exactly on a kink they say nothing, and kinks have test
 """
 
 import dataclasses
+import functools
+import hashlib
+import inspect
 import itertools
 import math
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 from mpmath import mp, mpf
 
+from tests.support.stored import stored
 from xploss._loss.fields import declarations
 from xploss._plan.declarations import Parameter
 
@@ -174,8 +179,15 @@ class _Unit:
         bits = 5 * _STEP_BITS + (3 * spread + 2 * info.maxexp if spread > 4 else 0)
         if bits not in self._exact:
             with mp.workprec(bits):
-                self._exact[bits] = self._with_conditions()
+                self._exact[bits] = stored(self._key(), self._with_conditions)
         return self._exact[bits]
+
+    def _key(self):
+        """The value tells apart two definitions that one source makes from other constants."""
+        value = self._value(self.numbers)._mpf_  # in binary, since its exponent can be vast
+        definition = str(self.case), _sources(self.case.reference), value
+        roles = self.names, self.case.real_inputs, sorted(self.lists), sorted(self.labels)
+        return mp.prec, definition, roles, self.options, self.numbers
 
     def _with_conditions(self):
         outputs = self._outputs(self.numbers)
@@ -227,6 +239,15 @@ class _Unit:
             for i in indices
         ]
         return outputs
+
+
+@functools.cache
+def _sources(reference):
+    """A digest of the oracle, of a definition, and of all that a definition may call."""
+    here = Path(__file__)
+    cases = sorted((here.parents[1] / "cases").glob("*.py"))
+    files = [here, here.with_name("textbook.py"), Path(inspect.getfile(reference)), *cases]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
 def _moved(numbers, name, index, change):

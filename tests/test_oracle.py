@@ -1,0 +1,41 @@
+"""The oracle itself: it must fail what is wrong."""
+
+import numpy as np
+import pytest
+
+import xploss
+from tests.support import oracle, stored
+from tests.support.case import Case
+from tests.support.oracle import Oracle
+
+PRED, TARGET = np.array([3.0]), np.array([1.0])
+
+
+@pytest.fixture(autouse=True)
+def _empty_store(tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "FOLDER", tmp_path)
+
+
+def check_slope(slope, *, delta=0.5, factor=1, pred=PRED):
+    def reference(s, x, t):
+        calls.append(x)
+        return factor * s.delta * (abs(x - t) - s.delta / 2)
+
+    calls, case = [], Case(xploss.HuberLoss(delta), reference, shape=(1,))
+    Oracle(case, [pred, TARGET], TARGET).assert_within_contract("pred", np.array([slope]))
+    return len(calls)
+
+
+def test_a_stored_result_is_used_and_still_fails_a_wrong_one():
+    assert check_slope(0.5) > 10 * check_slope(0.5)
+    with pytest.raises(AssertionError, match="eps"):
+        check_slope(0.5 + 1e-14)
+
+
+def test_no_stored_result_outlives_its_inputs_settings_or_definition(monkeypatch):
+    afresh = check_slope(0.5)
+    check_slope(-0.5, pred=np.array([-1.0]))  # which has the same value
+    check_slope(0.25, delta=0.25)
+    check_slope(1.0, factor=2)
+    monkeypatch.setattr(oracle, "_sources", lambda reference: "edited")
+    assert check_slope(0.5) == afresh
