@@ -77,6 +77,23 @@ def test_chunks_may_cut_every_axis(case):
     assert_close(compute(got), results(*inputs, where=mask))
 
 
+@pytest.mark.parametrize("chunks", [(2, 4), (1, 2)], ids=["short rows", "long rows"])
+def test_a_batchmean_counts_a_sample_once_across_chunks(chunks):
+    pred, mask = da.ones((3, 6), chunks=chunks), np.arange(6) < np.array([[5], [0], [1]])
+    loss = xploss.MSELoss(reduction="batchmean")
+    assert compute(loss(pred, 0 * pred, where=mask)) == 6 / 2
+    assert compute(loss.sum_and_weight(pred, 0 * pred, where=mask, sample_weight=[2, 3, 4])) == (
+        14,
+        6,
+    )
+
+
+def test_a_total_weight_that_overflows_between_chunks_gives_nan():
+    pred, weight = da.full(4, 0.1, dtype="float32", chunks=1), np.full(4, 1e38, "float32")
+    with np.errstate(over="ignore"):
+        assert np.isnan(compute(xploss.MSELoss()(pred, 0 * pred, sample_weight=weight)))
+
+
 @pytest.mark.parametrize("loss", [xploss.CrossEntropyLoss(), xploss.RMSELoss()], ids=repr)
 def test_chunks_run_kernels_unless_they_are_switched_off(loss, monkeypatch):
     plain_calls, run_stages = [], dask_backend.run_stages

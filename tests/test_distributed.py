@@ -130,6 +130,18 @@ def any_placement_gives_the_same_result(mesh):
             assert_close(whole(got), loss.value_and_grad(logits, target))
 
 
+def a_batchmean_counts_each_sample_once(mesh):
+    pred, _ = features_and_labels()
+    loss = xploss.MSELoss(reduction="batchmean")
+    mask = torch.arange(3) < torch.arange(BATCH)[:, None] % 4
+    for axis in (0, 1):
+        for weight in (WEIGHT, pred.abs()):
+            lazy = {"where": shard(mesh, mask, axis=axis), "sample_weight": weight}
+            for method in (loss.value_and_grad, loss.sum_and_weight):
+                got = method(shard(mesh, pred, axis=axis), 0 * pred, **lazy)
+                assert_close(whole(got), method(pred, 0 * pred, where=mask, sample_weight=weight))
+
+
 def a_rank_may_have_nothing(mesh):
     logits, labels = features_and_labels()
     loss = xploss.CrossEntropyLoss()
@@ -200,6 +212,7 @@ CHECKS = {
             compiles_as_one_graph,
             weights_and_parameters_get_gradients,
             any_placement_gives_the_same_result,
+            a_batchmean_counts_each_sample_once,
             a_rank_may_have_nothing,
             shapes_are_checked_whole,
             ddp_gets_the_gradient_of_the_exact_mean,

@@ -42,6 +42,55 @@ def test_empty_and_fully_masked_means_are_zero(xp, case):
     assert values.shape == case.unit_shape(empty[0].shape)
 
 
+@pytest.mark.parametrize("padding", [0, 4])
+def test_padding_does_not_change_a_batchmean(xp, padding):
+    pred = np.log(np.full((2, 4 + padding, 2), 0.5, "float32"))
+    target = np.ones_like(pred) * floats([1, 0])
+    mask = np.arange(4 + padding) < np.array([[4], [1]])
+    assert_close(xp.run(xploss.KLDivLoss(), "__call__", pred, target, where=mask), 2.5 * np.log(2))
+
+
+KEPT = np.array([[True, True], [False, False], [False, True]])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "total", "weight"),
+    [
+        ({}, 6, 3),
+        ({"where": KEPT}, 3, 2),
+        ({"where": np.array(True)}, 6, 3),
+        ({"where": KEPT[2:]}, 3, 3),
+        ({"sample_weight": floats(5 * KEPT)}, 15, 2),
+        ({"sample_weight": floats([[2, 3]])}, 15, 3),
+        ({"sample_weight": floats(2)}, 12, 6),
+        ({"sample_weight": floats([2, 3, 4]), "where": KEPT}, 8, 6),
+        ({"sample_weight": floats([[2], [3], [4]]), "where": KEPT}, 8, 6),
+    ],
+)
+def test_a_batchmean_is_over_the_weight_of_the_samples_left(xp, keywords, total, weight):
+    loss, ones = xploss.MSELoss(reduction="batchmean"), np.ones((3, 2), "float32")
+    assert xp.run(loss, "sum_and_weight", ones, 0 * ones, **keywords) == (total, weight)
+    assert_close(xp.run(loss, "__call__", ones, 0 * ones, **keywords), total / weight)
+
+
+@pytest.mark.parametrize("class_weight", [None, [3, 3]])
+def test_a_sample_of_ignored_labels_does_not_count_in_a_batchmean(xp, class_weight):
+    loss = xploss.CrossEntropyLoss(class_weight, ignore_index=-100, reduction="batchmean")
+    logits, labels = np.zeros((3, 2, 2), "float32"), np.where(KEPT, 1, -100)
+    assert_close(
+        xp.run(loss, "__call__", logits, labels), np.log(2) * (4.5 if class_weight else 1.5)
+    )
+
+
+@pytest.mark.parametrize("reduction", ["mean", "batchmean"])
+def test_a_huge_total_weight_never_gives_zero(xp, reduction):
+    loss, pred = xploss.MSELoss(reduction=reduction), np.full((4, 1), 0.5, "float32")
+    for size, want in [(2e37, 0.25), (5e37, np.nan), (1e38, np.nan)]:
+        weight = np.full(4, size, "float32")
+        got = xp.run(loss, "value_and_grad", pred, 0 * pred, sample_weight=weight)
+        np.testing.assert_allclose(np.append(*got), want, rtol=1e-6)
+
+
 def test_the_scales_of_the_founding_losses(xp):
     pred, target = np.arange(12, dtype="float32").reshape(3, 4) / 12, np.eye(3, 4, dtype="float32")
     mse, summed, half, margin, paper = (

@@ -22,6 +22,7 @@ from xploss._kernels.cpu.launch import CompiledCall, Host
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
 from xploss._kernels.schedule import Schedule
 from xploss._kernels.trace import trace
+from xploss._plan.denominators import as_divisor
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import named
 from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Scope, Shape, Slot, Stage
@@ -48,7 +49,7 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
             divisor, arrays[TOTAL_WEIGHT] = arrays[TOTAL_WEIGHT], 1.0
         arrays |= _map_step(step, chunks, arrays)
     if divisor is not None:
-        return (arrays[VALUE] / da.where(divisor == 0, math.inf, divisor).astype(plan.dtype),)
+        return (arrays[VALUE] / as_divisor(np, divisor).astype(plan.dtype),)
     return tuple(
         arrays[name]
         if name in (VALUE, TOTAL_WEIGHT)

@@ -25,6 +25,7 @@ def param(
     le: float | None = None,
     per_class: bool = False,
     neutral: float | None = None,
+    multiplies: bool = False,
     kw_only: bool = False,
 ) -> Any:
     """Declares a parameter: a number or an array that formulas compute with and never branch on.
@@ -40,9 +41,12 @@ def param(
         per_class: Whether it is a vector along the rows of a `Rowwise` loss.
         neutral: A value at which it has no effect. The formulas may then see None instead, and
             leave out its terms. That shorter kernel is compiled apart.
+        multiplies: Whether it multiplies each unit's loss, outside the formula. It then acts as
+            `sample_weight` does, except that it stays out of the mean's denominator.
         kw_only: Whether the constructor takes it by keyword only.
     """
-    declared = Parameter(Domain(gt=gt, ge=ge, lt=lt, le=le), default is None, per_class, neutral)
+    domain = Domain(gt=gt, ge=ge, lt=lt, le=le)
+    declared = Parameter(domain, default is None, per_class, neutral, multiplies)
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
 
 

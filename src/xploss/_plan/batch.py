@@ -85,7 +85,7 @@ class Batch:
         self._dtype = dtype
         self._by_rows = by_rows
         self._operands = dict(operands)
-        self._template = template = traits.spec.template
+        self._template = traits.spec.template
         self._violations: list[_Violation] = []
         self._bounds_predictions = False
 
@@ -103,8 +103,10 @@ class Batch:
         self.unmasked = all_of([mask, self._pool_elements(), self._not_ignored()])
 
         self.weight = weight
-        if (rescale := self._operands.get(template._rescaled_by)) is not None:
-            self.weight = rescale if weight is None else weight * rescale
+        for name, declared in traits.spec.parameters.items():
+            if declared.multiplies and name in operands:
+                factor = operands[name]
+                self.weight = factor if self.weight is None else self.weight * factor
         self.active = all_of([self.unmasked, None if self.weight is None else self.weight != 0])
 
         if bad_mask is not None:

@@ -40,6 +40,7 @@ class Parameter:
     optional: bool
     per_class: bool
     neutral: float | None
+    multiplies: bool
 
 
 @dataclass(frozen=True)

@@ -77,9 +77,6 @@ class Definition:
         """Whether `class_weight` enters the mean's denominator."""
         return True
 
-    _rescaled_by: ClassVar[str | None] = None
-    """A parameter that multiplies each unit but not the mean's denominator, as torch's `weight`."""
-
     def _assemble(self, spec: "Spec", parameters: tuple[Any, ...]) -> Self:
         is_scalar = tuple([type(value) is float for value in parameters])
         described = list(zip(parameters, is_scalar, spec.parameters.values(), strict=True))

@@ -71,6 +71,11 @@ class Layout:
         """Whether an array varies inside a unit."""
         return any(axis not in self.unit_axes for axis in self.varying_axes(name))
 
+    def is_per_sample(self, name: str) -> bool:
+        """Whether an array has one number for each sample, which may be the same for all."""
+        pairs = zip(self.axes[name], self._given[name].shape, strict=True)
+        return all(size == 1 for axis, size in pairs if axis != self.unit_axes[0])
+
     def _error(self, problem: str, kind: type[Exception] = ValueError) -> Exception:
         return kind(f"{type(self._loss).__name__}: {problem}")
 

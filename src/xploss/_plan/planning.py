@@ -6,18 +6,9 @@ from typing import Any
 
 from xploss._graph.nodes import Level
 from xploss._plan.batch import CLASS_COUNT, CLASS_FACTOR, CLASSES, Traits, class_sums
+from xploss._plan.denominators import REPEATS, TotalSampleWeight, TotalWeight
 from xploss._plan.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
-from xploss._plan.programs import (
-    IN_FULL,
-    PER_SAMPLE,
-    REPEATS,
-    ClassFactor,
-    ClassSums,
-    Evaluate,
-    SumRows,
-    TotalWeight,
-    Zeros,
-)
+from xploss._plan.programs import IN_FULL, ClassFactor, ClassSums, Evaluate, SumRows, Zeros
 from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Program, Shape, Slot, Stage
 
@@ -59,6 +50,8 @@ class _Planner:
         self.dtype = _working_dtype(given[self.first].dtype, default_float)
         self.constants: dict[str, float] = {}
         self.stages: list[Stage] = []
+        # Where a sample is one unit, the batchmean is the mean.
+        self.counts_samples = loss.reduction == "batchmean" and len(layout.unit_axes) > 1
 
         # The shape, axes and dtype of whatever a stage may read.
         self.arrays = {
@@ -86,6 +79,7 @@ class _Planner:
             ),
             counts_classes="class_weight" in given
             and loss._takes_class_target
+            and not self.counts_samples
             and loss._counts_class_weights(layout.labels is not None),
         )
 
@@ -126,9 +120,9 @@ class _Planner:
             return Slot(name, shape, axes, dtype, level)
 
         def read(name: str) -> Slot:
-            # A label without a batch axis still belongs to a row.
-            scalar = Level.UNIT if name in self.loss._spec.input_names else Level.UNIFORM
-            return slot(name, *self.arrays[name], scalar)
+            # A label or a weight without a batch axis still belongs to a row.
+            of_units = name in (*self.loss._spec.input_names, WEIGHT, MASK)
+            return slot(name, *self.arrays[name], Level.UNIT if of_units else Level.UNIFORM)
 
         def write(name: str) -> Slot:
             reduced = name == VALUE and self.loss.reduction != "none"
@@ -182,22 +176,23 @@ class _Planner:
         elif layout.labels and self.loss.ignore_index is not None:
             names.append(layout.labels)
         if layout.labels in names:
-            names += [CLASSES, CLASS_COUNT]
+            names += [CLASS_COUNT, CLASSES] if self.traits.counts_classes else [CLASS_COUNT]
+
+        program: Program = TotalWeight(self.traits)
+        counted, row_axes = layout.unit_axes, layout.row_axes
+        if self.counts_samples:
+            counted = layout.unit_axes[:1]
+            row_axes = tuple(axis for axis in range(len(layout.space)) if axis not in counted)
+            weighs = WEIGHT in self.given and layout.is_per_sample(WEIGHT)
+            program = TotalSampleWeight(self.traits, weighs)
 
         varying = {axis for name in names for axis in self.arrays[name][1]}
         space = tuple(size if axis in varying else 1 for axis, size in enumerate(layout.space))
-        repeats: float = math.prod(
-            layout.space[axis] for axis in layout.unit_axes if axis not in varying
-        )
-        if self.loss.reduction == "batchmean":
-            per_sample = math.prod(layout.shape_of(layout.unit_axes[1:]))
-            self.add_constant(PER_SAMPLE, per_sample, self.dtype)
-            repeats /= per_sample
+        repeats = math.prod(layout.space[axis] for axis in counted if axis not in varying)
         if names or always:
             self.add_constant(REPEATS, repeats, self.dtype)
             results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
-            program = TotalWeight(self.traits)
-            self.add_stage(program, layout.row_axes, [*names, REPEATS], results, space)
+            self.add_stage(program, row_axes, [*names, REPEATS], results, space)
         else:
             self.add_constant(TOTAL_WEIGHT, repeats, self.dtype)
 
@@ -231,8 +226,8 @@ class _Planner:
             self.add_stage(program, row_axes, operands, {**results, **fault})
 
         # Class weights make the mean's denominator depend on a dense target, through the value.
-        moves_denominator = gradient_of(loss.inputs[1].name) in results
-        if self.traits.counts_classes and TOTAL_WEIGHT in self.arrays and moves_denominator:
+        weighs_target = self.traits.counts_classes and TOTAL_WEIGHT in self.arrays
+        if weighs_target and gradient_of(loss.inputs[1].name) in results:
             evaluate({VALUE: results.pop(VALUE, self._result(VALUE))})
 
         # The gradient of an input that was broadcast is computed in full, and then summed.

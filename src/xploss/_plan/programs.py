@@ -3,20 +3,15 @@
 This is array API code like the formulas, and is traced into the same kernel with them.
 """
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xploss._plan.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
+from xploss._plan.denominators import as_divisor
 from xploss._plan.request import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
-
-REPEATS = "_repeats"
-"""How much each position of the weights counts, for the axes along which they do not vary."""
-
-PER_SAMPLE = "_units_per_sample"
 
 IN_FULL = "_in_full"
 """Ends the name of a broadcast input's gradient before it is summed."""
@@ -24,29 +19,6 @@ IN_FULL = "_in_full"
 
 def _masked(xp: Namespace, keep: Array | None, x: Array) -> Array:
     return x if keep is None else xp.where(keep, x, 0.0)
-
-
-@dataclass(frozen=True)
-class TotalWeight:
-    """The denominator of a mean."""
-
-    traits: Traits
-
-    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        xp, repeats = scope.xp, operands[REPEATS]
-        batch = Batch(
-            self.traits, scope, operands, repeats.dtype, by_rows=True, checks_parameters=False
-        )
-        count = xp.ones_like(repeats) if batch.weight is None else batch.weight
-        if self.traits.counts_classes:
-            loss, (target,), _ = batch.arguments(batch.active)
-            share = target.expect(loss.class_weight)
-            if batch.active is not None:
-                share = xp.where(batch.active | xp.isfinite(share), share, 0.0)
-            count = count * share
-        return {
-            TOTAL_WEIGHT: scope.total(batch.spoil(_masked(xp, batch.unmasked, count))) * repeats
-        }
 
 
 @dataclass(frozen=True)
@@ -103,7 +75,7 @@ class Evaluate:
 
         weight, divisor = batch.weight, operands.get(TOTAL_WEIGHT)
         if divisor is not None:
-            divisor = xp.where(divisor == 0, math.inf, divisor)  # the mean of nothing is 0
+            divisor = as_divisor(xp, divisor)
             scale = (1 if weight is None else weight) / divisor
         else:
             scale = xp.ones_like(batch.spoiled, dtype=pred.dtype) if weight is None else weight
@@ -125,7 +97,7 @@ class Evaluate:
                 x = batch.spoil(x)  # XLA would turn `astype(condition) * NaN` into a selection
             if VALUE in operands and output == gradient_of(spec.input_names[1]):
                 # The quotient rule, for a target that also weighs in the denominator.
-                x = x - loss.class_weight * (operands[VALUE] / operands.get(PER_SAMPLE, 1))
+                x = x - loss.class_weight * operands[VALUE]
             usable = batch.active | (keep & xp.isfinite(x)) if sees_zero_weights else keep
             results[name] = _masked(xp, usable, x) * scale
             if batch.kept_elements is not None:

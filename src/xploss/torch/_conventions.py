@@ -3,8 +3,6 @@
 A class here stands behind the module of the same name, in place of the one in `xploss`.
 """
 
-from typing import ClassVar
-
 from xploss import losses
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
@@ -14,9 +12,7 @@ from xploss.typing import Param
 class _Rescaled(Loss):
     """With torch's `weight`, which multiplies each element but not the mean's denominator."""
 
-    weight: Param | None = param(default=None, ge=0, kw_only=True)
-
-    _rescaled_by: ClassVar[str | None] = "weight"
+    weight: Param | None = param(default=None, ge=0, multiplies=True, kw_only=True)
 
 
 class BCELoss(_Rescaled, losses.BCELoss):

@@ -10,6 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from xploss._backends.formulas import plan_for
 from xploss._backends.torch import autograd, execution
 from xploss._graph.nodes import Level
+from xploss._plan.denominators import as_divisor
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
 from xploss._plan.stage import Plan, Slot
 from xploss.typing import Array
@@ -23,15 +24,12 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     if not split.is_sharded:
         return tuple(split.replicated(x) for x in autograd.run(spec, request, local))
 
-    reduction, divisor = spec.options["reduction"], None
-    if reduction in ("mean", "batchmean"):
+    if request == (TOTAL_WEIGHT,):
+        return (_total_weight(spec, split, operands, local),)
+    divisor = None
+    if spec.options["reduction"] in ("mean", "batchmean"):
+        divisor = as_divisor(torch, _total_weight(spec, split, operands, local))
         spec = spec.summing()
-    if reduction in ("mean", "batchmean") or request == (TOTAL_WEIGHT,):
-        weight = split.from_local(TOTAL_WEIGHT, autograd.run(spec, (TOTAL_WEIGHT,), local)[0])
-        weight = weight / split.units_per_sample if reduction == "batchmean" else weight
-        if request == (TOTAL_WEIGHT,):
-            return (weight,)
-        divisor = torch.where(weight == 0, math.inf, weight)  # the mean of nothing is 0
 
     results = {}
     if VALUE in request:
@@ -42,6 +40,23 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
         outputs = autograd.run(spec, derivatives, (*local[:-1], upstream))
         results |= zip(derivatives, map(split.from_local, derivatives, outputs), strict=True)
     return tuple(results[output] for output in request)
+
+
+def _total_weight(spec: Any, split: "_Split", operands: Operands, local: Operands) -> Tensor:
+    request = (TOTAL_WEIGHT,)
+    if spec.options["reduction"] != "batchmean" or not split.divides_samples:
+        return split.from_local(TOTAL_WEIGHT, autograd.run(spec, request, local)[0])
+    # No rank can tell alone whether a sample has anything left, so each gathers what says so.
+    (stage,) = _plan(spec, request, operands).stages
+    read = {slot.name for slot in stage.operands}
+
+    def whole(name: str, x: Any) -> Any:
+        if not isinstance(x, DTensor):
+            return x
+        return x.full_tensor() if name in read else x.to_local().new_zeros(()).expand(x.shape)
+
+    gathered = tuple(map(whole, spec.operand_names, operands))
+    return split.replicated(autograd.run(spec, request, gathered)[0])
 
 
 def explain(spec: Any, request: Request, operands: Operands) -> str:
@@ -65,7 +80,6 @@ class _Split:
         self._slots[TOTAL_WEIGHT] = Slot(TOTAL_WEIGHT, (), (), plan.dtype, Level.FINAL)
         rows = spec.template._row_axes(pred.ndim) or ()
         units = [axis for axis in range(pred.ndim) if axis not in rows]
-        self.units_per_sample = math.prod(pred.shape[axis] for axis in units[1:])
 
         classes = [slot.axes[0] for slot in self._slots.values() if slot.name in plan.positions]
         # A stage that reads the mean itself cannot be finished from one rank's sum.
@@ -77,6 +91,7 @@ class _Split:
         ]
         """The axis of the prediction that each dimension of the mesh divides."""
         self.is_sharded = any(axis is not None for axis in self._axes)
+        self.divides_samples = any(axis in units[1:] for axis in self._axes)
 
     def to_local(self, name: str, x: Any) -> Any:
         """This rank's part of an operand. A plain tensor is the whole, the same on every rank."""

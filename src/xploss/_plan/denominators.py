@@ -1,0 +1,67 @@
+"""The programs that find what a mean divides by."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from xploss._plan.batch import Batch, Traits, all_of
+from xploss._plan.request import TOTAL_WEIGHT
+from xploss._plan.stage import Scope
+from xploss.typing import Array, Namespace
+
+REPEATS = "_repeats"
+"""How much each position of the weights counts, for the axes along which they do not vary."""
+
+
+def as_divisor(xp: Namespace, total: Array) -> Array:
+    """A total weight to divide by. The mean of nothing is 0, but that of too much is NaN."""
+    # XLA divides by way of the reciprocal, which is 0 beyond this.
+    largest = 1 / xp.finfo(total.dtype).smallest_normal
+    return xp.where(total == 0, math.inf, xp.where(total > largest, math.nan, total))
+
+
+@dataclass(frozen=True)
+class TotalWeight:
+    """The total weight of the units."""
+
+    traits: Traits
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, repeats = scope.xp, operands[REPEATS]
+        batch = Batch(
+            self.traits, scope, operands, repeats.dtype, by_rows=True, checks_parameters=False
+        )
+        count = xp.ones_like(repeats) if batch.weight is None else batch.weight
+        if self.traits.counts_classes:
+            loss, (target,), _ = batch.arguments(batch.active)
+            share = target.expect(loss.class_weight)
+            if batch.active is not None:
+                share = xp.where(batch.active | xp.isfinite(share), share, 0.0)
+            count = count * share
+        count = count if batch.unmasked is None else xp.where(batch.unmasked, count, 0.0)
+        return {TOTAL_WEIGHT: scope.total(batch.spoil(count)) * repeats}
+
+
+@dataclass(frozen=True)
+class TotalSampleWeight:
+    """The total weight of the samples that have anything left. Each row is a whole sample."""
+
+    traits: Traits
+    weighs_samples: bool
+    """Whether there is a weight with one number for each sample."""
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, repeats = scope.xp, operands[REPEATS]
+        batch = Batch(
+            self.traits, scope, operands, repeats.dtype, by_rows=False, checks_parameters=False
+        )
+        count, left = xp.ones_like(repeats), batch.unmasked
+        if self.weighs_samples:
+            count = xp.max(batch.weight, axis=-1, keepdims=True)  # of equal numbers
+        elif batch.weight is not None:
+            left = all_of([left, batch.weight != 0])
+        if left is not None:
+            count = xp.where(xp.any(left, axis=-1, keepdims=True), count, 0.0)
+        if batch.spoiled is not None:
+            count = xp.where(xp.any(batch.spoiled, axis=-1, keepdims=True), math.nan, count)
+        return {TOTAL_WEIGHT: scope.total(count) * repeats}
