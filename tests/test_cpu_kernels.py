@@ -18,6 +18,8 @@ from tests.support.compare import assert_close
 from tests.support.cpu import X86_TARGETS, compiled_signatures, compiling_for
 from tests.support.sweep import vector_for
 from xploss._kernels.cpu import jit
+from xploss._kernels.cpu.emit import emit
+from xploss._kernels.cpu.ir import module_text
 
 RNG = np.random.default_rng(0)
 
@@ -86,10 +88,10 @@ def test_a_new_batch_size_or_parameter_compiles_nothing(shape):
         xploss.MSELoss().value_and_grad(logits, logits, where=np.ones(batch, bool))
 
     step(shape[0], 0.05)
-    before = jit._compile.cache_info().misses
+    before = jit.compile_kernel.cache_info().misses
     for batch, smoothing in [(1, 0.1), (2, 0.2), (16, 0.3), (3000, 1.0)]:
         step(batch, smoothing)
-    assert jit._compile.cache_info().misses == before
+    assert jit.compile_kernel.cache_info().misses == before
 
 
 def between_guard_pages(array, *, at_end):
@@ -139,7 +141,8 @@ def test_kernels_compile_for_aarch64(case):
             case.loss.value_and_grad(*case.sample(dtype, (*case.shape[:-1], length)))
     assert signatures
     for signature in signatures:
-        assert "fmul\tv" in target.machine().emit_assembly(target.module(signature))
+        module = target.module(module_text([emit(signature, target.vector_bytes)]))
+        assert "fmul\tv" in target.machine().emit_assembly(module)
 
 
 class Identity(xploss.Pointwise):

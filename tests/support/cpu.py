@@ -1,13 +1,15 @@
 """Steering and watching the CPU compiler."""
 
 import contextlib
+import functools
 import platform
 from unittest import mock
 
 import pytest
 
-from xploss._backends import numpy as numpy_backend
-from xploss._kernels.cpu import jit, launch
+from xploss._backends import fused
+from xploss._kernels import executable as any_device
+from xploss._kernels.cpu import executable, jit
 
 X86_TARGETS = ["x86-64", "haswell"]
 """Baseline SSE2 without FMA, and AVX2."""
@@ -15,9 +17,12 @@ X86_TARGETS = ["x86-64", "haswell"]
 
 @contextlib.contextmanager
 def _planning_afresh():
-    numpy_backend._compile.cache_clear()
+    caches = (fused._compile, any_device._replays)
+    for cache in caches:
+        cache.cache_clear()
     yield
-    numpy_backend._compile.cache_clear()
+    for cache in caches:
+        cache.cache_clear()
 
 
 @contextlib.contextmanager
@@ -27,7 +32,12 @@ def compiling_for(cpu):
     if cpu and (platform.machine() not in ("x86_64", "AMD64") or "+avx2" not in host.features):
         pytest.skip("this machine cannot run that code")
     target = jit.Target(host.triple, cpu, "") if cpu else host
-    with mock.patch.object(jit, "host", return_value=target), _planning_afresh():
+    kernels = functools.cache(jit.compile_kernel.__wrapped__)
+    with (
+        mock.patch.object(jit, "host", return_value=target),
+        mock.patch.object(executable, "compile_kernel", kernels),
+        _planning_afresh(),
+    ):
         yield
 
 
@@ -40,5 +50,5 @@ def compiled_signatures():
         signatures.append(signature)
         return jit.compile_kernel(signature)
 
-    with mock.patch.object(launch, "compile_kernel", record), _planning_afresh():
+    with mock.patch.object(executable, "compile_kernel", record), _planning_afresh():
         yield signatures

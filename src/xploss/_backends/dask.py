@@ -13,12 +13,13 @@ import numpy as np
 from dask.base import is_dask_collection
 
 from xploss._backends.formulas import Library, run_stages
-from xploss._backends.fused import SWITCHED_OFF, Unfused, describe
+from xploss._backends.fused import SWITCHED_OFF, Call, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.numpy import allocator
+from xploss._backends.numpy import NumpyMemory
 from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
 from xploss._kernels import switch
-from xploss._kernels.cpu.launch import CompiledCall, Host
+from xploss._kernels.cpu.threads import Threads
+from xploss._kernels.executable import Unfused
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
 from xploss._kernels.schedule import Schedule
 from xploss._kernels.trace import trace
@@ -31,8 +32,12 @@ from xploss.typing import Array
 Chunks = tuple[Shape, ...]
 
 _NUMPY = Library(np, np.dtype, str, "float64", sums_in_memory_order=True)
-_HOST = Host(allocator, lambda dtype: np.dtype(dtype).type, lambda: 1)  # Dask has the threads
 _LENGTH = "_row_length"
+
+
+class _ChunkMemory(NumpyMemory):
+    def context(self) -> Threads:
+        return lambda wanted: (0, 0, 1)  # Dask has the threads
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
@@ -320,15 +325,16 @@ def _run_chunk(
         with np.errstate(all="ignore"):  # from the unused branch of a `where`, or a masked unit
             outputs = list(map(run_stages(plan, arrays, _NUMPY).__getitem__, plan.outputs))
     else:
-        outputs = compiled.run([x.ctypes.data for x in arrays.values()])
+        outputs = list(compiled.run([x.ctypes.data for x in arrays.values()]) or ())
     return [
         np.expand_dims(x, [axis for axis in range(frame.ndim) if axis not in slot.axes])
         for slot, x in zip(results, outputs, strict=True)
     ]
 
 
-def _compile(plan: Plan, given: Mapping[str, ArrayInfo]) -> Any:
+def _compile(plan: Plan, given: Mapping[str, ArrayInfo]) -> Call | Unfused:
+    memory = _ChunkMemory()
     try:
-        return CompiledCall(plan, list(given), given, _HOST)
+        return Call(memory.device.arrange(plan, given)(), memory)
     except NotFusableError as error:
         return Unfused(str(error))

@@ -1,46 +1,109 @@
-"""The choice between a kernel and plain code, for the backends that have both."""
+"""Runs an executable on one library's arrays, for the backends that launch kernels themselves."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any
 
-from xploss._graph.nodes import NotFusableError
-from xploss._plan.request import Request
+from xploss._cache import cached
+from xploss._kernels import switch
+from xploss._kernels.executable import Executable, Unfused, Word, compile_call
+from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
-from xploss._plan.stage import ArrayInfo
+from xploss._plan.stage import SCALAR, ArrayInfo
+from xploss.typing import Array
 
-
-class Unfused(NamedTuple):
-    """Stands in for a compiled call where there is none."""
-
-    reason: str
-
-    def run(self, words: list[Any]) -> None:
-        return None
-
+Allocate = Callable[[], tuple[Array, int]]
+"""Gives a fresh array and its address."""
 
 SWITCHED_OFF = Unfused("kernels are switched off")
+NOT_PLAIN = Unfused("an array is not plain memory on the prediction's device")
 
 
-def compile_for_cpu(
-    spec: Spec,
-    request: Request,
-    given: Mapping[str, ArrayInfo],
-    default_float: str,
-    allocator: Callable[[ArrayInfo], Callable[[], tuple[Any, int]]],
-    scalar: Callable[[str], Callable[[float], Any]],
-    thread_limit: Callable[[], int],
-) -> Any:
-    """A `CompiledCall`, or `Unfused`. The last three arguments are those of its `Host`."""
-    from xploss._kernels.cpu.launch import CompiledCall, Host  # loads LLVM
+class Memory(ABC):
+    """One library's arrays on one device. Calls are cached by its identity, so keep each one."""
 
-    plan = spec.plan(request, given, default_float, flag_faults=True)
-    try:
-        return CompiledCall(plan, spec.operand_names, given, Host(allocator, scalar, thread_limit))
-    except NotFusableError as error:
-        return Unfused(str(error))
+    device: type[Executable]
+    default_float: str
+
+    @abstractmethod
+    def locate(self, x: Array) -> tuple[Hashable, Word] | None:
+        """An array's layout, in the form quickest to get, and its address; or None if it has none.
+
+        For a number that is passed by value, the layout is `SCALAR`.
+        """
+
+    @abstractmethod
+    def describe(self, layout: Any) -> ArrayInfo:
+        """What a layout from `locate` means."""
+
+    @abstractmethod
+    def allocator(self, array: ArrayInfo) -> Allocate:
+        """Makes arrays like this."""
+
+    @abstractmethod
+    def context(self) -> Any:
+        """The second argument of `Executable.run`."""
+
+    def prepare(
+        self, spec: Spec, request: Request, operands: Operands
+    ) -> tuple["Call | Unfused", list[Word]]:
+        """The compiled call for these operands, and their words."""
+        layouts: list[Hashable] = []
+        words: list[Word] = []
+        for x in operands:
+            if x is None:
+                layouts.append(None)
+            elif type(x) is float:
+                layouts.append(SCALAR)
+                words.append(x)
+            elif found := self.locate(x):
+                layouts.append(found[0])
+                words.append(found[1])
+            else:
+                return NOT_PLAIN, words
+        return _compile(self, spec, request, *layouts) if switch.enabled else SWITCHED_OFF, words
 
 
-def describe(call: Any, library: str) -> str:
+class Call:
+    """An executable, with the means to allocate its arrays."""
+
+    def __init__(self, executable: Executable, memory: Memory) -> None:
+        self.executable = executable
+        self._memory = memory
+        self._count = len(executable.outputs)
+        self._allocators = [*map(memory.allocator, executable.outputs + executable.scratch)]
+
+    def run(
+        self, words: list[Word], reused: Mapping[int, Allocate] | None = None
+    ) -> tuple[Array, ...] | None:
+        """The outputs, or None if an input was outside its domain. `words` is extended.
+
+        `reused` gives the arrays for some outputs, by index, in place of fresh ones.
+        """
+        allocators = self._allocators
+        if reused:
+            allocators = [reused.get(index, x) for index, x in enumerate(allocators)]
+        arrays = []
+        for allocate in allocators:
+            array, address = allocate()
+            arrays.append(array)
+            words.append(address)
+        if self.executable.run(words, self._memory.context()):
+            return None
+        return tuple(arrays[: self._count])
+
+    def __str__(self) -> str:
+        return self.executable.describe(self._memory.context())
+
+
+@cached(4000)
+def _compile(memory: Memory, spec: Spec, request: Request, *layouts: Any) -> Call | Unfused:
+    operands = [x and (ArrayInfo((), x) if x is SCALAR else memory.describe(x)) for x in layouts]
+    found = compile_call(memory.device, spec, request, operands, memory.default_float)
+    return found if isinstance(found, Unfused) else Call(found, memory)
+
+
+def describe(call: Call | Unfused, library: str) -> str:
     """What `explain` says of a compiled call or its stand-in."""
     return (
         f"plain {library} code, because {call.reason}" if isinstance(call, Unfused) else str(call)

@@ -6,8 +6,8 @@ what the parts reduced. The emitters know nothing of this.
 
 import math
 from collections.abc import Mapping
-from functools import lru_cache
 
+from xploss._cache import cached
 from xploss._graph.nodes import Graph, Level, Node, ancestry
 from xploss._kernels.geometry import Loops, Sweep
 from xploss._kernels.schedule import Schedule
@@ -76,7 +76,7 @@ def split_long_rows(sweep: Sweep) -> list[Sweep]:
     return sweeps
 
 
-@lru_cache(maxsize=1024)
+@cached(lambda found: sum(piece.size for _, piece in found))
 def pieces(schedule: Schedule) -> list[tuple[bool, Schedule]]:
     """The schedules of the sweeps, each with whether its units are parts."""
     graph = Graph()

@@ -30,7 +30,7 @@ class Schedule:
         self.traced = results
         """The results with their primitives, for a device that has its own version of one."""
         results = expand(results)
-        nodes = ancestry(results.values())
+        self.nodes = nodes = ancestry(results.values())
         self.dtype = dtype
         self.results = results
         self.levels = levels
@@ -53,6 +53,11 @@ class Schedule:
             )
             for depth in sorted(set(depths))
         ]
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it keeps."""
+        return 4000 + 400 * len(self.nodes)
 
 
 def _row_pass(

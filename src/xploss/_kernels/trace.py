@@ -1,7 +1,6 @@
 """Runs a stage's program once on symbols, to get its graph."""
 
-from functools import lru_cache
-
+from xploss._cache import cached
 from xploss._graph.nodes import Level, NotFusableError
 from xploss._graph.symbolic import Symbol, SymbolicNamespace
 from xploss._kernels.schedule import Schedule
@@ -36,7 +35,7 @@ def trace(stage: Stage, dtype: str) -> Schedule:
     return _trace(stage.program, operands, results, row_rank, dtype)
 
 
-@lru_cache(maxsize=4096)
+@cached(lambda schedule: schedule.size)
 def _trace(
     program: Program, operands: _Signature, results: _Signature, row_rank: int, dtype: str
 ) -> Schedule:

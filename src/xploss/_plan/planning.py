@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
+from numbers import Integral
 from typing import Any
 
 from xploss._graph.nodes import Level
@@ -61,7 +62,7 @@ class _Planner:
         if layout.labels:
             count = layout.space[layout.class_axis]
             self.add_constant(CLASS_COUNT, count, "int64")
-            narrow = isinstance(count, int) and count < _INT32_LIMIT
+            narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
 
         self.traits = Traits(

@@ -14,8 +14,11 @@ TOTAL_WEIGHT = "_total_weight"
 UPSTREAM = "_upstream"
 """The last operand: the gradient for the value, by which derivatives are multiplied."""
 
-Operands = tuple[Array | float | None, ...]
-"""Inputs, parameters, weights and so on, in the order of `Spec.operand_names`."""
+Operands = tuple[Array, ...]
+"""Inputs, parameters, weights and so on, in the order of `Spec.operand_names`.
+
+Each is an array, a Python float, or None if it was not given.
+"""
 
 
 def gradient_of(name: str) -> str:

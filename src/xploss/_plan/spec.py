@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any
 
 from xploss._plan.declarations import Option, Parameter
 from xploss._plan.definition import Definition
@@ -12,8 +12,6 @@ from xploss._plan.planning import plan_call
 from xploss._plan.request import UPSTREAM, Request, gradient_of
 from xploss._plan.stage import ArrayInfo, Plan
 from xploss.typing import Array
-
-T = TypeVar("T")
 
 SPECS = SimpleNamespace()
 """Every spec, as the attribute named by its key, for a compiler that can pass only a string.
@@ -76,7 +74,7 @@ class Spec:
         return f"{self.name}{dict(self.options)}"
 
 
-def named(spec: Spec, operands: Iterable[T | None]) -> dict[str, T]:
+def named(spec: Spec, operands: Iterable[Array]) -> dict[str, Array]:
     """The operands that are not None, by name."""
     pairs = zip(spec.operand_names, operands, strict=True)
     return {name: x for name, x in pairs if x is not None}

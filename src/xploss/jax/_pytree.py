@@ -4,11 +4,12 @@ from typing import Any
 
 from jax import tree_util
 
-from xploss._loss.loss import Loss, observe_subclasses
+from xploss._loss.loss import observe_subclasses
+from xploss._plan.definition import Definition
 from xploss._plan.spec import Spec
 
 
-def _flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], Spec]:
+def _flatten(loss: Definition) -> tuple[list[tuple[Any, Any]], Spec]:
     keys = map(tree_util.GetAttrKey, loss._spec.parameters)
     return list(zip(keys, loss._parameters, strict=True)), loss._spec
 

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from collections.abc import Callable
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,9 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
-from xploss._backends.fused import SWITCHED_OFF, Unfused, compile_for_cpu
+from xploss._backends.fused import SWITCHED_OFF, Unfused
 from xploss._backends.host import as_numpy
+from xploss._backends.torch.memory import cpu_memory, holds_data, name_of
 from xploss._backends.torch.namespace import xp
 from xploss._kernels import switch
 from xploss._plan.request import Operands, Request
@@ -35,15 +35,6 @@ def is_traced() -> bool:
         or forward_ad._current_level >= 0
         or torch._C._len_torch_dispatch_stack() > 0
         or torch._C._is_tracing()
-    )
-
-
-def holds_data(x: Tensor) -> bool:
-    """Whether a tensor is numbers in memory, and not a wrapper or a placeholder."""
-    return (
-        type(x) in _PLAIN_TYPES
-        and torch._C._has_storage(x)
-        and not (x.is_meta or x._is_zerotensor())
     )
 
 
@@ -91,18 +82,7 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
         import xploss._backends.torch.cuda as cuda
 
         return cuda.prepare(spec, request, operands)
-    layouts: list[Any] = list(operands)
-    words: list[Any] = list(operands)
-    for index, x in enumerate(words):
-        if x is None:
-            continue
-        if type(x) is float:
-            layouts[index] = SCALAR
-        elif x.is_cpu and holds_data(x) and not x.is_neg():
-            layouts[index], words[index] = (x.shape, x.dtype, x.stride()), x.data_ptr()
-        else:
-            return _NOT_PLAIN, []
-    return _compile(spec, request, torch.get_default_dtype(), *layouts), words
+    return cpu_memory(torch.get_default_dtype()).prepare(spec, request, operands)
 
 
 def run_plain(
@@ -121,10 +101,6 @@ def check(spec: Spec, request: Request, operands: Operands) -> None:
     plan_for(spec, request, operands, library_for(operands, differentiable=False))
 
 
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def library_for(operands: Operands, differentiable: bool) -> Library:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     return Library(
@@ -135,14 +111,6 @@ def library_for(operands: Operands, differentiable: bool) -> Library:
         tensors[0].device,
         concrete=not is_traced() and all(x.is_cpu and holds_data(x) for x in tensors),
         detach=torch.detach if differentiable else None,
-    )
-
-
-@lru_cache(maxsize=2048)
-def _compile(spec: Spec, request: Request, default_float: torch.dtype, *layouts: Any) -> Any:
-    given = describe_layouts(spec, layouts)
-    return compile_for_cpu(
-        spec, request, given, name_of(default_float), allocator, _scalar, torch.get_num_threads
     )
 
 
@@ -173,8 +141,3 @@ def allocator(array: ArrayInfo, device: torch.device = _CPU) -> Callable[[], tup
         return fresh, fresh.data_ptr()
 
     return allocate
-
-
-def _scalar(name: str) -> Callable[[float], Tensor]:
-    dtype = getattr(torch, name)
-    return lambda value: torch.scalar_tensor(value, dtype=dtype, device=_CPU)

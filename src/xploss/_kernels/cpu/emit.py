@@ -1,69 +1,50 @@
 """Writes the kernel of a sweep: the loops over chunks and over units.
 
-The kernel is `kernel(block, first, patience)`. Any number of threads may call it with one block.
-Each claims chunks of units, starting at chunk `first`. Whichever finishes the last chunk adds up
-the chunks' totals in order, so the result does not depend on who ran what. Each then looks up to
-`patience` times whether all is done, and returns that.
+The kernel is `kernel(block, chunk)`. Any thread may run any chunk of units, which leaves its share
+of each total in the block. Given the number of chunks, it adds those shares in order, so the result
+does not depend on who ran what.
 """
 
 from collections.abc import Callable
 
 from xploss._kernels.cpu.frame import Frame
-from xploss._kernels.cpu.ir import INDEX, Carried, Function, Type, Value
+from xploss._kernels.cpu.ir import Carried, Function, Type, Value
 from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.rows import UnitGroup
-from xploss._kernels.cpu.signature import WORD, Signature
+from xploss._kernels.cpu.signature import Signature
 
 KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")
 
 
-def emit(signature: Signature, vector_bytes: int) -> str:
-    """The LLVM IR of a kernel, for vector registers of this size."""
-    function = Function(KERNEL_NAME, ["block", "first", "patience"])
-    address, first, patience = function.arguments
+def emit(signature: Signature, vector_bytes: int) -> Function:
+    """A kernel for vector registers of this size."""
+    function = Function(KERNEL_NAME, ["block", "chunk"])
+    address, chunk = function.arguments
     frame = Frame(function, signature, address, vector_bytes)
-    chunks, done = frame.word(frame.block.chunks), frame.address_of(frame.block.done)
-
-    def try_chunk(offset: Value, _: Carried) -> Carried:
-        chunk = first + offset
-        chunk = (chunk < chunks).select(chunk, chunk - chunks)
-        unclaimed = function.atomic_add(_record(frame, chunk), 1).compare("eq", 0)
-        return function.when(unclaimed, [], lambda _: run_chunk(chunk))
-
-    def run_chunk(chunk: Value) -> Carried:
+    frame.load_arguments()
+    chunks = frame.words[frame.block.chunks]
+    with function.only_if(chunk < chunks):
         _emit_chunk(frame, chunk)
-        last = function.atomic_add(done, 1).compare("eq", chunks - 1)
-        return function.when(last, [], finish)
-
-    def finish(_: Carried) -> Carried:
+    with function.only_if(chunk >= chunks):
         _emit_finals(frame, chunks)
-        function.atomic_add(done, 1)
-        return []
-
-    function.loop(0, chunks, [], try_chunk)
-    function.repeat(
-        [patience],
-        lambda left: (left[0] > 0) & (function.atomic_load(done) <= chunks),
-        lambda left: [left[0] - 1],
-    )
-    return function.finish((function.atomic_load(done) > chunks).to(INDEX.dtype))
+    return function.finish()
 
 
-def _record(frame: Frame, chunk: Value) -> Value:
-    return frame.address_of(frame.block.records) + chunk * (frame.block.record_size * WORD)
+def _share(frame: Frame, chunk: Value, total: int) -> Value:
+    """The address of a chunk's share of a total."""
+    return frame.words.address(chunk * frame.block.record_size + (frame.block.records + total))
 
 
 def _emit_chunk(frame: Frame, chunk: Value) -> None:
     """A chunk is a range of units in loop order, and a line is one run of the innermost loop."""
     function, schedule = frame.function, frame.signature.schedule
-    frame.load_arguments()
     *outer_sizes, line_size = frame.unit_sizes
     count = line_size
     for size in outer_sizes:
         count *= size
-    start = chunk * frame.word(frame.block.chunk_size)
-    stop = (start + frame.word(frame.block.chunk_size)).at_most(count)
+    start = chunk * frame.words[frame.block.chunk_size]
+    stop = (start + frame.words[frame.block.chunk_size]).at_most(count)
     along = frame.signature.lanes == "along"  # and then every lane holds the same unit
     totals = Reductions(function, schedule.totals, frame.lanes, lanes_apart=along)
 
@@ -84,8 +65,8 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
 
     state = function.loop(start // line_size, (stop - 1) // line_size + 1, totals.start, emit_line)
     shares = [x.lane(0) for x in totals.per_lane(state)] if along else totals.over_lanes(state)
-    for index, share in enumerate(shares, 1):
-        function.store(share.to("float64"), _record(frame, chunk) + index * WORD)
+    for index, share in enumerate(shares):
+        function.store(share.to("float64"), _share(frame, chunk, index))
 
 
 def _loop_over_units(
@@ -106,8 +87,8 @@ def _emit_finals(frame: Frame, chunks: Value) -> None:
 
     def add_record(chunk: Value, state: Carried) -> Carried:
         shares = [
-            function.load(_DOUBLE, _record(frame, chunk) + index * WORD)
-            for index in range(1, frame.block.record_size)
+            function.load(_DOUBLE, _share(frame, chunk, index))
+            for index in range(frame.block.record_size)
         ]
         pairs = zip(shares, schedule.totals, strict=True)
         return totals.add(state, [x.to("bool") if n.dtype == "bool" else x for x, n in pairs], None)
@@ -116,6 +97,5 @@ def _emit_finals(frame: Frame, chunks: Value) -> None:
     known = dict(frame.uniforms)
     for node, total in zip(schedule.totals, sums, strict=True):
         known[node] = total.to(node.dtype).splat(frame.lanes)
-    for index, node in enumerate(schedule.final_results.values(), frame.block.finals):
-        (result,) = frame.evaluate([node], known)
-        function.store(result.lane(0).to("float64"), frame.address_of(index))
+    for name, node in schedule.final_results.items():
+        frame.scalar(name).write(*frame.evaluate([node], known))

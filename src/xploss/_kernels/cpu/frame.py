@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from xploss._graph.nodes import Node, ancestry
 from xploss._kernels.cpu import operations
-from xploss._kernels.cpu.ir import INDEX, Carried, Function, Type, Value
-from xploss._kernels.cpu.signature import WORD, Block, Signature
+from xploss._kernels.cpu.ir import Carried, Function, Type, Value, Words
+from xploss._kernels.cpu.signature import Block, Signature
 from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES, SCALAR
 
@@ -24,43 +24,36 @@ class Frame:
         self.block = Block(signature)
         self.lanes = signature.width(vector_bytes)
         self.access = {access.name: access for access in signature.arrays}
-        self._address = block
-
-    def address_of(self, word: int) -> Value:
-        return self._address + word * WORD
-
-    def word(self, word: int) -> Value:
-        return self.function.load(INDEX, self.address_of(word))
+        self.words = Words(block)
 
     def load_arguments(self) -> None:
-        """Reads the block, and computes the uniform nodes.
-
-        This follows the claim of a chunk, because a thread that comes too late for one may find
-        that the arrays are gone.
-        """
+        """Reads the block, and computes the uniform nodes."""
         block, unit_rank = self.block, self.signature.unit_rank
         rank = unit_rank + self.signature.row_rank
-        sizes = [self.word(block.sizes + loop) for loop in range(rank)]
+        sizes = [self.words[block.sizes + loop] for loop in range(rank)]
         self.unit_sizes, self.row_sizes = sizes[:unit_rank], sizes[unit_rank:]
-        self.origins = {name: self.word(index) for name, index in block.arrays.items()}
+        self.origins = {name: self.words[index] for name, index in block.arrays.items()}
         self.strides = {
-            name: [self.word(first + loop) for loop in range(rank)]
+            name: [self.words[first + loop] for loop in range(rank)]
             for name, first in block.strides.items()
         }
         for access in self.signature.arrays:
             # A stride that is known lets LLVM fold it into the addressing mode.
             for step, loop in ((access.across, unit_rank - 1), (access.along, rank - 1)):
                 if step == "dense":
-                    self.strides[access.name][loop] = self._address.like(ITEM_SIZES[access.storage])
+                    self.strides[access.name][loop] = sizes[0].like(ITEM_SIZES[access.storage])
         self.uniforms: Known = {}
         self.evaluate(self.signature.schedule.uniforms, self.uniforms, self._read_uniform)
 
     def _read_uniform(self, node: Node) -> Value:
-        name = node.detail
-        storage, address = self.access[name].storage, self.origins[name]
-        if storage == SCALAR:
-            return address.view("float64").to(node.dtype).splat(self.lanes)
-        return Place(storage, address, "same", address, self.lanes).read(node.dtype)
+        if self.access[node.detail].storage == SCALAR:
+            return self.origins[node.detail].view("float64").to(node.dtype).splat(self.lanes)
+        return self.scalar(node.detail).read(node.dtype)
+
+    def scalar(self, name: str) -> Place:
+        """Where an array of one element lies."""
+        address = self.origins[name]
+        return Place(self.access[name].storage, address, "same", address, self.lanes)
 
     def advance(self, addresses: Addresses, indices: Sequence[Value], first_loop: int) -> Addresses:
         """The addresses after `indices` steps of the loops from `first_loop` on."""
@@ -79,7 +72,7 @@ class Frame:
             if node.op == "constant":
                 known[node] = self.function.constant(Type(node.dtype, self.lanes), node.detail)
             elif node.op == "length":
-                known[node] = self.word(self.block.length).to(node.dtype).splat(self.lanes)
+                known[node] = self.words[self.block.length].to(node.dtype).splat(self.lanes)
             elif node.op == "operand":
                 assert read is not None
                 known[node] = read(node)

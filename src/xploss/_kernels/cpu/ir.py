@@ -5,7 +5,8 @@ llvmlite has shipped, and needs no optimiser before code generation.
 """
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +52,7 @@ class Type(NamedTuple):
 
 
 INDEX = Type("int64")
+WORD = 8
 
 
 def _arithmetic(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable[..., "Value"]:
@@ -202,23 +204,22 @@ class Function:
     """One function of 64-bit integers. An address is such an integer too."""
 
     def __init__(self, name: str, arguments: Sequence[str]) -> None:
+        self.name = name
         self.arguments = [Value(self, INDEX, f"%{argument}") for argument in arguments]
         self._header = f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind #0"
-        self._declarations: dict[str, str] = {}
+        self.declarations: dict[str, str] = {}
         self._allocations: list[str] = []
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
 
-    def finish(self, result: Value) -> str:
-        """The text of the module."""
-        # Without this, x86 splits each 512-bit vector in two.
-        attributes = 'attributes #0 = { "min-legal-vector-width"="512" }'
-        likely = '!0 = !{!"branch_weights", i32 1000, i32 1}'
-        body = ["entry:", *self._allocations, *self._lines, f"ret {result}"]
-        return "\n".join(
-            [*self._declarations.values(), self._header + " {", *body, "}", attributes, likely]
-        )
+    def finish(self, result: Value | None = None) -> "Function":
+        """Ends it by returning `result`, or 0."""
+        self._lines.append(f"ret {result or self.constant(INDEX, 0)}")
+        return self
+
+    def __str__(self) -> str:
+        return "\n".join([self._header + " {", "entry:", *self._allocations, *self._lines, "}"])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -249,14 +250,39 @@ class Function:
     def call(self, returns: Type | None, name: str, *args: Value | str) -> Value:
         """Calls a function that LLVM or the process has. A string argument is a type and a name."""
         types = ", ".join(a.rsplit(" ", 1)[0] if isinstance(a, str) else str(a.type) for a in args)
-        self._declarations[name] = f"declare {returns or 'void'} @{name}({types})"
+        self.declarations[name] = f"declare {returns or 'void'} @{name}({types})"
         text = f"call {returns or 'void'} @{name}({', '.join(map(str, args))})"
         if returns is None:
             self._lines.append(text)
             return self.constant(INDEX, 0)
         return self.emit(returns, text)
 
+    def invoke(self, callee: Value | int | str, *args: Value | int) -> Value:
+        """Calls a function of integers, by its address or its name."""
+        values = [x if isinstance(x, Value) else self.constant(INDEX, x) for x in args]
+        if isinstance(callee, str):
+            return self.call(INDEX, callee, *values)
+        address = callee if isinstance(callee, Value) else self.constant(INDEX, callee)
+        pointer = self._define(f"inttoptr {address} to {_function_pointer(len(args))}")
+        return self.emit(INDEX, f"call i64 {pointer}({', '.join(map(str, values))})")
+
+    def address_of(self, name: str, arguments: int) -> Value:
+        """The address of a function of this module."""
+        return self.emit(INDEX, f"ptrtoint {_function_pointer(arguments)} @{name} to i64")
+
     # Memory
+
+    def stack(self, count: Value) -> "Words":
+        """Words on the stack until the function returns, so not for use in a loop."""
+        pointer = self._define(f"alloca i64, {count}, align 8")
+        return Words(self.emit(INDEX, f"ptrtoint i64* {pointer} to i64"))
+
+    def words(self, values: Sequence[Value | int]) -> "Words":
+        """Words on the stack that hold these values."""
+        words = Words(self.allocate(WORD * len(values)))
+        for index, value in enumerate(values):
+            words.put(index, value)
+        return words
 
     def allocate(self, size: int) -> Value:
         """The address of `size` bytes on the stack."""
@@ -298,11 +324,10 @@ class Function:
         pointer = self._pointer(Type("int8"), address)
         self.call(None, "llvm.prefetch.p0i8", pointer, "i32 0", "i32 3", "i32 1")
 
-    def atomic_add(self, address: Value, amount: int) -> Value:
-        """Adds to a word that threads share, and returns what it held before."""
-        return self.emit(
-            INDEX, f"atomicrmw add {self._pointer(INDEX, address)}, i64 {amount} acq_rel"
-        )
+    def atomic(self, operation: str, address: Value, operand: Value | int) -> Value:
+        """Applies `add`, `or` or `xchg` to a word that threads share, and returns what it held."""
+        pointer = self._pointer(INDEX, address)
+        return self.emit(INDEX, f"atomicrmw {operation} {pointer}, {address.like(operand)} acq_rel")
 
     def atomic_load(self, address: Value) -> Value:
         return self.emit(
@@ -354,15 +379,31 @@ class Function:
 
         return self.repeat([stop.like(start), *carried], lambda state: state[0] < stop, advance)[1:]
 
+    def each(self, count: Value, body: Callable[[Value], object]) -> None:
+        """A loop over `range(count)` that carries nothing."""
+
+        def step(index: Value, _: Carried) -> Carried:
+            body(index)
+            return []
+
+        self.loop(0, count, [], step)
+
+    @contextmanager
+    def only_if(self, condition: Value) -> Iterator[None]:
+        """What is written within it runs only if the condition holds."""
+        inside, after = self._fresh("then"), self._fresh("end")
+        self._lines.append(f"br {condition}, label %{inside}, label %{after}")
+        self._start(inside)
+        yield
+        self._lines.append(f"br label %{after}")
+        self._start(after)
+
     def when(
         self, condition: Value, carried: Carried, body: Callable[[Carried], Carried]
     ) -> Carried:
-        before, inside, after = self._block, self._fresh("then"), self._fresh("end")
-        self._lines.append(f"br {condition}, label %{inside}, label %{after}")
-        self._start(inside)
-        changed, last = body(carried), self._block
-        self._lines.append(f"br label %{after}")
-        self._start(after)
+        before = self._block
+        with self.only_if(condition):
+            changed, last = body(carried), self._block
         return [
             self.emit(old.type, f"phi {old.type} [{old.name}, %{before}], [{new.name}, %{last}]")
             for old, new in zip(carried, changed, strict=True)
@@ -382,3 +423,40 @@ class Function:
             self._lines.append(f"br label %{after}")
         self._start(after)
         return self.emit(result.type, f"phi {result.type} {', '.join(sources)}")
+
+
+def _function_pointer(arguments: int) -> str:
+    return f"i64 ({', '.join(['i64'] * arguments)})*"
+
+
+def module_text(functions: Sequence[Function]) -> str:
+    """The IR of finished functions, which may call each other by name."""
+    declarations = {name: line for f in functions for name, line in f.declarations.items()}
+    for function in functions:
+        declarations.pop(function.name, None)
+    # Without this, x86 splits each 512-bit vector in two.
+    attributes = 'attributes #0 = { "min-legal-vector-width"="512" }'
+    likely = '!0 = !{!"branch_weights", i32 1000, i32 1}'
+    return "\n".join([*declarations.values(), *map(str, functions), attributes, likely])
+
+
+class Words:
+    """Words in memory from `base` on, by index or by the name of one of the first."""
+
+    def __init__(self, base: Value, names: Sequence[str] = ()) -> None:
+        self.base = base
+        self._names = names
+
+    @property
+    def rest(self) -> "Words":
+        """Those after the named ones."""
+        return Words(self.address(len(self._names)))
+
+    def address(self, word: Value | int | str) -> Value:
+        return self.base + (self._names.index(word) if isinstance(word, str) else word) * WORD
+
+    def __getitem__(self, word: Value | int | str) -> Value:
+        return self.base.function.load(INDEX, self.address(word))
+
+    def put(self, word: Value | int | str, value: Value | int) -> None:
+        self.base.function.store(self.base.like(value), self.address(word))

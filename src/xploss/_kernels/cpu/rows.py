@@ -33,7 +33,7 @@ class UnitGroup:
         if self._along:
             last = index.compare("eq", frame.unit_sizes[-1] - 1)
             self._row_sizes[-1] = last.select(
-                frame.word(frame.block.last_row_size), frame.row_sizes[-1]
+                frame.words[frame.block.last_row_size], frame.row_sizes[-1]
             )
 
     def emit(self) -> list[Value]:

@@ -5,14 +5,13 @@ from typing import Literal, NamedTuple
 from xploss._graph.nodes import Level
 from xploss._kernels.geometry import Step, Sweep
 from xploss._kernels.schedule import Schedule
-from xploss._plan.stage import ITEM_SIZES, SCALAR
+from xploss._plan.stage import ITEM_SIZES
 
 Lanes = Literal["along", "across", "tiled"]
 """What the lanes of a vector hold: neighbours along one row, or one element of each of several
 units. `tiled` is `across` for short rows, which are first transposed into a tile on the stack."""
 
 LONGEST_TILED_ROW = 64
-WORD = 8
 _SHORT_LOOPS = (4, 8, 127)
 
 
@@ -50,10 +49,14 @@ class Signature(NamedTuple):
                 "same" if lanes == "across" else sweep.step(name, sweep.row),
             )
             for name, array in sweep.arrays.items()
-            if sweep.schedule.levels.get(name) != Level.FINAL
         )
         ranks = len(sweep.units.sizes), len(sweep.row.sizes)
         return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), *ranks, arrays)
+
+    @property
+    def walked(self) -> list[Access]:
+        """The arrays other than the totals."""
+        return [access for access in self.arrays if access.name not in self.schedule.final_results]
 
     def width(self, vector_bytes: int) -> int:
         """The lanes of a vector. Two registers hide latency, if the loop fills them."""
@@ -77,14 +80,12 @@ def _loop_size(sweep: Sweep, lanes: Lanes) -> int:
 class Block:
     """The index of each word in a call's block.
 
-    The block holds the arrays (an address each, or a float for a scalar), the geometry, a count of
-    finished chunks, the final results as floats, and one record per chunk. A record is a claim
-    counter and the chunk's share of each total.
+    The block holds the arrays (an address each, or a float for a scalar), the geometry, and one
+    record per chunk with its share of each total.
     """
 
     def __init__(self, signature: Signature) -> None:
         self.arrays = {access.name: index for index, access in enumerate(signature.arrays)}
-        self.array_format = "".join("d" if a.storage == SCALAR else "Q" for a in signature.arrays)
         self.chunks, self.chunk_size, self.last_row_size, self.length, self.sizes = range(
             len(self.arrays), len(self.arrays) + 5
         )
@@ -92,15 +93,13 @@ class Block:
         self.strides = {
             name: self.sizes + rank * (1 + index) for name, index in self.arrays.items()
         }
-        self.done = self.sizes + rank * (1 + len(self.arrays))
-        self.finals = self.done + 1
-        self.records = self.finals + len(signature.schedule.final_results)
-        self.record_size = 1 + len(signature.schedule.totals)
+        self.records = self.sizes + rank * (1 + len(self.arrays))
+        self.record_size = len(signature.schedule.totals)
 
-    def initial_words(self, sweep: Sweep, chunks: int, chunk_size: int) -> list[int]:
-        """The block of a call, but for the arrays."""
-        words = [0] * len(self.arrays) + [chunks, chunk_size, sweep.last_row_size, sweep.length]
+    def geometry(self, sweep: Sweep, chunks: int, chunk_size: int) -> list[int]:
+        """The words between the arrays and the records."""
+        words = [chunks, chunk_size, sweep.last_row_size, sweep.length]
         words += sweep.units.sizes + sweep.row.sizes
         for name in self.arrays:
             words += sweep.units.strides[name] + sweep.row.strides[name]
-        return words + [0] * (self.records + chunks * self.record_size - self.done)
+        return words

@@ -1,45 +1,58 @@
-"""Shares a kernel's chunks between the calling thread and a few helpers.
+"""The threads that help with NumPy calls. torch and XLA lend their own.
 
-The caller never waits for a helper to start: it takes whatever chunks are left. So a busy or a slow
-pool costs little, and calls from several threads cannot block each other. An executor's futures
-would make it wait, and would refuse work from threads that outlive the main one.
+Each is a daemon that stays in native code. It has a mailbox for one job, and sleeps on a lock.
 """
 
+import ctypes
 import os
 import threading
-import time
-from collections.abc import Callable
-from queue import SimpleQueue
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import TYPE_CHECKING
 
-_PATIENCE = 1 << 20
-"""How often the caller checks on a helper's last chunk before it yields the CPU."""
+if TYPE_CHECKING:
+    from xploss._kernels.cpu.ir import Value
+    from xploss._kernels.cpu.jit import Code
+
+Threads = Callable[[int], tuple[int, int, int]]
+"""Given how many threads a call could use, gives its `recruit`, `context` and `threads`."""
+
+_MOST_HELPERS = 255
+_MAILBOX = ("job", "lock")
+_LOOKS_BEFORE_SLEEP = 8000
+"""For some tens of microseconds, in which the next launch of a call would arrive."""
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.tasks: SimpleQueue[tuple[Callable[..., int], Any, int]] = SimpleQueue()
+        self._mailboxes = (ctypes.c_int64 * len(_MAILBOX) * _MOST_HELPERS)()
         self._size = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
 
-    def grow_to(self, size: int) -> None:
+    def __call__(self, wanted: int) -> tuple[int, int, int]:
+        threads = min(wanted, openmp_limit(), available_cpus(), _MOST_HELPERS + 1)
+        if self._size < threads - 1:
+            self._grow_to(threads - 1)
+        return _code()["recruit"], ctypes.addressof(self._mailboxes), threads
+
+    def _grow_to(self, size: int) -> None:
+        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_code()["serve"])
         with self._lock:
             while self._size < size:
+                mailbox = self._mailboxes[self._size]
+                mailbox[_MAILBOX.index("lock")] = _new_lock()
+                self._size += 1
                 try:
-                    threading.Thread(target=self._work, name="xploss", daemon=True).start()
+                    threading.Thread(None, serve, "xploss", (mailbox,), daemon=True).start()
                 except RuntimeError:  # at shutdown, or at the process's limit
                     return
-                self._size += 1
-
-    def _work(self) -> None:
-        while True:
-            kernel, block, first = self.tasks.get()
-            kernel(block, first, 0)
 
 
-_pool = _Pool()
+own_threads = _Pool()
 if os.name == "posix":
-    os.register_at_fork(after_in_child=_pool.__init__)  # type: ignore[misc]
+    os.register_at_fork(after_in_child=own_threads.__init__)  # type: ignore[misc]
 
 
 def available_cpus() -> int:
@@ -53,19 +66,47 @@ def openmp_limit() -> int:
     return (int(outermost) if outermost.isdigit() else 0) or available_cpus()
 
 
-def run_shared(kernel: Callable[..., int], block: Any, chunks: int, threads: int) -> None:
-    """Returns once every chunk is done."""
-    _pool.grow_to(threads - 1)
-    try:
-        for helper in range(1, threads):
-            # Far apart, so that no two threads fault in the same page of a fresh result.
-            _pool.tasks.put((kernel, block, helper * chunks // threads))
-        _wait(kernel, block)
-    except BaseException:
-        _wait(kernel, block)  # even on Ctrl-C, no helper may outlive the arrays
-        raise
+@cache
+def _code() -> "Code":
+    from xploss._kernels.cpu import runtime
+    from xploss._kernels.cpu.ir import Function, Words
+    from xploss._kernels.cpu.jit import Code
 
+    # CPython's locks exist on every platform, and need no GIL.
+    acquire, release = (
+        ctypes.cast(getattr(ctypes.pythonapi, f"PyThread_{name}_lock"), ctypes.c_void_p).value or 0
+        for name in ("acquire", "release")
+    )
 
-def _wait(kernel: Callable[..., int], block: Any) -> None:
-    while not kernel(block, 0, _PATIENCE):
-        time.sleep(0)
+    recruit = f = Function("recruit", ["mailboxes", "job", "threads"])
+    mailboxes, job, threads = f.arguments
+
+    def post(helper: "Value") -> None:
+        mailbox = Words(Words(mailboxes).address(helper * len(_MAILBOX)), _MAILBOX)
+        with f.only_if(mailbox["lock"].compare("ne", 0)):
+            runtime.add_user(job)
+            unread = f.atomic("xchg", mailbox.address("job"), job)
+            with f.only_if(unread.compare("eq", 0)):
+                f.invoke(release, mailbox["lock"])
+            with f.only_if(unread.compare("ne", 0)):
+                f.invoke(runtime.code()["leave"], unread)
+
+    f.each(threads - 1, post)
+    f.finish()
+
+    serve = f = Function("serve", ["mailbox"])
+    mailbox = Words(f.arguments[0], _MAILBOX)
+
+    def empty(looks: Sequence["Value"]) -> "Value":
+        return (looks[0] > 0) & f.atomic_load(mailbox.address("job")).compare("eq", 0)
+
+    def take(_: Sequence["Value"]) -> list["Value"]:
+        f.repeat([mailbox.base.like(_LOOKS_BEFORE_SLEEP)], empty, lambda looks: [looks[0] - 1])
+        f.invoke(acquire, mailbox["lock"], 1)
+        job = f.atomic("xchg", mailbox.address("job"), 0)
+        with f.only_if(job.compare("ne", 0)):
+            f.invoke(runtime.code()["help"], job)
+        return []
+
+    f.repeat([], lambda _: mailbox.base.compare("ne", 0), take)
+    return Code([recruit, serve.finish()])

@@ -1,0 +1,91 @@
+"""Tensors as memory for the kernels, and torch's own threads to run them on the CPU."""
+
+import ctypes
+from collections.abc import Hashable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xploss._backends.fused import Allocate, Memory
+from xploss._kernels.cpu import runtime
+from xploss._kernels.cpu.executable import CpuExecutable
+from xploss._kernels.cpu.ir import Function, Words
+from xploss._kernels.cpu.jit import Code
+from xploss._kernels.cpu.threads import Threads
+from xploss._kernels.executable import Word
+from xploss._plan.stage import ITEM_SIZES, ArrayInfo
+
+PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+_has_storage = torch._C._has_storage
+# What Inductor's own code allocates with. It takes a third of the time of `torch.empty_strided`.
+_empty = torch._C._dynamo.guards._empty_strided_cpu
+
+
+def name_of(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def holds_data(x: Tensor) -> bool:
+    """Whether a tensor is numbers in memory, and not a wrapper or a placeholder."""
+    return type(x) in PLAIN_TYPES and _has_storage(x) and not (x.is_meta or x._is_zerotensor())
+
+
+class TensorMemory(Memory):
+    """On the CPU. A layout is a tensor's shape, dtype and strides."""
+
+    device = CpuExecutable
+
+    def __init__(self, default_float: torch.dtype) -> None:
+        self.default_float = name_of(default_float)
+
+    def locate(self, x: Tensor) -> tuple[Hashable, Word] | None:
+        if type(x) in PLAIN_TYPES and x.is_cpu and _has_storage(x) and not x.is_neg():
+            address = x.data_ptr()
+            if address or not x.numel():  # autograd's symbolic zeros have none
+                return (x.shape, x.dtype, x.stride()), address
+        return None
+
+    def describe(self, layout: Any) -> ArrayInfo:
+        shape, dtype, strides = layout
+        return ArrayInfo(tuple(shape), name_of(dtype), tuple([s * dtype.itemsize for s in strides]))
+
+    def allocator(self, array: ArrayInfo) -> Allocate:
+        shape, dtype, item = array.shape, getattr(torch, array.dtype), ITEM_SIZES[array.dtype]
+        strides = tuple([stride // item for stride in array.strides])
+
+        def allocate() -> tuple[Tensor, int]:
+            fresh = _empty(shape, strides, dtype)
+            return fresh, fresh.data_ptr()
+
+        return allocate
+
+    def context(self) -> Threads:
+        return _torch_threads
+
+
+cpu_memory = cache(TensorMemory)
+
+
+def _torch_threads(wanted: int) -> tuple[int, int, int]:
+    """After any operation torch's threads spin for a while, and would starve threads of ours."""
+    return _recruit()["recruit"], 0, min(wanted, torch.get_num_threads())
+
+
+@cache
+def _recruit() -> Code:
+    # It is part of torch's stable C interface.
+    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+
+    part = Function("part", ["begin", "end", "shared"])
+    begin, _, shared = part.arguments
+    job, threads = Words(shared)[0], Words(shared)[1]
+    part.invoke(runtime.code()["work"], job, begin, threads)
+
+    f = Function("recruit", ["context", "job", "threads"])
+    _, job, threads = f.arguments
+    address = ctypes.cast(parallel_for, ctypes.c_void_p).value or 0
+    f.invoke(address, 0, threads, 1, f.address_of("part", 3), f.words([job, threads]).base)
+    return Code([part.finish(), f.finish()])

@@ -1,0 +1,194 @@
+"""The native entry of every CPU executable: it runs the launches of a table, and shares out chunks.
+
+`enter(call)` takes the address of the words in `CALL`, which the executable's own words follow.
+A table holds no address, so it means the same in any process.
+
+Threads come from whichever library made the call, so that two pools never fight for the cores.
+`recruit(context, job, threads)` has that library's threads call `work`, or `help` if it does not
+wait for them. The caller never waits for a helper to start: it takes whatever chunks are left.
+"""
+
+import ctypes
+import mmap
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import cache
+
+from xploss._kernels.cpu.ir import Function, Value, Words
+from xploss._kernels.cpu.jit import Code
+
+CALL = ("table", "kernels", "recruit", "context", "threads")
+"""`kernels` is the address of each launch's kernel, and `threads` the most that may be used."""
+
+TABLE = ("words", "cells", "launches", "examples", "example_chunk", "example_threads")
+"""How a table begins. Then come two numbers for each word: its step from one example to the next,
+and its size if huge pages are wanted for it. Then come the launches.
+
+An *example* is one repetition of the whole call, as under `vmap`. A *cell* is a scalar on the stack
+that launches pass to each other. The first cell is the fault flag, and the result of `enter`."""
+
+LAUNCH = ("arrays", "filled", "size", "chunks", "threads")
+"""How a launch begins. Then comes, for each array, the index of its word or cell, or −1 to leave
+it. Then come the `filled` words with which its block of `size` words begins."""
+
+_JOB = ("users", "joined", "done", "kernel", "block", "chunks", "threads")
+"""A loop that threads share. A claim counter for each chunk follows. It lies on the heap until its
+last user leaves, because a helper may start long after the call has returned."""
+
+_PATIENCE = 1 << 14
+"""How often the caller checks on a helper's last chunk before it yields the CPU."""
+
+_YIELD = "sched_yield" if os.name == "posix" else "SwitchToThread"
+
+
+@cache
+def code() -> Code:
+    """The runtime. Its `work`, `help` and `leave` are for a `recruit` to call."""
+    return Code([write() for write in _FUNCTIONS])
+
+
+@cache
+def entry() -> Callable[[bytes], int]:
+    """`enter`, which releases the GIL while it runs."""
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code()["enter"])
+
+
+def add_user(job: Value) -> None:
+    """Writes what a `recruit` must do before it hands a job to `help`."""
+    job.function.atomic("add", Words(job, _JOB).address("users"), 1)
+
+
+def _enter() -> Function:
+    f = Function("enter", ["call"])
+    call = Words(f.arguments[0], CALL)
+    table = Words(call["table"], TABLE)
+
+    def ask_for_huge_pages(word: Value) -> None:
+        """With small pages, the faults in a fresh result take longer than the kernel."""
+        address, size = call.rest[word], table.rest[2 * word + 1]
+        with f.only_if(size > 0):
+            skipped = (0 - address) & (mmap.PAGESIZE - 1)
+            f.invoke("madvise", address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+
+    if sys.platform == "linux":
+        f.each(table["words"], ask_for_huge_pages)
+    # Either the examples are shared out, or the chunks within each.
+    threads = table["example_threads"].at_most(call["threads"])
+    block = f.words([call.base, (threads > 1).select(1, call["threads"]), 0])
+    chunks = (table["examples"] + table["example_chunk"] - 1) // table["example_chunk"]
+    f.invoke("share", call.base, f.address_of("examples", 2), block.base, chunks, threads)
+    return f.finish(block[2])
+
+
+def _examples() -> Function:
+    """A kernel whose chunks are examples. Its block is the call, a limit on threads and a flag."""
+    f = Function("examples", ["block", "chunk"])
+    block, chunk = Words(f.arguments[0]), f.arguments[1]
+    call = Words(block[0], CALL)
+    table = Words(call["table"], TABLE)
+    count, cells = table["words"], table["cells"]
+    words, stack = f.stack(count + cells), f.stack(cells)
+    f.each(cells, lambda cell: words.put(count + cell, stack.address(cell)))
+    first = chunk * table["example_chunk"]
+
+    def launch(index: Value, at: Sequence[Value]) -> list[Value]:
+        kernel = Words(call["kernels"])[index]
+        return [f.invoke("launch", call.base, at[0], kernel, words.base, block[1])]
+
+    def run(example: Value) -> None:
+        f.each(count, lambda i: words.put(i, call.rest[i] + (first + example) * table.rest[2 * i]))
+        stack.put(0, 0)
+        f.loop(0, table["launches"], [table.rest.address(2 * count)], launch)
+        with f.only_if(stack[0].compare("ne", 0)):
+            f.atomic("or", block.address(2), 1)
+
+    f.each((table["examples"] - first).at_most(table["example_chunk"]), run)
+    return f.finish()
+
+
+def _launch() -> Function:
+    """Runs one kernel on all its chunks and then on its totals. Returns the next launch."""
+    f = Function("launch", ["call", "launch", "kernel", "words", "threads"])
+    call, at, kernel, words, threads = f.arguments
+    launch = Words(at, LAUNCH)
+    block, filled = f.stack(launch["size"]), Words(launch.rest.address(launch["arrays"]))
+    f.each(launch["filled"], lambda i: block.put(i, filled[i]))
+
+    def place(array: Value) -> None:
+        with f.only_if(launch.rest[array] >= 0):
+            block.put(array, Words(words)[launch.rest[array]])
+
+    f.each(launch["arrays"], place)
+    chunks = launch["chunks"]
+    f.invoke("share", call, kernel, block.base, chunks, launch["threads"].at_most(threads))
+    f.invoke(kernel, block.base, chunks)
+    return f.finish(filled.address(launch["filled"]))
+
+
+def _share() -> Function:
+    """Returns once `kernel(block, chunk)` has run for every chunk."""
+    f = Function("share", ["call", "kernel", "block", "chunks", "threads"])
+    call, (kernel, block, chunks, threads) = Words(f.arguments[0], CALL), f.arguments[1:]
+    (address,) = f.when(
+        threads > 1, [threads.like(0)], lambda _: [f.invoke("calloc", chunks + len(_JOB), 8)]
+    )
+    with f.only_if(address.compare("eq", 0)):
+        f.each(chunks, lambda chunk: f.invoke(kernel, block, chunk))
+    with f.only_if(address.compare("ne", 0)):
+        job = Words(address, _JOB)
+        for name, value in zip(_JOB, [1, 1, 0, kernel, block, chunks, threads], strict=True):
+            job.put(name, value)
+        f.invoke(call["recruit"], call["context"], address, threads)
+        f.invoke("work", address, 0, 1)
+
+        def wait(looks: Sequence[Value]) -> list[Value]:
+            with f.only_if(looks[0] > _PATIENCE):
+                f.invoke(_YIELD)
+            return [looks[0] + 1]
+
+        f.repeat([chunks.like(0)], lambda _: f.atomic_load(job.address("done")) < chunks, wait)
+        f.invoke("leave", address)
+    return f.finish()
+
+
+def _work() -> Function:
+    """Runs each chunk that no thread has claimed, starting `part / parts` of the way through.
+
+    Threads start far apart, so that no two fault in the same page of a fresh result.
+    """
+    f = Function("work", ["job", "part", "parts"])
+    job, part, parts = Words(f.arguments[0], _JOB), *f.arguments[1:]
+    chunks = job["chunks"]
+    first = part * chunks // parts
+
+    def try_chunk(offset: Value) -> None:
+        chunk = (first + offset) % chunks
+        claim = job.rest.address(chunk)
+        with (
+            f.only_if(f.atomic_load(claim).compare("eq", 0)),
+            f.only_if(f.atomic("xchg", claim, 1).compare("eq", 0)),
+        ):
+            f.invoke(job["kernel"], job["block"], chunk)
+            f.atomic("add", job.address("done"), 1)
+
+    f.each(chunks, try_chunk)
+    return f.finish()
+
+
+def _help() -> Function:
+    f = Function("help", ["job"])
+    job = Words(f.arguments[0], _JOB)
+    f.invoke("work", job.base, f.atomic("add", job.address("joined"), 1), job["threads"])
+    return f.finish(f.invoke("leave", job.base))
+
+
+def _leave() -> Function:
+    f = Function("leave", ["job"])
+    job = Words(f.arguments[0], _JOB)
+    with f.only_if(f.atomic("add", job.address("users"), -1).compare("eq", 1)):
+        f.invoke("free", job.base)
+    return f.finish()
+
+
+_FUNCTIONS = (_enter, _examples, _launch, _share, _work, _help, _leave)

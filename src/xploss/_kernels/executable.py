@@ -1,0 +1,103 @@
+"""What a plan compiles to on any device, and the way from a call's shapes to it."""
+
+import itertools
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, ClassVar, NamedTuple
+
+from xploss import _cache
+from xploss._graph.nodes import NotFusableError
+from xploss._kernels import sizes
+from xploss._plan.request import Request
+from xploss._plan.spec import Spec, named
+from xploss._plan.stage import ArrayInfo, Plan
+
+Word = int | float
+"""The address of an array, or the value of an operand that is a Python float."""
+
+_MOST_RECORDS = 24
+_RECORD_BYTES = 24_000
+
+
+class Executable(ABC):
+    """A whole call, for operands of given shapes, dtypes and strides. It allocates no array."""
+
+    flags_faults: ClassVar[bool]
+    """Whether `run` can tell, without waiting, that an input was outside its domain."""
+
+    outputs: tuple[ArrayInfo, ...]
+    """The arrays that it fills, in the order of the request."""
+    scratch: tuple[ArrayInfo, ...]
+    """The arrays that it needs only while it runs."""
+
+    @classmethod
+    @abstractmethod
+    def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
+        """The constructor with its arguments. Raises `NotFusableError` if there can be no kernel.
+
+        Shapes and strides may be `Size`s, so this must be pure. The constructor gets numbers.
+        """
+
+    @abstractmethod
+    def run(self, words: Sequence[Word], context: Any) -> bool:
+        """Runs or queues the kernels, and says whether they flagged a fault.
+
+        `words` are for the given operands in order, then the outputs, then the scratch.
+        `context` is whatever the device runs kernels on: threads, or a stream.
+        """
+
+    @abstractmethod
+    def describe(self, context: Any) -> str:
+        """What `explain` says of it."""
+
+
+class Unfused(NamedTuple):
+    """Stands in for an executable where there is none."""
+
+    reason: str
+
+    def run(self, words: list[Word]) -> None:
+        return None
+
+
+def compile_call(
+    device: type[Executable],
+    spec: Spec,
+    request: Request,
+    operands: Sequence[ArrayInfo | None],
+    default_float: str,
+) -> Executable | Unfused:
+    """Checks a call, and compiles whatever no earlier one has."""
+    kinds = tuple([x and (x.dtype, len(x.shape)) for x in operands])
+    numbers = [number for x in operands if x for number in x.shape + x.strides]
+    replays = _replays(device, spec, request, kinds, default_float)
+    for replay in tuple(replays):
+        if make := replay(*numbers):
+            return make()
+
+    def arrange(numbers: list[Any]) -> Callable[[], Executable | Unfused]:
+        def like(x: ArrayInfo) -> ArrayInfo:
+            shape, strides = (tuple(itertools.islice(remaining, len(x.shape))) for _ in range(2))
+            return ArrayInfo(shape, x.dtype, strides)
+
+        remaining = iter(numbers)
+        given = {name: like(x) for name, x in named(spec, operands).items()}
+        plan = spec.plan(request, given, default_float, device.flags_faults)
+        try:
+            return device.arrange(plan, given)
+        except NotFusableError as error:
+            return partial(Unfused, str(error))
+
+    replays.appendleft(replay := sizes.record(arrange, numbers))
+    _cache.charge(_RECORD_BYTES)
+    make = replay(*numbers)
+    assert make is not None
+    return make()
+
+
+@_cache.cached(1000)
+def _replays(*kind: Any) -> deque[Callable[..., Any]]:
+    """The records for calls that differ in shapes and strides alone, the newest first."""
+    return deque(maxlen=_MOST_RECORDS)
