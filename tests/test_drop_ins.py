@@ -145,6 +145,7 @@ USES = [
     use("MultiMarginLoss", (real, lambda _: torch.tensor([2])), shapes=((4,),)),
     use("MarginRankingLoss", (real, real, signs)),
     use("MarginRankingLoss", (real, real, signs), 0.6),
+    use("MarginRankingLoss", (real, real, lambda shape: real(shape).round().sign()), 0.6),
     use("HingeEmbeddingLoss", (real, signs)),
     use("HingeEmbeddingLoss", (real, integer_signs), 0.6),
     use("CosineEmbeddingLoss", (real, real, row_signs), shapes=MATRIX),
@@ -323,15 +324,22 @@ def test_a_target_outside_the_domain_raises(name, target):
         ours(*inputs)
 
 
-@pytest.mark.parametrize(
-    "name", ["SoftMarginLoss", "MarginRankingLoss", "HingeEmbeddingLoss", "CosineEmbeddingLoss"]
-)
+@pytest.mark.parametrize("name", ["SoftMarginLoss", "HingeEmbeddingLoss", "CosineEmbeddingLoss"])
 def test_label_0_is_the_negative_class(name):
     use = first_use(name)
     ours, theirs = use.pair()
     *scores, target = use.inputs((12, 4))
     assert_close(ours(*scores, target.clamp(min=0)), theirs(*scores, target))
     assert theirs(*scores, target.clamp(min=0)) != theirs(*scores, target)
+
+
+def test_one_class_with_a_dense_target_points_to_the_binary_loss():
+    inputs = torch.tensor([[-5.0], [5.0]]), torch.tensor([[1.0], [0.0]])
+    assert nn.CrossEntropyLoss()(*inputs) == 0
+    with pytest.raises(ValueError, match="BCEWithLogitsLoss"):
+        xploss.torch.CrossEntropyLoss()(*inputs)
+    with pytest.raises(ValueError, match="BinaryFocalLoss"):
+        xploss.torch.FocalLoss()(*inputs)
 
 
 def test_a_mean_over_ignored_rows_is_0():

@@ -64,11 +64,43 @@ def test_host_data_as_the_prediction(form):
     assert_close(got, CROSS_ENTROPY.value_and_grad(pred, LABELS))
 
 
-@pytest.mark.parametrize("kind", ["int8", "uint8", "int16", "int32", "uint32", "bool"])
-def test_labels_and_targets_of_any_integer_type(xp, kind):
+@pytest.mark.parametrize("kind", ["int8", "uint8", "int16", "int32", "uint32", "bool", "float32"])
+def test_labels_and_targets_of_any_type(xp, kind):
     labels, loss = np.array([1, 0]), CROSS_ENTROPY.replace(ignore_index=-100)
     assert_close(xp.run(loss, "__call__", PRED, labels.astype(kind)), loss(PRED, labels))
     assert_close(xp.run(loss, "__call__", PRED, DENSE.astype(kind)), loss(PRED, DENSE))
+
+
+def test_labels_in_half_precision_are_refused():
+    with pytest.raises(ValueError, match="but is float16"):
+        CROSS_ENTROPY(PRED, LABELS.astype("float16"))
+
+
+@pytest.mark.parametrize(
+    "loss", [CROSS_ENTROPY.replace(class_weight=[1, 2, 3]), xploss.MarginLoss()]
+)
+def test_a_missing_label_is_a_nan_target(xp, loss):
+    labels = np.array([1, np.nan], "float32")
+    value, grad = xp.run(loss, "value_and_grad", PRED, labels, where=~np.isnan(labels))
+    assert_close((value, grad[:1]), loss.value_and_grad(PRED[:1], LABELS[:1]))
+    assert not grad[1].any()
+    values, grad = xp.run(loss.replace(reduction="none"), "value_and_grad", PRED, labels)
+    assert [np.isnan(x).all() for x in (*values, *grad)] == [False, True] * 2
+
+
+LOSSES = [getattr(xploss, name) for name in xploss.losses.__all__]
+
+
+@pytest.mark.parametrize("cls", [cls for cls in LOSSES if issubclass(cls, xploss.Multiclass)])
+def test_no_loss_is_silently_constant_for_one_class(cls):
+    target = np.array([[1.0], [0.0]])
+    if cls.binary_form is None:
+        assert cls()(0.5 * target + 0.25, target) != cls()(0.25 * target + 0.25, target)
+        return
+    with pytest.raises(ValueError, match=f"use {cls.binary_form}"):
+        cls()(target, target)
+    assert getattr(xploss, cls.binary_form)().grad(0.5 - target, target).all()
+    assert cls()([0.5], [1.0]) == 0
 
 
 def test_a_small_label_type_does_not_wrap_to_the_ignored_label(xp):
@@ -125,6 +157,7 @@ def test_python_numbers_and_extended_precision():
 BAD_VALUES = [
     (CROSS_ENTROPY, np.array([1, 3]), {}, r"target holds the label 3, but 3 classes .* \[0, 3\)"),
     (CROSS_ENTROPY, np.array([1, -100]), {}, "the label -100"),
+    (CROSS_ENTROPY, np.array([1, 0.5], "float32"), {}, "the label 0.5, .* whole-number labels"),
     (xploss.MarginLoss(), np.array([1, -1]), {}, "MarginLoss: target holds the label -1"),
     (xploss.BCEWithLogitsLoss(), DENSE * 2, {}, r"target holds 2, but .* in \[0, 1\]"),
     (xploss.BCEWithLogitsLoss(), DENSE - 1, {}, "target holds -1"),
@@ -169,7 +202,9 @@ BAD_CALLS = [
     (lambda p: MSE(p, [[1, 2, 3], [4]]), "not a rectangular array"),
     (lambda p: MSE.grad(p, p, wrt="weight"), "wrt is 'weight'"),
     (lambda p: MSE.hvp(p, p, vector=[1, 2]), r"vector has shape \(2,\)"),
-    (lambda p: CROSS_ENTROPY(p, [1.0, 2.0]), "is not integer"),
+    (lambda p: CROSS_ENTROPY.replace(axis=1)(p[None, ...], [[1, 2]]), "set axis=-1"),
+    (lambda p: CROSS_ENTROPY(p[None, ...], [[1, 1, 0]]), "set axis=1"),
+    (lambda p: CROSS_ENTROPY(p[:, :1], DENSE[:, :1]), "one class on axis -1.* BCEWithLogitsLoss"),
     (lambda p: CROSS_ENTROPY(p, [[1], [2]]), r"use target\[:, 0\]"),
     (lambda p: CROSS_ENTROPY(p, LABELS, where=DENSE > 0), r"units of shape \(2,\)"),
     (lambda p: CROSS_ENTROPY.grad(p, LABELS, wrt="target"), "labels, which have no gradient"),
@@ -186,6 +221,8 @@ BAD_TYPES = [
     (lambda p: MSE(p, np.ma.array(DENSE)), "target is a numpy.ma masked array"),
     (lambda p: MSE(p, [["a"] * 3] * 2), "target must hold numbers"),
     (lambda p: MSE(p, None), "target is None"),
+    (lambda p: MSE(p, p, wrt="target"), "only grad and value_and_grad take wrt"),
+    (lambda p: MSE.grad_and_hessian(p, p, wrt="target"), "are for the first input, pred"),
     (lambda p: MSE(p, p, [1, 1]), "Pass sample_weight and where by name"),
     (lambda p: MSE(p, p, weights=[1, 1]), r"\['weights'\] by name"),
 ]
@@ -218,6 +255,7 @@ def test_a_complex_prediction_is_refused(xp):
         ({"class_weight": [1, -2]}, "class_weight is -2"),
         ({"class_weight": [1, np.inf]}, "class_weight is inf"),
         ({"class_weight": 2}, "one number per class"),
+        ({"class_weight": {0: 1, 1: 2}}, "class_weight is a dict, but must be a list or an array"),
         ({"reduction": "average"}, "must be one of 'none', 'sum', 'mean', 'batchmean'"),
         ({"axis": 1.0}, "axis is 1.0, but must be an integer"),
     ],

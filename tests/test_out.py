@@ -4,6 +4,7 @@ import tracemalloc
 
 import jax.numpy as jnp
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -52,6 +53,7 @@ def test_out_may_be_the_prediction():
         (PRED, np.empty(PRED.shape), "dtype float64"),
         (PRED, np.frombuffer(PRED.tobytes(), "float32").reshape(PRED.shape), "read-only"),
         (PRED, (PRED, PRED), "out has 2 arrays, but needs 1"),
+        (PRED, pd.DataFrame(PRED), "out is a DataFrame"),
         (PRED, [], "out is a list"),
         (PRED, torch.tensor(PRED), "out is a Tensor"),
         (jnp.asarray(PRED), jnp.asarray(PRED), "immutable"),
@@ -60,3 +62,20 @@ def test_out_may_be_the_prediction():
 def test_an_unsuitable_out_raises(pred, out, message):
     with pytest.raises((TypeError, ValueError), match=message):
         LOSS.grad(pred, LABELS, out=out)
+
+
+def test_the_same_memory_for_two_outputs_is_refused():
+    array, tensor = np.empty((301, 100), "float32"), torch.empty(PRED.shape)
+    for pred, out in [
+        (PRED, (array[1:],) * 2),
+        (PRED, (array[1:], array[:-1])),
+        (torch.tensor(PRED), (tensor, tensor.detach())),
+    ]:
+        with pytest.raises(ValueError, match="out has the same memory for two derivatives"):
+            LOSS.grad_and_hessian(pred, LABELS, out=out)
+
+
+def test_two_outputs_may_be_interleaved():
+    both = np.empty((*PRED.shape, 2), "float32")
+    out = LOSS.grad_and_hessian(PRED, LABELS, out=(both[..., 0], both[..., 1]))
+    assert_close(out, LOSS.grad_and_hessian(PRED, LABELS))

@@ -13,7 +13,7 @@ ROWS = [
     ),
     Row("LogCoshLoss()", "LogCoshLoss()", "x, y"),
     Row("QuantileLoss(quantile)", "QuantileLoss(quantile)", "x, y"),
-    Row("ScaleInvariantDepthLoss(lambda_)", "ScaleInvariantLogLoss(lambda_)", "mu[None], k[None]"),
+    Row("ScaleInvariantDepthLoss(lambda_)", "ScaleInvariantLogLoss(lambda_)", "mu, k"),
     Row("PoissonLoss()", "PoissonNLLLoss(log_input=False, eps=0)", "mu, k"),
     Row("KullbackLeiblerDivergence()", 'KLDivLoss(reduction="sum")', "np.log(p), t"),
     Row("BinaryCrossEntropyLoss()", "BCELoss()", "p, t"),

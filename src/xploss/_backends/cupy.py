@@ -12,6 +12,7 @@ import numpy as np
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, Unfused, describe
 from xploss._backends.host import as_numpy
+from xploss._backends.labelled import paired
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels import switch
 from xploss._kernels.cuda.emit import OPTIONS
@@ -90,7 +91,7 @@ def _prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Operands
     device = operands[0].data.device_id
     arrays, layouts, words = [], [], []
     x: Any
-    for index, x in enumerate(operands):
+    for index, x in enumerate(paired(spec, operands)):
         if x is None or type(x) is float:
             layouts.append(x if x is None else ((), SCALAR, ()))
             words.append(x)

@@ -15,6 +15,7 @@ from dask.base import is_dask_collection
 from xploss._backends.formulas import Library, run_stages
 from xploss._backends.fused import SWITCHED_OFF, Call, describe
 from xploss._backends.host import as_numpy
+from xploss._backends.labelled import paired
 from xploss._backends.numpy import NumpyMemory
 from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
 from xploss._kernels import switch
@@ -100,6 +101,7 @@ class _Call(NamedTuple):
 
 
 def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str, Any], _Call]:
+    operands = paired(spec, operands)
     arrays = {
         name: _convert(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
     }

@@ -13,13 +13,20 @@ def as_numpy(x: Any, label: str) -> np.ndarray:
             f"{label} is a numpy.ma masked array, whose mask would be ignored. "
             "Pass its .data, with where=~mask."
         )
+    if isinstance(x, dict):
+        raise TypeError(
+            f"{label} is a dict, but must be a list or an array. For a number per class, list them "
+            "in the order of the classes: [numbers[c] for c in range(class_count)]."
+        )
     try:
         on_dlpack = hasattr(x, "__dlpack__") and not hasattr(x, "__array__")
         array = np.from_dlpack(x) if on_dlpack else np.asarray(x)
-        if array.dtype == object:  # pandas gives this for mixed and nullable columns
+        if array.dtype == object:  # as for mixed and nullable columns
             array = np.array(array.tolist())
-        if array.dtype == object and hasattr(x, "to_numpy"):
-            array = np.array(x.to_numpy(object, na_value=np.nan).tolist())
+        if array.dtype == object and array.ndim:
+            missing = getattr(sys.modules.get("pandas"), "NA", None)
+            values = [np.nan if v is None or v is missing else v for v in array.flat]
+            array = np.array(values).reshape(array.shape)
     except ValueError as error:
         raise ValueError(f"{label} is not a rectangular array: {error}") from None
     if array.dtype.kind == "c":

@@ -12,6 +12,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.host import as_numpy
+from xploss._backends.labelled import paired
 from xploss._plan.request import VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import Spec
 from xploss.typing import Array
@@ -63,7 +64,7 @@ def as_jax(x: Any, label: str) -> Array:
 def _convert(spec: Spec, operands: Operands) -> Operands:
     return tuple(
         x if x is None or type(x) is float else as_jax(x, f"{spec.name}: {name}")
-        for name, x in zip(spec.operand_names, operands, strict=True)
+        for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
     )
 
 

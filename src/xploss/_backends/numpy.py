@@ -9,6 +9,7 @@ import numpy as np
 from xploss._backends.formulas import Library, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
 from xploss._backends.host import as_numpy
+from xploss._backends.labelled import paired
 from xploss._kernels.cpu.threads import Threads, own_threads
 from xploss._kernels.executable import Executable, Unfused, Word
 from xploss._plan.definition import Definition
@@ -105,7 +106,7 @@ def _reusable(
 def _convert(spec: Spec, operands: Operands) -> Operands:
     arrays = tuple(
         x if x is None or type(x) is float else as_numpy(x, f"{spec.name}: {name}")
-        for name, x in zip(spec.operand_names, operands, strict=True)
+        for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
     )
     _MEMORY._ready_dtypes.update(x.dtype for x in arrays if isinstance(x, np.ndarray))
     return arrays

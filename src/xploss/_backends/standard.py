@@ -6,6 +6,7 @@ import numpy as np
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.host import as_numpy
+from xploss._backends.labelled import paired
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
 from xploss.typing import Array
@@ -50,4 +51,4 @@ def _prepare(spec: Spec, operands: Operands) -> tuple[Operands, Library]:
         concrete=pred.__dlpack_device__()[0] == _DLPACK_CPU,
         sums_in_memory_order=True,
     )
-    return tuple(map(convert, spec.operand_names, operands)), library
+    return tuple(map(convert, spec.operand_names, paired(spec, operands))), library

@@ -12,6 +12,7 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
+from xploss._backends.labelled import keep_labels
 from xploss._plan.declarations import Option, Parameter
 from xploss._plan.domains import Domain
 
@@ -114,6 +115,7 @@ def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
         raise ValueError(f"{label} has shape {numbers.shape}, but needs one number per class.")
     if backend is not numpy_backend:
         return value
+    keep_labels(numbers, value, label, per_class=declared.per_class)
     numbers.flags.writeable = False
     return numbers if numbers.ndim else float(numbers)
 

@@ -7,6 +7,7 @@ from typing import Any, Self, dataclass_transform, get_args
 import numpy as np
 
 from xploss._backends import backend_of
+from xploss._backends.labelled import axes_of, source_of
 from xploss._loss.fields import clean, declarations, inherit_declarations, option, param
 from xploss._loss.out import run_into
 from xploss._plan.declarations import Parameter
@@ -182,6 +183,11 @@ class Loss(_Declarative):
         if not named and len(inputs) == len(cls.inputs):
             return inputs
         names = [item.name for item in cls.inputs]
+        if "wrt" in named and "wrt" not in names:
+            raise TypeError(
+                f"{cls.__name__}: only grad and value_and_grad take wrt. Second derivatives are "
+                f"for the first input, {names[0]}."
+            )
         if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
             raise TypeError(
                 f"{cls.__name__} takes the inputs {', '.join(names)}, but was given "
@@ -209,8 +215,7 @@ class Loss(_Declarative):
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and nothing else, so that any later release can load them."""
-        values = {name: getattr(self, name) for name in self._declared}
-        return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in values.items()}
+        return {name: _stored(getattr(self, name)) for name in self._declared}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         type(self).__init__(self, **state)
@@ -226,7 +231,7 @@ class Loss(_Declarative):
     def _comparable(self) -> tuple[Any, ...]:
         # A framework's array may be traced or trained, so it equals only itself.
         return tuple(
-            (np.shape(value), *np.ravel(value).tolist())
+            (np.shape(value), *np.ravel(value).tolist(), *_label_key(value))
             if isinstance(value, float | np.ndarray)
             else id(value)
             for value in self._parameters
@@ -237,6 +242,17 @@ class Loss(_Declarative):
         fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
         settings = ", ".join(f"{field.name}={state[field.name]!r}" for field in fields)
         return f"{type(self).__name__}({settings})"
+
+
+def _label_key(value: Any) -> list[tuple[Any, ...]]:
+    axes = () if (source := source_of(value)) is None else axes_of(source)
+    return [(kind, *(() if labels is None else labels)) for kind, labels in axes]
+
+
+def _stored(value: Any) -> Any:
+    if (source := source_of(value)) is not None:
+        return source
+    return value.tolist() if isinstance(value, np.ndarray) else value
 
 
 def observe_subclasses(observer: Callable[[type[Loss]], None]) -> None:

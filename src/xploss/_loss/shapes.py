@@ -118,11 +118,16 @@ class Multiclass(Rowwise):
         Input("pred"),
         Input("target", PROBABILITY, classes=True),
     )
+    binary_form: ClassVar[str | None] = None
+    """For a loss that compares the classes: what to use in its place for one score per sample."""
+
     _takes_class_target: ClassVar[bool] = True
 
 
 class Pooled(Loss):
     """A loss that pools the elements along `axis`, by default all but the first, into one value.
+
+    A lone vector is one sample.
 
     The hooks are those of `Rowwise`, with the pooled axes merged into the row, and with one more
     argument after the inputs: `weight`, which is 1 for each element or 0 where a mask removes it.
@@ -136,16 +141,13 @@ class Pooled(Loss):
     pools_samples: ClassVar[bool] = False
     """If true, `axis=None` pools the first axis too."""
 
-    pools_a_vector: ClassVar[bool] = False
-    """If true, it does so for an input with one axis."""
-
     _has_rows: ClassVar[bool] = True
     _masks_elements: ClassVar[bool] = True
     _pools: ClassVar[bool] = True
 
     def _row_axes(self, ndim: int) -> tuple[int, ...]:
         if self.axis is None:
-            whole = self.pools_samples or (self.pools_a_vector and ndim == 1)
+            whole = self.pools_samples or ndim == 1
             return tuple(range(0 if whole else 1, ndim))
         return _resolve_axes(
             self, self.axis if isinstance(self.axis, tuple) else (self.axis,), ndim

@@ -152,7 +152,10 @@ class Batch:
             value = xp.reshape(values, (-1,))[xp.reshape(bad, (-1,))][0]
             if domain is None:
                 count = int(self._operands[CLASS_COUNT])
-                problem = f"the label {int(value)}, but {count} classes have labels in [0, {count})"
+                problem = (
+                    f"the label {float(value):.16g}, but {count} classes have whole-number labels "
+                    f"in [0, {count})"
+                )
             else:
                 value = value if self._scope.detach is None else self._scope.detach(value)
                 problem = f"{float(value):.8g}, but its values must be in {domain}"
@@ -206,7 +209,11 @@ class Batch:
             if (x := self._operands.get(name)) is None:
                 continue
             if name == traits.labels:
-                self._violations.append(_Violation(name, ~self._in_range(x), None))
+                outside = ~self._in_range(x)
+                if self._is_float(x):
+                    spoiled.append(xp.isnan(x))
+                    outside = outside & ~xp.isnan(x)
+                self._violations.append(_Violation(name, outside, None))
                 continue
             if name not in witnesses:
                 spoiled.append(self._per_unit(name, xp.isnan(x)))
@@ -221,7 +228,11 @@ class Batch:
         return any_of([*spoiled, self.fault()])
 
     def _in_range(self, labels: Array) -> Array:
-        return (labels >= 0) & (labels < self._operands[CLASS_COUNT])
+        inside = (labels >= 0) & (labels < self._operands[CLASS_COUNT])
+        return inside & (labels == self._xp.floor(labels)) if self._is_float(labels) else inside
+
+    def _is_float(self, x: Array) -> bool:
+        return x.dtype in (self._xp.float32, self._xp.float64)
 
     def _as_argument(self, declared: Any, x: Array) -> Any:
         xp, wrapped = self._xp, declared.classes and self._template._takes_class_target

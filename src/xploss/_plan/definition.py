@@ -46,6 +46,7 @@ class Definition:
     _takes_class_target: ClassVar[bool] = False
     """Whether the hooks take the target as a `ClassTarget`."""
     weights_inside: ClassVar[bool] = False
+    binary_form: ClassVar[str | None] = None
     class_term_count: ClassVar[int] = 0
     # Without annotations, which would fix their place among a subclass's fields.
     class_weight = cast(Any, None)

@@ -1,5 +1,6 @@
 """Checks the shapes and dtypes of a call, and places each array along the prediction's axes."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,25 @@ VECTOR = "vector"
 
 def is_floating(dtype: str) -> bool:
     return "float" in dtype or dtype == SCALAR
+
+
+def frame_of(loss: Any, name: str, rank: int, *, whole: bool) -> Shape:
+    """The axes of the prediction that an operand spans, unless it is to span the `whole` of it."""
+    every_axis, rows = tuple(range(rank)), loss._row_axes(rank) or ()
+    units = tuple(axis for axis in every_axis if axis not in rows)
+    if whole or name == VECTOR:
+        return every_axis
+    if name in (WEIGHT, MASK):
+        return every_axis if loss.weights_inside else units
+    if name in loss._spec.parameters:
+        if loss._spec.parameters[name].per_class:
+            return rows or every_axis[-1:]
+        return units if loss._has_rows else every_axis
+    (declared,) = (item for item in loss.inputs if item.name == name)
+    axes = units if declared.per_row else every_axis
+    if not declared.classes:
+        return axes
+    return units if loss._takes_class_target else axes[:-1]
 
 
 class Layout:
@@ -94,6 +114,8 @@ class Layout:
                 raise self._error(
                     f"ignore_index={ignored} needs integer labels, but {name} is dense."
                 )
+            if declared.classes and self._loss.binary_form:
+                self._refuse_one_class()
             return axes
         if declared.classes and axes:
             return self._place_labels(name, axes)
@@ -116,57 +138,68 @@ class Layout:
             need = "They must match; reshape or broadcast one of them."
         raise self._error(f"{first} has shape {space} but {name} has shape {shape}. {need}")
 
+    def _refuse_one_class(self) -> None:
+        if self.shape_of(self.row_axes or ()) == (1,) and math.prod(self.space) > 1:
+            raise self._error(
+                f"{self._first} has shape {self.space}, with one class on axis {self._loss.axis}, "
+                f"so the loss would not depend on it. For one score per sample, use "
+                f"{self._loss.binary_form}."
+            )
+
     def _place_labels(self, name: str, dense_axes: Shape) -> Shape:
         array = self._given[name]
         rows = self.row_axes if self._loss._takes_class_target else None
         self.class_axis = rows[0] if rows else dense_axes[-1]
         axes = tuple(axis for axis in dense_axes if axis != self.class_axis)
         if array.shape != self.shape_of(axes):
-            fix = f"; use {_less_axis(name, array.shape)}" * (
-                array.shape == (*self.shape_of(axes), 1)
-            )
+            fix = ""
+            for axis in dense_axes if rows else ():
+                if array.shape == self.space[:axis] + self.space[axis + 1 :]:
+                    last = axis == len(self.space) - 1
+                    fix = f"; if the classes are on another axis, set axis={-1 if last else axis}"
+            if array.shape == (*self.shape_of(axes), 1):
+                fix = f"; use {_less_axis(name, array.shape)}"
             raise self._error(
                 f"{self._first} has shape {self.space} but {name} has shape {array.shape}. "
                 f"With the classes on axis {self.class_axis}, it must be dense with shape "
                 f"{self.shape_of(dense_axes)} or integer labels with shape "
                 f"{self.shape_of(axes)}{fix}."
             )
-        if is_floating(array.dtype) and 0 not in array.shape:
+        if is_floating(array.dtype) and array.dtype not in ("float32", "float64", SCALAR):
             raise self._error(
-                f"{name} has the shape of class labels, {array.shape}, but is not integer. Cast it "
-                f"to integers, or give a dense target of shape {self.shape_of(dense_axes)}."
+                f"{name} has the shape of class labels, {array.shape}, but is {array.dtype}. Cast "
+                f"it to integers, or give a dense target of shape {self.shape_of(dense_axes)}."
             )
         self.labels = name
         return axes
 
     def _place_parameter(self, name: str, parameter: Parameter) -> Shape:
         shape = self._given[name].shape
+        frame = frame_of(self._loss, name, len(self.space), whole=False)
         if parameter.per_class:
-            axes = self.row_axes or self._all_axes[-1:]
-            if shape != self.shape_of(axes):
+            if shape != self.shape_of(frame):
                 raise self._error(
                     f"{name} has shape {shape}, but {self._first} has shape {self.space}. "
-                    f"It needs one number per class, in shape {self.shape_of(axes)}."
+                    f"It needs one number per class, in shape {self.shape_of(frame)}."
                 )
-            return axes
-        candidates = self.unit_axes if self._loss._has_rows else self._all_axes
-        axes = candidates[max(len(candidates) - len(shape), 0) :]
+            return frame
+        axes = frame[max(len(frame) - len(shape), 0) :]
         if not self._fits(shape, axes):
             raise self._error(
                 f"{name} has shape {shape}, which does not broadcast to "
-                f"{self.shape_of(candidates)}. Give a number, or match the trailing axes."
+                f"{self.shape_of(frame)}. Give a number, or match the trailing axes."
             )
         return axes
 
     def _place_weight(self, name: str) -> Shape:
         shape = self._given[name].shape
         whole = name == MASK and self._loss._masks_elements and len(shape) == len(self.space)
-        candidates = self._all_axes if whole or self._loss.weights_inside else self.unit_axes
-        axes = candidates[: len(shape)]
+        frame = frame_of(self._loss, name, len(self.space), whole=whole)
+        axes = frame[: len(shape)]
         if not self._fits(shape, axes):
             raise self._error(
                 f"{name} has shape {shape}, but {self._first} of shape {self.space} has units of "
-                f"shape {self.shape_of(candidates)}. It must match their leading axes, or have "
+                f"shape {self.shape_of(frame)}. It must match their leading axes, or have "
                 "length 1 along those that it does not match."
             )
         return axes

@@ -61,7 +61,7 @@ class _Planner:
         }
         if layout.labels:
             count = layout.space[layout.class_axis]
-            self.add_constant(CLASS_COUNT, count, "int64")
+            self.add_constant(CLASS_COUNT, count, self._read_as(layout.labels))
             narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
 
@@ -137,7 +137,8 @@ class _Planner:
 
     def _read_as(self, name: str) -> str:
         if name == self.layout.labels:
-            return "int64"
+            stored = self.given[name].dtype  # labels are floats where some are missing
+            return self.dtype if stored == SCALAR else stored if is_floating(stored) else "int64"
         return "bool" if name == MASK and self.given[name].dtype == "bool" else self.dtype
 
     def _input_of(self, output: str) -> str | None:

@@ -6,16 +6,16 @@ from typing import Any
 
 import jax
 
-from xploss._backends.jax import as_jax
+from xploss._backends import jax as jax_backend
 from xploss._loss.loss import Loss
+from xploss._plan.request import VALUE
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 
 def evaluate(loss: Loss, *inputs: Any, sample_weight: Any, where: Any) -> jax.Array:
     """The value as a JAX array, whichever library the prediction came from."""
-    pred = as_jax(inputs[0], f"{loss._spec.name}: {loss.inputs[0].name}")
-    return loss(pred, *inputs[1:], sample_weight=sample_weight, where=where)
+    return jax_backend.run(loss, (VALUE,), loss._operands(inputs, {}, sample_weight, where))[0]
 
 
 class LossFunction:

@@ -1306,7 +1306,7 @@ def scale_invariant_log_loss(
 
     Args:
         lambda_: How much of the common factor is forgiven: none at 0, and all of it at 1.
-        axis: The axis or axes to average over. None means all but the first.
+        axis: The axis or axes to average over. None means all but the first, or the only one.
     """
     loss = losses.ScaleInvariantLogLoss(lambda_=lambda_, reduction=reduction, axis=axis)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)

@@ -39,6 +39,7 @@ class CrossEntropyLoss(Multiclass):
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
     label_smoothing: Param = param(default=0.0, ge=0, le=1, neutral=0.0)
 
+    binary_form: ClassVar[str | None] = "BCEWithLogitsLoss"
     max_newton_step: ClassVar[float] = math.inf
     """Boosters get the exact curvature, as from their own objective."""
 

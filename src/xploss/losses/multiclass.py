@@ -209,6 +209,8 @@ class _SoftmaxPenalty(Multiclass):
     log p is e − p, where e is one-hot at that class.
     """
 
+    binary_form: ClassVar[str | None] = "BCEWithLogitsLoss"
+
     def _penalty(self, xp: Namespace, p: _Probability) -> Array:
         """φ."""
         raise NotImplementedError
@@ -308,6 +310,8 @@ class FocalLoss(_SoftmaxPenalty):
     gamma: Param = param(default=2.0, ge=0)
     label_smoothing: Param | None = param(default=None, ge=0, le=1)
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
+
+    binary_form: ClassVar[str | None] = "BinaryFocalLoss"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -491,6 +495,8 @@ class SparsemaxLoss(Multiclass):
         Martins and Astudillo (2016), From softmax to sparsemax: a sparse model of attention and
         multi-label classification.
     """
+
+    binary_form: ClassVar[str | None] = "ModifiedHuberLoss"
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         sparsemax, t = _Sparsemax(xp, pred), target.dense

@@ -66,6 +66,7 @@ class MulticlassHingeLoss(Multiclass):
         vector machines.
     """
 
+    binary_form: ClassVar[str | None] = "HingeLoss"
     _margin: ClassVar[float] = 1.0
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
@@ -135,6 +136,7 @@ class MulticlassPerceptronLoss(MulticlassHingeLoss):
         experiments with perceptron algorithms.
     """
 
+    binary_form: ClassVar[str | None] = "PerceptronLoss"
     _margin: ClassVar[float] = 0.0
 
     def _slopes(self, xp: Namespace, own: Array, rival: Array) -> Array:
@@ -170,6 +172,8 @@ class MultiMarginLoss(Multiclass):
     p: int = option(default=1, choices=(1, 2))
     margin: Param = param(default=1.0)
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
+
+    binary_form: ClassVar[str | None] = "HingeLoss"
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         return self._penalty(xp, pred, target, self._weight(target))

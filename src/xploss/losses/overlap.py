@@ -65,7 +65,6 @@ class TverskyLoss(Pooled):
     smooth: Param = param(default=1.0, ge=0)
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred", PROBABILITY), Input("target", PROBABILITY))
-    pools_a_vector: ClassVar[bool] = True
 
     def _hit_and_miss(self, pred: Array, target: Array) -> tuple[Array, Array]:
         return pred * target, self.alpha * pred * (1 - target) + self.beta * (1 - pred) * target

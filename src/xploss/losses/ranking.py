@@ -44,7 +44,7 @@ class MarginRankingLoss(Pointwise):
         return relu(xp, self._shortfall(xp, pred, other, target))
 
     def derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        return xp.where(self._shortfall(xp, pred, other, target) < 0, 0.0, -_label(xp, target))
+        return xp.where(self._shortfall(xp, pred, other, target) < 0, 0.0, -self._label(xp, target))
 
     def second_derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         return xp.zeros_like(pred)
@@ -56,11 +56,10 @@ class MarginRankingLoss(Pointwise):
         return xp.where(self._shortfall(xp, pred, other, target) < 0, 0.0, other - pred)
 
     def _shortfall(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        return self.margin - _label(xp, target) * (pred - other)
+        return self.margin - self._label(xp, target) * (pred - other)
 
-
-def _label(xp: Namespace, target: Array) -> Array:
-    return xp.where(target == 0, target - 1, target)
+    def _label(self, xp: Namespace, target: Array) -> Array:
+        return xp.where(target == 0, target - 1, target)
 
 
 class _Allocation:

@@ -193,7 +193,7 @@ class ScaleInvariantLogLoss(Pooled):
 
     Args:
         lambda_: How much of the common factor is forgiven: none at 0, and all of it at 1.
-        axis: The axis or axes to average over. None means all but the first.
+        axis: The axis or axes to average over. None means all but the first, or the only one.
 
     Examples:
         >>> xploss.ScaleInvariantLogLoss(lambda_=1.0)([[2.0, 8.0]], [[1.0, 4.0]])

@@ -1,4 +1,4 @@
-"""The losses whose weights `torch.nn` counts differently. No formula belongs here.
+"""The losses whose weights or labels `torch.nn` reads differently. No formula belongs here.
 
 A class here stands behind the module of the same name, in place of the one in `xploss`.
 """
@@ -6,7 +6,7 @@ A class here stands behind the module of the same name, in place of the one in `
 from xploss import losses
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
-from xploss.typing import Param
+from xploss.typing import Array, Namespace, Param
 
 
 class _Rescaled(Loss):
@@ -26,6 +26,13 @@ class BCEWithLogitsLoss(_Rescaled, losses.BCEWithLogitsLoss):
 class CrossEntropyLoss(losses.CrossEntropyLoss):
     def _counts_class_weights(self, labels: bool) -> bool:
         return labels  # with a dense target, torch divides by the number of rows
+
+
+class MarginRankingLoss(losses.MarginRankingLoss):
+    """Here a label of 0 is a tie, as in torch: the pair costs the margin and has no gradient."""
+
+    def _label(self, xp: Namespace, target: Array) -> Array:
+        return target
 
 
 class MultiMarginLoss(losses.MultiMarginLoss):

@@ -1360,7 +1360,7 @@ class MarginRankingLoss(_Module, nn.MarginRankingLoss):
         margin: The lead m beyond which a pair costs nothing.
     """
 
-    _loss_class = losses.MarginRankingLoss
+    _loss_class = _conventions.MarginRankingLoss
 
     reduction: Reduction
 
@@ -1899,7 +1899,7 @@ class ScaleInvariantLogLoss(_Module):
 
     Args:
         lambda_: How much of the common factor is forgiven: none at 0, and all of it at 1.
-        axis: The axis or axes to average over. None means all but the first.
+        axis: The axis or axes to average over. None means all but the first, or the only one.
     """
 
     _loss_class = losses.ScaleInvariantLogLoss

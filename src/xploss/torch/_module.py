@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from xploss._backends import backend_of
-from xploss._backends.host import as_numpy
+from xploss._loss.fields import clean
 from xploss._loss.loss import Loss
 from xploss._plan.request import VALUE
 
@@ -93,7 +93,8 @@ class _Module(nn.Module):
     def __plain(self, name: str, value: Any) -> Any:
         """A buffer's value as a tensor, and another constant scalar as a float, for its digits."""
         if name in self._torch_buffers and value is not None and not isinstance(value, Tensor):
-            return torch.from_numpy(as_numpy(value, f"{self._get_name()}: {name}").astype(float))
+            declared = self._loss_class._declared[self._torch_buffers[name]]
+            return torch.tensor(np.array(clean(declared, f"{self._get_name()}: {name}", value)))
         scalar = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
         fixed = scalar and not isinstance(value, nn.Parameter) and name not in self._torch_buffers
         return value.item() if fixed else value
@@ -164,14 +165,15 @@ class LossModule(_Module):
     def forward(
         self,
         input: Tensor,
-        target: Any,
         *others: Any,
         sample_weight: Any = None,
         where: Any = None,
         **named: Any,
     ) -> Tensor:
         """The value of the loss."""
-        inputs = self._loss_class._all_inputs((input, target, *others), named)
+        if "target" in named and not others:  # torch's name for the second input, whatever ours is
+            others = (named.pop("target"),)
+        inputs = self._loss_class._all_inputs((input, *others), named)
         return self._loss_value(inputs, sample_weight, where)
 
     def _get_name(self) -> str:

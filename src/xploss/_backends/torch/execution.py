@@ -13,6 +13,7 @@ from torch.autograd import forward_ad
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, Unfused
 from xploss._backends.host import as_numpy
+from xploss._backends.labelled import paired
 from xploss._backends.torch.memory import cpu_memory, holds_data, name_of
 from xploss._backends.torch.namespace import xp
 from xploss._kernels import switch
@@ -45,7 +46,7 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
             break
     else:
         return operands
-    device = operands[0].device
+    operands, device = paired(spec, operands), operands[0].device
     if operands[0].is_cuda and not is_traced():
         import xploss._backends.torch.cuda as cuda
 

@@ -1,0 +1,168 @@
+"""Containers that label their axes: those of pandas, polars, pyarrow and xarray.
+
+They are recognised by their attributes, so that none of those libraries is imported.
+"""
+
+import copy
+import functools
+import itertools
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from xploss._backends.host import as_numpy
+from xploss._plan.layout import Layout, frame_of
+from xploss._plan.request import Operands
+from xploss._plan.spec import Spec, named
+from xploss._plan.stage import SCALAR, ArrayInfo, Shape
+
+_Axis = tuple[str, Any]
+"""What its library calls the labels of an axis, and a pandas index, a list or None."""
+
+_sources: dict[int, Any] = {}
+"""By its id, the container that a parameter's plain array was made from."""
+
+
+@functools.lru_cache(maxsize=256)
+def is_labelled(kind: type) -> bool:
+    return hasattr(kind, "__array__") and any(hasattr(kind, x) for x in ("dims", "iloc", "columns"))
+
+
+def source_of(x: Any) -> Any:
+    """The labelled container that `x` is or stands for, or None."""
+    return x if is_labelled(type(x)) else _sources.get(id(x))
+
+
+def keep_labels(numbers: np.ndarray, value: Any, label: str, *, per_class: bool) -> None:
+    """Has the array that a loss made of a parameter stand for it, if it was labelled."""
+    if (source := source_of(value)) is None:
+        return
+    if per_class and _is_reordered(axes_of(source)[0][1], list(range(len(numbers)))):
+        raise ValueError(
+            f"{label} has the classes for its index, but in another order, and would be read by "
+            "position. Sort it by its index, or convert it with np.asarray to read it as it is."
+        )
+    _sources[id(numbers)] = copy.deepcopy(source)
+    weakref.finalize(numbers, _sources.pop, id(numbers))
+
+
+def axes_of(x: Any) -> list[_Axis]:
+    """The labels of each axis of a labelled container."""
+    kind = type(x)  # an instance would offer its columns as attributes too
+    if hasattr(kind, "dims"):
+        return [(f"{dim!r} coordinate", getattr(x, "indexes", {}).get(dim)) for dim in x.dims]
+    if hasattr(kind, "equals") and hasattr(kind, "iloc"):
+        return list(zip(("index", "column"), x.axes, strict=False))
+    columns = x.column_names if hasattr(kind, "column_names") else x.columns
+    return [("index", None), ("column", list(columns))]
+
+
+def paired(spec: Spec, operands: Operands) -> Operands:
+    """The operands, in a form that can be paired by position. A backend then converts them."""
+    if not any(map(is_labelled, map(type, operands))):
+        return operands
+    given = named(spec, operands)
+    sources = {name: found for name, x in given.items() if (found := source_of(x)) is not None}
+    if len(sources) < 2:
+        return operands
+    arrays = {
+        name: as_numpy(x, f"{spec.name}: {name}")
+        if name in sources or not (type(x) is float or hasattr(x, "shape"))
+        else x
+        for name, x in given.items()
+    }
+    dims = {name: tuple(x.dims) for name, x in sources.items() if hasattr(type(x), "dims")}
+    placed = _place_by_name(spec, dims, arrays) if len(dims) > 1 else {}
+
+    infos = {
+        name: ArrayInfo((), SCALAR) if type(x) is float else ArrayInfo(tuple(x.shape), str(x.dtype))
+        for name, x in arrays.items()
+    }
+    axes = Layout(spec.template, infos).axes
+    for name, own in placed.items():
+        if not set(own) <= set(axes[name]):
+            raise ValueError(
+                f"{spec.name}: {name} has the dimensions {dims[name]}, but must run along the axes "
+                f"{axes[name]} of {spec.input_names[0]}. Check the loss's axis."
+            )
+    along = {
+        name: dict(zip(placed.get(name, axes[name]), axes_of(x), strict=True))
+        for name, x in sources.items()
+    }
+    for pair in itertools.combinations(along, 2):
+        _check_order(f"{spec.name}: {' and '.join(pair)}", *map(along.__getitem__, pair))
+    return tuple(map(arrays.get, spec.operand_names))
+
+
+def _place_by_name(
+    spec: Spec, dims: Mapping[str, tuple[Any, ...]], arrays: dict[str, Any]
+) -> dict[str, Shape]:
+    """Transposes and pads `arrays`. Returns the axis of the prediction for each dimension."""
+    loss, first = spec.template, spec.input_names[0]
+    rank = len(arrays[first].shape) if hasattr(arrays[first], "shape") else 0
+    # Beside a prediction without names, the operand that has the most stays where it is.
+    others = (name for name in dims if name not in spec.parameters)
+    lead = first if first in dims else max(others, key=lambda name: len(dims[name]))
+    frame = frame_of(loss, lead, rank, whole=len(dims[lead]) == rank)
+    axis_of = dict(zip(dims[lead], frame, strict=False))
+
+    placed = {}
+    for name, own in dims.items():
+        if not set(own) <= axis_of.keys():
+            raise ValueError(
+                f"{spec.name}: {lead} has the dimensions {dims[lead]} but {name} has {own}. They "
+                "are matched by name, so rename them, or pass .values to pair them by position."
+            )
+        placed[name] = axes = tuple(axis_of[dim] for dim in own)
+        frame = frame_of(loss, name, rank, whole=False)
+        if name in spec.input_names:  # its gradient is to have no more axes than it needs
+            broadcasts = loss.inputs[spec.input_names.index(name)].broadcasts
+            frame = tuple(axis for axis in frame if broadcasts and axis < max(axes, default=0))
+        elif not set(axes) <= set(frame):
+            frame = tuple(range(rank))
+        lacking = [index for index, axis in enumerate(frame) if axis not in axes]
+        arrays[name] = np.expand_dims(arrays[name].transpose(np.argsort(axes)), lacking)
+    return placed
+
+
+def _check_order(names: str, ours: Mapping[int, _Axis], theirs: Mapping[int, _Axis]) -> None:
+    """Each has one operand's labels, by the axis of the prediction that they run along."""
+    for axis in ours.keys() & theirs.keys():
+        (kind, a), (_, b) = ours[axis], theirs[axis]
+        if _is_reordered(a, b):
+            raise ValueError(
+                f"{names} have the same {kind} labels in another order, and would be paired by "
+                "position. Reindex one like the other to pair them by label, or convert one with "
+                "np.asarray to pair them as they are."
+            )
+        # Integers may be mere positions, which any two axes of one length share.
+        crossed = [(b, ours[i][1]) for i in ours.keys() - {axis}]
+        crossed += [(a, theirs[i][1]) for i in theirs.keys() - {axis}]
+        if any(
+            _are_same(x, y) and not isinstance(x[0], int | np.integer) and not _are_same(a, b)
+            for x, y in crossed
+        ):
+            raise ValueError(
+                f"{names} have the same labels, but one as its index and the other as its columns. "
+                "Transpose or reshape one, or convert it with np.asarray to pair them as they are."
+            )
+
+
+def _is_reordered(a: Any, b: Any) -> bool:
+    return _are_same(a, b) and not _are_equal(a, b)
+
+
+def _are_equal(a: Any, b: Any) -> bool:
+    return list(a) == list(b) if isinstance(a, list) or isinstance(b, list) else a.equals(b)
+
+
+def _are_same(a: Any, b: Any) -> bool:
+    """Whether two axes have the same labels, in any order."""
+    if a is None or b is None or not 0 < len(a) == len(b):
+        return False
+    if isinstance(a, list) or isinstance(b, list):
+        return set(a) == set(b)
+    # The ends rule out most unrelated indexes at once.
+    return a.equals(b) or (a[0] in b and a[-1] in b and a.symmetric_difference(b, sort=False).empty)
