@@ -20,10 +20,10 @@ from unittest import mock
 
 import array_api_compat
 import numpy as np
+from numpy.lib.stride_tricks import as_strided
 
 import xploss._backends
 from tests.cuda import toolchain
-from xploss._kernels.cuda.parameters import resident
 
 _ALIGNMENT = 256
 _THREADS_WORTH_OPTIMISING = 2**15
@@ -43,6 +43,8 @@ class _State(threading.local):
     device = 0
     stream = 0
     record = None
+    captured = None
+    """If a list, launches are put into it and do not run."""
     most_blocks = None
     """If set, no more blocks than this of any grid run."""
 
@@ -72,10 +74,6 @@ class Device:
 class Stream:
     def __init__(self, ptr):
         self.ptr = ptr
-
-    @classmethod
-    def from_external(cls, obj):
-        return cls(obj.__cuda_stream__()[1])
 
     def __enter__(self):
         self._before, state.stream = state.stream, self.ptr
@@ -185,28 +183,39 @@ def _library(source, optimise):
     return ctypes.CDLL(toolchain.kernel_library(source, names, optimise=optimise))
 
 
+def launch(source, name, device, blocks, threads, arguments, stream):
+    """Runs a kernel of this source."""
+    assert threads <= int(re.search(rf"__launch_bounds__\((\d+), \d+\) {name}\(", source)[1])
+    event = Launch(source, name, blocks, threads, arguments, device, stream)
+    if state.record:
+        state.record.launches.append(event)
+    if state.captured is None:
+        execute(event)
+    else:
+        state.captured.append(event)
+
+
+def execute(event):
+    source, name, blocks, threads, arguments, _, _ = event
+    run = _fibers()
+    library = _library(source, blocks * threads >= _THREADS_WORTH_OPTIMISING)
+    entry = ctypes.c_void_p.in_dll(library, f"{name}_entry")
+    count = min(blocks, state.most_blocks or blocks)
+    failure = run(entry, blocks, threads, arguments, len(arguments), count)
+    assert failure is None, failure
+
+
 class Module:
     def load(self, cubin):
-        self._source = cubin.decode().removesuffix("\0")
+        self._source, self._device = cubin.decode().removesuffix("\0"), state.device
 
     def get_function(self, name):
-        source, device = self._source, state.device
-        most_threads = int(re.search(rf"__launch_bounds__\((\d+), \d+\) {name}\(", source)[1])
-
         def kernel(grid, block, args):
             (blocks,), (threads,), (struct,) = grid, block, args
-            assert state.device == device
-            assert threads <= most_threads
+            assert state.device == self._device
             assert struct.size == 1
-            packed, launch = struct.tobytes(), _fibers()
-            if state.record:
-                event = Launch(source, name, blocks, threads, packed, device, state.stream)
-                state.record.launches.append(event)
-            library = _library(source, blocks * threads >= _THREADS_WORTH_OPTIMISING)
-            entry = ctypes.c_void_p.in_dll(library, f"{name}_entry")
-            run = min(blocks, state.most_blocks or blocks)
-            failure = launch(entry, blocks, threads, packed, len(packed), run)
-            assert failure is None, failure
+            packed = struct.tobytes()
+            launch(self._source, name, state.device, blocks, threads, packed, state.stream)
 
         return kernel
 
@@ -226,6 +235,7 @@ def _modules():
     compiler = SimpleNamespace(compile_using_nvrtc=compile_using_nvrtc)
     cupy.cuda = SimpleNamespace(Device=Device, Stream=Stream, alloc=Memory, compiler=compiler)
     cupy.ndarray, cupy.asarray, cupy.cuda.Module = ndarray, asarray, Module
+    cupy.lib = SimpleNamespace(stride_tricks=SimpleNamespace(as_strided=_on_host(as_strided)))
     cupy.__getattr__ = namespace.__getattr__ = _array_api
 
     path = Path(xploss._backends.__file__).with_name("cupy.py")
@@ -233,8 +243,6 @@ def _modules():
     backend = importlib.util.module_from_spec(spec)
     with _imported(cupy), _imported(namespace, array_api_compat):
         spec.loader.exec_module(backend)
-    # Its copies of parameters must not be taken for those on a real GPU of the same number.
-    backend.resident = lambda x, device, upload: resident(x, (cupy, device), upload)
     return cupy, backend
 
 

@@ -100,6 +100,8 @@ LAYOUTS = [
     Layout("block-parts", BLOCK, LogSumSquares(), lambda: pair(2**19 + 5)),
 ]
 
+ONE_OF_EACH_SHAPE = ("elements-reversed", "thread", "warp-float16", "block-unaligned")
+
 
 def with_long_rows(case, length):
     """A case's loss and inputs, repeated to this length along a row axis or else the last axis."""

@@ -8,6 +8,9 @@ from typing import NamedTuple
 from tests.cuda.toolchain import unavailable
 from xploss._kernels.cuda.emit import OPTIONS
 
+_PARAMETER_SIZE = b"\x03\x19"
+"""Begins EIATTR_CBANK_PARAM_SIZE among the attributes of a kernel in a cubin."""
+
 
 class Compiled(NamedTuple):
     ptx: str
@@ -63,3 +66,20 @@ def elf_size(binary):
     segments_at, sections_at = struct.unpack_from("<QQ", binary, 32)
     segment_size, segments, section_size, sections = struct.unpack_from("<4H", binary, 54)
     return max(segments_at + segments * segment_size, sections_at + sections * section_size)
+
+
+def argument_size(image, kernel):
+    """How many bytes a kernel in a cubin or in PTX takes as arguments, or None if it is absent."""
+    if not image.startswith(b"\x7fELF"):
+        found = re.search(rf"{kernel}_param_0\[(\d+)\]".encode(), image)
+        return found and int(found[1])
+    (sections_at,), (size, count, names) = (
+        struct.unpack_from("<Q", image, 40),
+        struct.unpack_from("<3H", image, 58),
+    )
+    sections = [struct.unpack_from("<I20xQQ", image, sections_at + i * size) for i in range(count)]
+    for name_at, start, length in sections:
+        if image.startswith(f".nv.info.{kernel}\0".encode(), sections[names][1] + name_at):
+            attribute = image.index(_PARAMETER_SIZE, start, start + length)
+            return struct.unpack_from("<H", image, attribute + 2)[0]
+    return None

@@ -2,6 +2,7 @@
 
 import gc
 import mmap
+import re
 import weakref
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 
 import xploss
 from tests.cuda import emulator, toolchain
-from tests.cuda.layouts import CE, MSE, classes, pair, weighted
+from tests.cuda.layouts import CE, MSE, classes, normal, pair, weighted
 from tests.support.compare import assert_close
 from tests.support.user_losses import MedianGapLoss
 
@@ -100,6 +101,47 @@ def test_explain_says_why_there_is_no_kernel(cupy):
         assert "because kernels are switched off" in MSE.explain(pred, pred)
         with pytest.raises(ValueError, match="shape"):
             MSE.explain(pred, empty)
+
+
+def test_a_kernel_that_cannot_be_loaded_leaves_the_formulas_and_one_warning(cupy, monkeypatch):
+    def refuse(self, cubin):
+        raise RuntimeError("CUDA_ERROR_INVALID_IMAGE")
+
+    monkeypatch.setattr(cupy.cuda.Module, "load", refuse)
+    monkeypatch.setattr("xploss._kernels.cuda.loading._warned", set())
+    with cupy.cuda.Device(9):  # on which nothing has been loaded
+        pred, target = cupy.asarray(np.ones(4)), cupy.asarray(np.zeros(4))
+    with pytest.warns(RuntimeWarning, match="CUDA_ERROR_INVALID_IMAGE") as warned:
+        value, grad = MSE(pred, target), MSE.grad(pred, target)
+    assert (len(warned), value.get(), grad.get().tolist()) == (1, 1, [0.5] * 4)
+    assert re.search("plain CuPy code, because .*INVALID_IMAGE", MSE.explain(pred, target))
+
+
+def test_a_kernel_stays_loaded_when_the_caches_are_emptied(cupy, monkeypatch):
+    """A CUDA graph may still hold it."""
+    pred = cupy.asarray(np.ones(4))
+    MSE.value_and_grad(pred, pred)
+    xploss._cache.clear()
+    monkeypatch.delattr(cupy.cuda, "Module")
+    assert "fused CUDA" in MSE.explain(pred, pred)
+
+
+@pytest.mark.parametrize(
+    ("loss", "make", "launches"),
+    [
+        (CE.replace(ignore_index=1), lambda: classes(40, 70), 2),
+        (weighted(70), lambda: classes(40, 70), 2),
+        (MSE, lambda: pair(40, 70, where=normal(40, 70) > 0), 2),
+        (MSE, lambda: pair(40, 70, sample_weight=normal(40) ** 2), 3),
+    ],
+    ids=["ignored", "class-weights", "mask", "weights-of-another-shape"],
+)
+def test_a_mean_totals_its_weight_beside_its_value(cupy, loss, make, launches):
+    inputs, keywords = make()
+    with emulator.recording() as record:
+        value = loss(*map(cupy.asarray, inputs), **keywords)
+    assert len(record.launches) == launches
+    assert_close(value.get(), loss(*inputs, **keywords), ulps=4)
 
 
 def untouched(*shape):

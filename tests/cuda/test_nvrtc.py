@@ -10,9 +10,18 @@ import numpy as np
 import pytest
 
 import xploss
-from tests.cases import CASES
+from tests.cases import CASES, over
 from tests.cuda import emulator, nvrtc
-from tests.cuda.layouts import CE, LAYOUTS, MSE, EveryOperation, classes, pair, with_long_rows
+from tests.cuda.layouts import (
+    CE,
+    LAYOUTS,
+    MSE,
+    ONE_OF_EACH_SHAPE,
+    EveryOperation,
+    classes,
+    pair,
+    with_long_rows,
+)
 from tests.cuda.toolchain import without_prelude
 from tests.support.user_losses import CauchyLoss, MedianGapLoss
 from xploss._kernels.cuda import emit
@@ -22,7 +31,9 @@ from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
 from xploss._plan.spec import named
 from xploss.cupy import _describe, kernel_source
 
-every_arch = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+every_arch = pytest.mark.parametrize(
+    "arch", [pytest.param("sm_80", marks=pytest.mark.matrix), "sm_90"]
+)
 
 
 def source_of_every_method(loss, inputs, real_inputs):
@@ -37,7 +48,7 @@ def source_of_every_method(loss, inputs, real_inputs):
 
 
 @every_arch
-@pytest.mark.parametrize("case", [case for case in CASES if case.fused], ids=str)
+@over([case for case in CASES if case.fused], by_default=lambda case: case.typical)
 def test_every_loss_compiles_without_spills(case, arch):
     """With a block per row, where a thread holds the most elements and has the fewest registers."""
     source = source_of_every_method(*with_long_rows(case, 2100), case.real_inputs)
@@ -45,6 +56,7 @@ def test_every_loss_compiles_without_spills(case, arch):
 
 
 @every_arch
+@pytest.mark.matrix(unless=lambda layout, **_: layout.name in ONE_OF_EACH_SHAPE)
 @pytest.mark.parametrize("layout", LAYOUTS, ids=str)
 def test_every_layout_compiles_without_spills_or_atomics(layout, arch):
     inputs, keywords = layout.make()
@@ -58,6 +70,7 @@ def test_every_operation_compiles(dtype):
 
 
 @pytest.mark.parametrize("stored", ["float16", ml_dtypes.bfloat16, "float32", "float64"])
+@pytest.mark.matrix(unless=lambda stored, **_: stored is ml_dtypes.bfloat16)
 @pytest.mark.parametrize(("loss", "make"), [(MSE, pair), (CE, classes)], ids=["elements", "rows"])
 def test_contiguous_arrays_move_128_bits_at_a_time(loss, make, stored):
     ptx = nvrtc.compile_for("sm_90", kernel_source(loss, *make(2, 4096, dtype=stored)[0])).ptx

@@ -31,6 +31,7 @@ ROWS = {
 }
 
 
+@pytest.mark.matrix(unless=lambda length, row, **_: length == 2048 or row == "slow-ramp")
 @pytest.mark.parametrize("length", [2048, 2**20])
 @pytest.mark.parametrize("row", ROWS)
 def test_hard_rows_meet_the_contract(xp, dtype, row, length):

@@ -84,11 +84,9 @@ def test_a_call_on_cupys_own_arrays(cupy, stored):
     assert_close((on_host(value), on_host(grad)), CE.value_and_grad(logits.T, labels), ulps=2)
 
 
-@pytest.mark.parametrize("handle", [0, 1234], ids=["default-stream", "side-stream"])
-def test_cupy_takes_the_arguments_that_the_stand_in_does(cupy, handle):
-    from xploss._backends.cupy import launching_on
-
-    _, stream = launching_on(0, SimpleNamespace(__cuda_stream__=lambda: (0, handle)))
-    assert stream.ptr == handle
-    assert isinstance(stream, contextlib.AbstractContextManager)
+def test_cupy_takes_the_arguments_that_the_stand_in_does():
+    if not importlib.util.find_spec("cupy"):
+        toolchain.unavailable("CuPy is not installed")
+    cupy = importlib.import_module("cupy")
     assert "blocking" in inspect.signature(cupy.asarray).parameters
+    assert {"load", "get_function"} <= set(dir(cupy.cuda.Module()))

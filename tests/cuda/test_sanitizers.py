@@ -8,7 +8,7 @@ import pytest
 
 import xploss
 from tests.cuda import emulator, toolchain
-from tests.cuda.layouts import CE, LAYOUTS, MSE, LogSumSquares, classes, pair
+from tests.cuda.layouts import CE, LAYOUTS, MSE, ONE_OF_EACH_SHAPE, LogSumSquares, classes, pair
 from tests.cuda.toolchain import SHIM, build
 from xploss._kernels.cuda.emit import prelude
 
@@ -68,8 +68,9 @@ def bad_labels(length):
 
 
 @pytest.mark.parametrize("sanitizers", [MEMORY, THREAD])
-def test_every_layout_is_clean(sanitizers, monkeypatch):
-    calls = {layout.name: (layout.loss, *layout.make()) for layout in LAYOUTS}
+def test_every_layout_is_clean(sanitizers, monkeypatch, pytestconfig):
+    every = pytestconfig.getoption("matrix")
+    calls = {x.name: (x.loss, *x.make()) for x in LAYOUTS if every or x.name in ONE_OF_EACH_SHAPE}
     # Real parts would take thousands of threads, so a short row is cut into three.
     monkeypatch.setattr("xploss._kernels.long_rows._LONG_ROW", 4400)
     monkeypatch.setattr("xploss._kernels.long_rows._PART", 2100)

@@ -9,7 +9,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from xploss import _cache
 from xploss._graph.nodes import NotFusableError
-from xploss._kernels import sizes
+from xploss._kernels import halves, sizes
 from xploss._plan.request import Request
 from xploss._plan.spec import Spec, named
 from xploss._plan.stage import ArrayInfo, Plan
@@ -83,9 +83,15 @@ def compile_call(
             return ArrayInfo(shape, x.dtype, strides)
 
         remaining = iter(numbers)
-        given = {name: like(x) for name, x in named(spec, operands).items()}
-        plan = spec.plan(request, given, default_float, device.flags_faults)
+        arrays, count = [x and like(x) for x in operands], len(spec.operand_names)
+        given: Mapping[str, ArrayInfo] = named(spec, arrays[:count])
+        half = request[0] if request[0] in (halves.FORWARD, halves.BACKWARD) else None
+        plan = spec.plan(
+            request[1:] if half else request, given, default_float, device.flags_faults
+        )
         try:
+            if half:
+                plan, given = halves.cut(half, plan, given, filter(None, arrays[count:]))
             return device.arrange(plan, given)
         except NotFusableError as error:
             return partial(Unfused, str(error))

@@ -6,7 +6,7 @@ from xploss._graph.nodes import Level, NotFusableError
 from xploss._kernels.geometry import Sweep, lay_out
 from xploss._kernels.long_rows import split_long_rows
 from xploss._kernels.trace import trace
-from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, Plan
+from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, Plan, Stage
 
 
 def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
@@ -14,20 +14,22 @@ def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
     arrays = {**given, **dict.fromkeys(plan.constants, ArrayInfo((), SCALAR))}
     sweeps = []
     for stage in plan.stages:
-        if 0 in stage.space:
-            raise NotFusableError("the input is empty")
+        stage = as_given(stage, arrays)
         for slot in stage.operands:
             if slot.name in plan.positions:
                 arrays[slot.name] = ArrayInfo(slot.shape, POSITION, (1,))
             elif arrays[slot.name].dtype not in ITEM_SIZES:
                 raise NotFusableError(f"kernels do not read {arrays[slot.name].dtype}")
-        # An input that is a Python number has no address to step through.
-        operands = tuple(
-            slot._replace(level=Level.UNIFORM) if arrays[slot.name].dtype == SCALAR else slot
-            for slot in stage.operands
-        )
-        stage = stage._replace(operands=operands)
         sweep = lay_out(stage, trace(stage, plan.dtype), arrays)
         sweeps += split_long_rows(sweep)
         arrays |= sweep.results
     return sweeps
+
+
+def as_given(stage: Stage, given: Mapping[str, ArrayInfo]) -> Stage:
+    """The stage to trace. An input that is a Python number has no address to step through."""
+    if 0 in stage.space:
+        raise NotFusableError("the input is empty")
+    numbers = {name for name, array in given.items() if array.dtype == SCALAR}
+    operands = (x._replace(level=Level.UNIFORM) if x.name in numbers else x for x in stage.operands)
+    return stage._replace(operands=tuple(operands))

@@ -1,68 +1,82 @@
-"""Eager CUDA tensors: CuPy launches the kernels, on torch's memory and torch's stream."""
+"""CUDA tensors as memory for the kernels, which go to torch's current stream on their GPU."""
 
-from functools import cache, lru_cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from xploss._backends.fused import Unfused
-from xploss._backends.torch.execution import allocator, describe_layouts, holds_data, name_of
-from xploss._kernels.cuda.parameters import is_constant, resident
+from xploss._backends.fused import Allocate, Call, Memory
+from xploss._backends.gpu import check_same_gpu, is_constant, resident
+from xploss._backends.torch.memory import TensorMemory, holds_data
+from xploss._kernels.cuda.executable import executable_on
+from xploss._kernels.cuda.loading import Kernel
+from xploss._kernels.executable import Unfused, Word
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
-from xploss._plan.stage import SCALAR
+from xploss._plan.stage import ITEM_SIZES, SCALAR, ArrayInfo
 
-_NOT_PLAIN = Unfused("a tensor is not plain memory on the GPU")
-
-
-class _OnTorchStream(NamedTuple):
-    """A compiled call that runs on whichever stream is current in torch."""
-
-    call: Any
-    device: int
-
-    def run(self, words: list[Any]) -> tuple[Tensor, ...]:
-        from xploss._backends.cupy import launching_on
-
-        device, stream = launching_on(self.device, torch.cuda.current_stream(self.device))
-        with device, stream:
-            return self.call.run(words)
-
-    def __str__(self) -> str:
-        return str(self.call)
+_ROCM = Unfused("there are no kernels for ROCm")
 
 
-def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list[Any]]:
-    """The compiled call for these operands, and its arguments."""
-    if obstacle := _obstacle():
-        return obstacle, []
-    from xploss._backends.cupy import check_same_gpu
-
-    pred: Any = operands[0]
-    layouts: list[Any] = []
-    words: list[Any] = []
-    x: Any
-    for index, x in enumerate(operands):
-        if x is None or type(x) is float:
-            layouts.append(x if x is None else SCALAR)
-            words.append(x)
-        elif not holds_data(x) or x.is_neg():
-            return _NOT_PLAIN, []
-        elif x.is_cuda:
-            check_same_gpu(spec, index, x.get_device(), pred.get_device())
-            layouts.append((x.shape, x.dtype, x.stride()))
-            words.append(x.data_ptr())
-        elif x.is_cpu and x.ndim == 0 and x.is_floating_point():  # torch lets these mix too
-            layouts.append(SCALAR)
-            words.append(x.item())
-        else:
-            return _NOT_PLAIN, []
-    default_float = torch.get_default_dtype()
-    return _compile(spec, request, default_float, pred.device, pred.get_device(), *layouts), words
+def memory_on(pred: Tensor) -> Memory | Unfused:
+    """The memory of the GPU that a tensor is on."""
+    if torch.version.hip:
+        return _ROCM
+    return _memory_on(pred.device, pred.get_device(), torch.get_default_dtype())
 
 
-def with_resident_parameters(spec: Any, operands: Operands) -> Operands:
+class _CudaMemory(TensorMemory):
+    def __init__(self, place: torch.device, gpu: int, default_float: torch.dtype) -> None:
+        super().__init__(default_float)
+        self.device = executable_on(gpu, _load)
+        self._place, self._gpu = place, gpu
+
+    def prepare(
+        self, spec: Spec, request: Request, operands: Operands
+    ) -> tuple[Call | Unfused, list[Word]]:
+        call, words = super().prepare(spec, request, operands)
+        if isinstance(call, Unfused):
+            for name, x in zip(spec.operand_names, operands, strict=False):
+                if isinstance(x, Tensor) and x.is_cuda:
+                    check_same_gpu(spec, name, x.get_device(), self._gpu)
+        return call, words
+
+    def locate(self, x: Tensor) -> tuple[Hashable, Word] | None:
+        if not holds_data(x) or x.is_neg():
+            return None
+        if x.is_cuda and x.get_device() == self._gpu:
+            return (x.shape, x.dtype, x.stride()), x.data_ptr()
+        if x.is_cpu and x.ndim == 0 and x.is_floating_point():  # torch lets these mix too
+            return SCALAR, x.item()
+        return None
+
+    def allocator(self, array: ArrayInfo) -> Allocate:
+        shape, dtype, item = array.shape, getattr(torch, array.dtype), ITEM_SIZES[array.dtype]
+        strides, place = tuple([stride // item for stride in array.strides]), self._place
+
+        def allocate() -> tuple[Tensor, int]:
+            fresh = torch.empty_strided(shape, strides, dtype=dtype, device=place)
+            return fresh, fresh.data_ptr()
+
+        return allocate
+
+    def context(self) -> Any:
+        # What Inductor's own code launches with. `current_stream` builds an object each time.
+        return torch._C._cuda_getCurrentRawStream(self._gpu)
+
+
+_memory_on = cache(_CudaMemory)
+
+
+def _load(source: str, names: Sequence[str], gpu: int) -> list[Kernel]:
+    import xploss._kernels.cuda.driver as driver  # only here, where a failure leaves the formulas
+
+    return driver.load(source, names, gpu)
+
+
+def with_resident_parameters(spec: Spec, operands: Operands) -> Operands:
     """The operands, with the loss's NumPy parameters as their lasting copies on the GPU."""
     device = operands[0].device
 
@@ -74,30 +88,3 @@ def with_resident_parameters(spec: Any, operands: Operands) -> Operands:
         resident(x, device, upload) if is_constant(x) and name in spec.parameters else x
         for name, x in zip(spec.operand_names, operands, strict=True)
     )
-
-
-@cache
-def _obstacle() -> Unfused | None:
-    if torch.version.hip:
-        return Unfused("there are no kernels for ROCm")
-    try:
-        import xploss._backends.cupy  # noqa: F401
-    except ImportError:
-        return Unfused("the CUDA kernels need CuPy, which cannot be imported")
-    return None
-
-
-@lru_cache(maxsize=2048)
-def _compile(
-    spec: Spec,
-    request: Request,
-    default_float: torch.dtype,
-    device: torch.device,
-    device_index: int,
-    *layouts: Any,
-) -> Any:
-    from xploss._backends.cupy import compile_for_cuda
-
-    given, allocate = describe_layouts(spec, layouts), partial(allocator, device=device)
-    call = compile_for_cuda(spec, request, given, name_of(default_float), allocate, device_index)
-    return call if isinstance(call, Unfused) else _OnTorchStream(call, device_index)

@@ -82,7 +82,10 @@ def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Any, list
     if operands[0].is_cuda:
         import xploss._backends.torch.cuda as cuda
 
-        return cuda.prepare(spec, request, operands)
+        memory = cuda.memory_on(operands[0])
+        return (
+            (memory, []) if isinstance(memory, Unfused) else memory.prepare(spec, request, operands)
+        )
     return cpu_memory(torch.get_default_dtype()).prepare(spec, request, operands)
 
 

@@ -6,9 +6,10 @@ of one block does that itself, and saves the launch.
 """
 
 from collections.abc import Iterable
-from functools import cache, lru_cache
+from functools import cache
 from importlib.resources import files
 
+from xploss._cache import cached
 from xploss._graph.nodes import Level, ancestry
 from xploss._kernels.cuda import arguments
 from xploss._kernels.cuda.body import Body, Known
@@ -48,7 +49,7 @@ def kernel_names(signature: Signature) -> tuple[str, ...]:
     return (name, f"{name}_finish") if schedule.final_results else (name,)
 
 
-@lru_cache(maxsize=1024)
+@cached(len)
 def _kernels(signature: Signature) -> str:
     body, (name, *finish) = Body(signature), kernel_names(signature)
 

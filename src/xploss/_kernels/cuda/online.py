@@ -3,8 +3,7 @@
 The sum of exponentials is kept beside a running maximum, and rescaled whenever that rises.
 """
 
-from functools import lru_cache
-
+from xploss._cache import cached
 from xploss._graph.nodes import Graph, Level, Node
 from xploss._graph.primitives import expand
 from xploss._kernels.schedule import Schedule
@@ -13,7 +12,7 @@ SOFTMAX_TERM = "softmax_term"
 """An element, as `OnlineSoftmax` takes it. Only a `sum` reads it, whose `detail` names a result."""
 
 
-@lru_cache(maxsize=1024)
+@cached(lambda schedule: schedule.size)
 def with_online_softmax(schedule: Schedule) -> Schedule:
     """A schedule with the same results, and with as many passes or fewer."""
     results = expand(schedule.traced, {"_softmax_statistics": _statistics})

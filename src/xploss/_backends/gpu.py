@@ -1,4 +1,4 @@
-"""Uploads each of a loss's array parameters to a GPU only once."""
+"""Brings a call's operands to the prediction's GPU, for CuPy and for torch."""
 
 import weakref
 from collections.abc import Callable, Hashable
@@ -6,7 +6,18 @@ from typing import Any, TypeGuard
 
 import numpy as np
 
+from xploss._plan.spec import Spec
+
 _copies: dict[Hashable, Any] = {}
+
+
+def check_same_gpu(spec: Spec, name: str, gpu: int, first_gpu: int) -> None:
+    """Raises unless the operand of this name is on the prediction's GPU."""
+    if gpu != first_gpu:
+        raise ValueError(
+            f"{spec.name}: {spec.operand_names[0]} is on GPU {first_gpu} but {name} is on GPU "
+            f"{gpu}. They must be on one; move one of them."
+        )
 
 
 def is_constant(x: Any) -> TypeGuard[np.ndarray]:

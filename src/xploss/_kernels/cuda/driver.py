@@ -1,0 +1,93 @@
+"""Compiles with NVRTC and launches with the driver, through `cuda.bindings` 12 or 13."""
+
+import ctypes
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import Any
+
+from cuda.bindings import driver, nvrtc
+
+from xploss._kernels.cuda.emit import OPTIONS
+from xploss._kernels.cuda.loading import Kernel
+
+# The handle 0 would mean a stream of each thread's own if the bindings were set to say so.
+_DEFAULT_STREAM = driver.CU_STREAM_LEGACY
+
+
+def load(source: str, names: Sequence[str], device: int) -> list[Kernel]:
+    """The kernels of these names, on the GPU of this number."""
+    context, architecture = _open(device)
+    image = _compile(source, architecture)
+    _checked(driver.cuCtxPushCurrent(context))
+    try:
+        module = _checked(driver.cuModuleLoadData(image))
+        functions = [_checked(driver.cuModuleGetFunction(module, name.encode())) for name in names]
+    finally:
+        driver.cuCtxPopCurrent()
+    return [partial(_launch, context, function) for function in functions]
+
+
+def _launch(
+    context: driver.CUcontext,
+    function: driver.CUfunction,
+    blocks: int,
+    threads: int,
+    arguments: bytes,
+    stream: int,
+) -> None:
+    # The current context may be another GPU's, and a thread of autograd's may have none.
+    _checked(driver.cuCtxPushCurrent(context))
+    try:
+        pointers = ctypes.c_char_p(arguments)  # as a buffer, a list of the one argument's address
+        grid = blocks, 1, 1, threads, 1, 1
+        _checked(driver.cuLaunchKernel(function, *grid, 0, stream or _DEFAULT_STREAM, pointers, 0))
+    finally:
+        driver.cuCtxPopCurrent()
+
+
+@cache
+def _open(device: int) -> tuple[driver.CUcontext, int]:
+    """The context that every library on CUDA's runtime shares, and an architecture such as 90."""
+    _checked(driver.cuInit(0))
+    handle, attributes = _checked(driver.cuDeviceGet(device)), driver.CUdevice_attribute
+    major, minor = (
+        _checked(driver.cuDeviceGetAttribute(attribute, handle))
+        for attribute in (
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            attributes.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    return _checked(driver.cuDevicePrimaryCtxRetain(handle)), 10 * major + minor
+
+
+def _compile(source: str, architecture: int) -> bytes:
+    """Machine code, which any driver of NVRTC's major version loads.
+
+    For a GPU that NVRTC does not know, it is PTX for an older one, which the driver compiles.
+    """
+    known = _checked(nvrtc.nvrtcGetSupportedArchs())
+    nearest = max((number for number in known if number <= architecture), default=architecture)
+    if nearest == architecture:
+        target, size_of, copy = "sm", nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN
+    else:
+        target, size_of, copy = "compute", nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX
+    options = [option.encode() for option in (*OPTIONS, f"-arch={target}_{nearest}")]
+    program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"xploss.cu", 0, [], []))
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
+        if int(status):
+            log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
+            nvrtc.nvrtcGetProgramLog(program, log)
+            raise RuntimeError(f"{status.name}: {log[:-1].decode(errors='replace').strip()}")
+        image = bytearray(_checked(size_of(program)))
+        _checked(copy(program, image))
+        return bytes(image)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _checked(returned: tuple[Any, ...]) -> Any:
+    """What a function of the bindings returned after its status. Raises if that is an error."""
+    if int(returned[0]):
+        raise RuntimeError(returned[0].name)
+    return returned[-1]

@@ -1,0 +1,99 @@
+"""A call on a GPU, whose grids and arguments are planned, so that launching takes little Python."""
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+from operator import itemgetter
+from typing import ClassVar, NamedTuple
+
+from xploss._kernels.cuda import arguments, emit, loading
+from xploss._kernels.cuda.loading import Kernel, Loader
+from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature, whole_warps
+from xploss._kernels.executable import Executable, Word
+from xploss._kernels.merging import merge_totals
+from xploss._kernels.sweeps import plan_sweeps
+from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Plan, Shape
+
+_NOWHERE = "_nowhere"
+"""The word 0, for a position and for the shares of a sweep that has no totals."""
+
+
+class _Launch(NamedTuple):
+    """One sweep."""
+
+    select: Callable[[Sequence[Word]], tuple[Word, ...]]
+    """Takes its own words from those of the call."""
+    arguments: struct.Struct
+    fixed: Shape
+    kernels: list[tuple[Kernel, int, int]]
+    """Each with its blocks and their threads."""
+
+
+class CudaExecutable(Executable):
+    """Its context is the handle of a stream. `executable_on` gives the class for a GPU."""
+
+    flags_faults = False  # the host would have to wait, so a bad value gives NaN instead
+    loader: ClassVar[Loader]
+    gpu: ClassVar[int]
+
+    @classmethod
+    def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
+        sweeps = plan_sweeps(merge_totals(plan, given), given)
+        signatures = [Signature.of(sweep) for sweep in sweeps]
+        grids = [signature.grid(sweep) for sweep, signature in zip(sweeps, signatures, strict=True)]
+        made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
+        for number, (sweep, (blocks, _)) in enumerate(zip(sweeps, grids, strict=True)):
+            if totals := len(sweep.schedule.totals):
+                shares = ArrayInfo((totals * blocks,), "float64", (ITEM_SIZES["float64"],))
+                made[f"_shares_{number}"] = shares
+        scratch = [name for name in made if name not in plan.outputs]
+        order = [*given, *plan.outputs, *scratch, *plan.constants, _NOWHERE]
+
+        launches = []
+        for number, (sweep, signature) in enumerate(zip(sweeps, signatures, strict=True)):
+            names = [*(access.name for access in signature.arrays), f"_shares_{number}"]
+            select = itemgetter(*(order.index(x if x in order else _NOWHERE) for x in names))
+            (blocks, threads), source = grids[number], emit.source([signature])
+            main, *finish = loading.load(cls.loader, source, emit.kernel_names(signature), cls.gpu)
+            kernels = [(main, blocks, threads)]
+            if finish and blocks > 1:
+                kernels.append((finish[0], 1, whole_warps(blocks, LARGEST_FINISHING_BLOCK)))
+            fixed = arguments.fixed_words(signature, sweep, blocks)
+            layout = struct.Struct(arguments.changing_format(signature) + "q" * len(fixed))
+            launches.append(_Launch(select, layout, fixed, kernels))
+
+        widest = max(signatures, key=lambda signature: len(signature.schedule.nodes))
+        loops = emit.LOOP_SHAPES[widest.team]
+        summary = f"a fused CUDA kernel in {widest.schedule.dtype}, with {loops}"
+        outputs, others = (tuple(map(made.__getitem__, names)) for names in (plan.outputs, scratch))
+        make: Callable[..., Executable] = cls
+        return partial(make, outputs, others, launches, [*plan.constants.values(), 0], summary)
+
+    def __init__(
+        self,
+        outputs: tuple[ArrayInfo, ...],
+        scratch: tuple[ArrayInfo, ...],
+        launches: list[_Launch],
+        constants: list[Word],
+        summary: str,
+    ) -> None:
+        self.outputs, self.scratch = outputs, scratch
+        self._launches, self._constants, self._summary = launches, constants, summary
+
+    def run(self, words: Sequence[Word], context: int) -> bool:
+        # The caller frees the scratch at once. A pool gives it only to later work on this stream.
+        words = [*words, *self._constants]
+        for select, layout, fixed, kernels in self._launches:
+            packed = layout.pack(*select(words), *fixed)
+            for kernel, blocks, threads in kernels:
+                kernel(blocks, threads, packed, context)
+        return False
+
+    def describe(self, context: int) -> str:
+        return self._summary
+
+
+@cache
+def executable_on(gpu: int, loader: Loader) -> type[CudaExecutable]:
+    """The executable whose kernels `loader` puts on the GPU of this number."""
+    return type(CudaExecutable.__name__, (CudaExecutable,), {"gpu": gpu, "loader": loader})
