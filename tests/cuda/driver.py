@@ -117,7 +117,7 @@ class Driver:
         gpu = self.thread.contexts[-1]
         if ctypes.string_at(address, 4) == b"\x7fELF":
             image = ctypes.string_at(address, nvrtc.elf_size(ctypes.string_at(address, 64)))
-            fits = f"-arch sm_{self.architectures[gpu]} ".encode() in image
+            fits = nvrtc.architecture(image) == self.architectures[gpu]
         else:
             image = ctypes.string_at(address) + b"\0"
             fits = int(image.split(b".target sm_")[1].split()[0]) <= self.architectures[gpu]

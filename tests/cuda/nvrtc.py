@@ -68,6 +68,11 @@ def elf_size(binary):
     return max(segments_at + segments * segment_size, sections_at + sections * section_size)
 
 
+def architecture(cubin):
+    """A number such as 90. Its place among the ELF flags moved with version 8 of the format."""
+    return cubin[49 if cubin[8] >= 8 else 48]
+
+
 def argument_size(image, kernel):
     """How many bytes a kernel in a cubin or in PTX takes as arguments, or None if it is absent."""
     if not image.startswith(b"\x7fELF"):

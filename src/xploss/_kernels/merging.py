@@ -12,7 +12,7 @@ from xploss.typing import Array
 
 def merge_totals(plan: Plan, given: Mapping[str, ArrayInfo]) -> Plan:
     """A plan with the same outputs, whose first two stages are one if they can be."""
-    if len(plan.stages) < 2 or not _can_merge(*plan.stages[:2], given, plan.dtype):
+    if len(plan.stages) < 2 or not _can_merge(plan.stages[0], plan.stages[1], given, plan.dtype):
         return plan
     first, second, *rest = plan.stages
     totals = [slot.name for slot in first.results]
