@@ -16,7 +16,9 @@ import xploss
 import xploss.jax
 import xploss.torch
 from tests.cases import CASES, every_case, every_loss
+from tests.support import user_losses
 from tests.support.compare import assert_close
+from tests.support.user_losses import PenaltyLoss
 from tools import generate_adapters
 from tools.generate_adapters import snake_case
 
@@ -110,6 +112,25 @@ def test_adapters_carry_the_docstring(name):
     summary = inspect.getdoc(getattr(xploss, name)).splitlines()[0]
     for adapter in getattr(xploss.torch, name), getattr(xploss.jax, snake_case(name)):
         assert inspect.getdoc(adapter).startswith(summary)
+
+
+def test_a_loss_of_one_input_has_adapters():
+    pred = torch.tensor([3.0], requires_grad=True)
+    xploss.torch.module(PenaltyLoss())(pred).backward()
+    assert pred.grad == jax.grad(xploss.jax.function(PenaltyLoss()))(3.0).item() == 6
+
+    scope = dict(vars(xploss.torch._generated), losses=user_losses)
+    exec(generate_adapters.torch_class(PenaltyLoss, conventions=None), scope)
+    assert scope["PenaltyLoss"]()(pred) == 9
+
+
+def test_the_generator_needs_no_torch():
+    code = (
+        "import sys, tools.generate_adapters as g; g.torch_source(); exit('torch' in sys.modules)"
+    )
+    subprocess.run(
+        [sys.executable, "-c", code], cwd=generate_adapters.PACKAGE.parents[1], check=True
+    )
 
 
 def test_mypy_sees_the_real_signatures(tmp_path):

@@ -4,6 +4,7 @@ They are source and not made at import, so that an IDE and mypy see real signatu
 Run `nox -s adapters` after adding a loss or changing its fields or docstring.
 """
 
+import ast
 import inspect
 import re
 import subprocess
@@ -13,8 +14,6 @@ from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
 
-from torch import nn
-
 import xploss
 from xploss._loss import fields
 from xploss._plan.declarations import Parameter as Declared
@@ -22,9 +21,31 @@ from xploss._plan.declarations import Parameter as Declared
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
 LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__)]
 
+# The classes that `torch.nn` has too. For each: its constructor's arguments, less the deprecated
+# ones and with a default where that is not the loss's, and its inputs where it has other names.
+# tests/test_drop_ins.py holds this against torch itself.
+DROP_INS = {
+    "BCELoss": ("weight, reduction", ""),
+    "BCEWithLogitsLoss": ("weight, reduction, pos_weight", ""),
+    "CosineEmbeddingLoss": ("margin, reduction", "input1, input2, target"),
+    "CrossEntropyLoss": ("weight, ignore_index=-100, reduction, label_smoothing", ""),
+    "GaussianNLLLoss": ("*, full, eps, reduction", ""),
+    "HingeEmbeddingLoss": ("margin, reduction", ""),
+    "HuberLoss": ("reduction, delta", ""),
+    "KLDivLoss": ("reduction='mean', log_target", ""),
+    "L1Loss": ("reduction", ""),
+    "MSELoss": ("reduction", ""),
+    "MarginRankingLoss": ("margin, reduction", "input1, input2, target"),
+    "MultiLabelSoftMarginLoss": ("weight, reduction", ""),
+    "MultiMarginLoss": ("p, margin, weight, reduction", ""),
+    "NLLLoss": ("weight, ignore_index=-100, reduction", ""),
+    "PoissonNLLLoss": ("log_input, full, eps, reduction", "log_input, target"),
+    "SmoothL1Loss": ("reduction, beta", ""),
+    "SoftMarginLoss": ("reduction", ""),
+    "TripletMarginLoss": ("margin, p, eps, swap, reduction", ""),
+}
 # highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
-DEPRECATED = ("size_average", "reduce")
 TORCH_BUFFERS = ("weight", "pos_weight")
 
 HEADER = '"""Written by tools/generate_adapters.py from the loss classes. Do not edit."""\n\n'
@@ -78,14 +99,16 @@ def class_axis_option(cls):
 def torch_settings(cls, peer):
     """Each argument of the module's constructor, with its field in the loss."""
     own = dict(inspect.signature(cls).parameters)
-    settings = []
-    for theirs in inspect.signature(peer).parameters.values() if peer else ():
-        if theirs.name not in DEPRECATED:
-            field = (
-                "class_weight" if theirs.name == "weight" and "weight" not in own else theirs.name
-            )
-            del own[field]
-            settings.append((theirs, field))
+    settings, kind = [], Parameter.POSITIONAL_OR_KEYWORD
+    for argument in peer[0].split(", ") if peer else ():
+        if argument == "*":
+            kind = Parameter.KEYWORD_ONLY
+            continue
+        name, _, default = argument.partition("=")
+        field = "class_weight" if name == "weight" and name not in own else name
+        ours = own.pop(field)
+        default = ast.literal_eval(default) if default else ours.default
+        settings.append((Parameter(name, kind, default=default), field))
     for field, ours in own.items():
         if field == class_axis_option(cls):
             ours = ours.replace(default=1)
@@ -96,7 +119,7 @@ def torch_settings(cls, peer):
 def torch_class(public, conventions):
     name = public.__name__
     cls = getattr(conventions, name, public)
-    peer = getattr(nn, name, None)
+    peer = DROP_INS.get(name)
     base = name if peer else TORCH_BASES.get(name)
     settings = torch_settings(cls, peer)
     buffers = {p.name: field for p, field in settings if peer and p.name in TORCH_BUFFERS}
@@ -106,8 +129,8 @@ def torch_class(public, conventions):
     if positional < len(arguments):
         arguments.insert(positional, "*")
     inputs = ["input" if item.name == "pred" else item.name for item in cls.inputs]
-    if peer:
-        inputs = list(inspect.signature(peer.forward).parameters)[1:]
+    if peer and peer[1]:
+        inputs = peer[1].split(", ")
 
     text = description(public)
     notes = [f"A drop-in for `torch.nn.{name}`, with its arguments and defaults."] if peer else []
@@ -116,8 +139,8 @@ def torch_class(public, conventions):
         notes.append(f'This class therefore has the default reduction `"{reduction}"` instead.')
     if buffers.get("weight") == "class_weight":
         text = text.replace("class_weight", "weight")
-    elif "weight" in buffers:
-        notes.append("`weight` multiplies the terms, and does not change the mean's denominator.")
+    if cls is not public:
+        notes.append(cls.__doc__)
     if axis := class_axis_option(cls):
         notes.append("The classes are on axis 1, or on axis 0 of an input without a batch.")
     if notes:
@@ -133,15 +156,17 @@ def torch_class(public, conventions):
         f"    _class_axis_option = {axis!r}" if axis else "",
     ]
     lines = [*lines[:3], *filter(None, lines[3:]), ""]
-    declared = set(getattr(peer, "__annotations__", ())) - {"reduction"}
-    lines += [f"    {p.name}: {annotation(cls, f)}" for p, f in settings if p.name not in declared]
-    others = ", ".join(f"{item}: Array" for item in inputs[1:])
+    # torch declares `ignore_index` itself, as an integer that cannot be None.
+    declared = [(p, field) for p, field in settings if not (peer and field == "ignore_index")]
+    lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in declared]
+    others = "".join(f"{item}: Array, " for item in inputs[1:])
+    given = ", ".join(inputs) + "," * (len(inputs) == 1)
     lines += [
         f"    def __init__(self, {', '.join(arguments)}) -> None:",
         f"        super().__init__({', '.join(f'{p.name}={p.name}' for p, _ in settings)})",
-        f"    def forward(self, {inputs[0]}: Tensor, {others}, *, {WEIGHTS}) -> Tensor:",
+        f"    def forward(self, {inputs[0]}: Tensor, {others}*, {WEIGHTS}) -> Tensor:",
         '        """The value of the loss."""',
-        f"        return self._loss_value(({', '.join(inputs)}), sample_weight, where)",
+        f"        return self._loss_value(({given}), sample_weight, where)",
     ]
     return "\n".join(lines)
 

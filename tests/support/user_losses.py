@@ -40,3 +40,15 @@ class MedianGapLoss(xploss.Rowwise):
 
     def formula(self, xp, pred, target):
         return xp.sort(xp.abs(pred - target), axis=-1)[..., 1:2]
+
+
+class PenaltyLoss(xploss.Pointwise):
+    """It has one input."""
+
+    inputs = (xploss.Input("pred"),)
+
+    def formula(self, xp, pred):
+        return pred * pred
+
+    def derivative(self, xp, pred):
+        return 2 * pred

@@ -1,6 +1,7 @@
 """The losses whose weights or labels `torch.nn` reads differently. No formula belongs here.
 
-A class here stands behind the module of the same name, in place of the one in `xploss`.
+A class here stands behind the module of the same name, in place of the one in `xploss`. Its
+docstring becomes a note in the module's.
 """
 
 from xploss import losses
@@ -10,22 +11,22 @@ from xploss.typing import Array, Namespace, Param
 
 
 class _Rescaled(Loss):
-    """With torch's `weight`, which multiplies each element but not the mean's denominator."""
-
     weight: Param | None = param(default=None, ge=0, multiplies=True, kw_only=True)
 
 
 class BCELoss(_Rescaled, losses.BCELoss):
-    pass
+    """`weight` multiplies the terms, and does not change the mean's denominator."""
 
 
 class BCEWithLogitsLoss(_Rescaled, losses.BCEWithLogitsLoss):
-    pass
+    """`weight` multiplies the terms, and does not change the mean's denominator."""
 
 
 class CrossEntropyLoss(losses.CrossEntropyLoss):
+    """With a dense target, the mean is over the number of rows, whatever `weight` is."""
+
     def _counts_class_weights(self, labels: bool) -> bool:
-        return labels  # with a dense target, torch divides by the number of rows
+        return labels
 
 
 class MarginRankingLoss(losses.MarginRankingLoss):
@@ -36,5 +37,7 @@ class MarginRankingLoss(losses.MarginRankingLoss):
 
 
 class MultiMarginLoss(losses.MultiMarginLoss):
+    """The mean is over the number of rows, whatever `weight` is."""
+
     def _counts_class_weights(self, labels: bool) -> bool:
-        return False  # torch divides by the number of rows
+        return False

@@ -393,6 +393,7 @@ class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
 
     _loss_class = losses.CosineEmbeddingLoss
 
+    margin: Param
     reduction: Reduction
     axis: int
 
@@ -456,6 +457,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
        \log \operatorname{softmax}(x)_c $$
 
     A drop-in for `torch.nn.CrossEntropyLoss`, with its arguments and defaults.
+    With a dense target, the mean is over the number of rows, whatever `weight` is.
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
     Args:
@@ -471,6 +473,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
 
     weight: Param | None
     reduction: Reduction
+    label_smoothing: Param
     axis: int
 
     def __init__(
@@ -747,6 +750,8 @@ class GaussianNLLLoss(_Module, nn.GaussianNLLLoss):
 
     _loss_class = losses.GaussianNLLLoss
 
+    full: bool
+    eps: Param
     reduction: Reduction
 
     def __init__(
@@ -936,6 +941,7 @@ class HingeEmbeddingLoss(_Module, nn.HingeEmbeddingLoss):
 
     _loss_class = losses.HingeEmbeddingLoss
 
+    margin: Param
     reduction: Reduction
 
     def __init__(self, margin: Param = 1.0, reduction: Reduction = "mean") -> None:
@@ -1355,6 +1361,7 @@ class MarginRankingLoss(_Module, nn.MarginRankingLoss):
     $$ \ell = \max(0, m - y\,(x_1 - x_2)) $$
 
     A drop-in for `torch.nn.MarginRankingLoss`, with its arguments and defaults.
+    Here a label of 0 is a tie, as in torch: the pair costs the margin and has no gradient.
 
     Args:
         margin: The lead m beyond which a pair costs nothing.
@@ -1362,6 +1369,7 @@ class MarginRankingLoss(_Module, nn.MarginRankingLoss):
 
     _loss_class = _conventions.MarginRankingLoss
 
+    margin: Param
     reduction: Reduction
 
     def __init__(self, margin: Param = 0.0, reduction: Reduction = "mean") -> None:
@@ -1461,6 +1469,7 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
     class j is a rival to the degree 1 − tⱼ. A rival exactly at the margin adds no gradient.
 
     A drop-in for `torch.nn.MultiMarginLoss`, with its arguments and defaults.
+    The mean is over the number of rows, whatever `weight` is.
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
     Args:
@@ -1475,10 +1484,11 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
     _torch_buffers = MappingProxyType({"weight": "class_weight"})
     _class_axis_option = "axis"
 
+    p: int
+    margin: Param
     weight: Param | None
     reduction: Reduction
     axis: int
-    ignore_index: int | None
 
     def __init__(
         self,
@@ -1718,6 +1728,9 @@ class PoissonNLLLoss(_Module, nn.PoissonNLLLoss):
 
     _loss_class = losses.PoissonNLLLoss
 
+    log_input: bool
+    full: bool
+    eps: Param
     reduction: Reduction
 
     def __init__(
@@ -2206,6 +2219,10 @@ class TripletMarginLoss(_Module, nn.TripletMarginLoss):
 
     _loss_class = losses.TripletMarginLoss
 
+    margin: Param
+    p: float
+    eps: Param
+    swap: bool
     reduction: Reduction
     axis: int
 
