@@ -12,7 +12,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import xploss
-from tests.cases import CASES, over
+from tests.cases import CASES, every_shape, over
 from tests.support.compare import assert_close
 from tests.support.user_losses import CauchyLoss, MedianGapLoss
 from xploss._backends import dask as dask_backend
@@ -48,7 +48,7 @@ def weights_and_mask(count):
     return {"sample_weight": np.linspace(0.5, 2, count), "where": np.arange(count) % 3 != 1}
 
 
-@over({type(case.loss): case for case in CASES}.values())
+@every_shape
 def test_every_loss_matches_numpy(case):
     inputs, keywords = case.sample("float64"), weights_and_mask(case.shape[0])
     want = case.loss.value_and_grad(*inputs, wrt=case.real_inputs, **keywords)

@@ -13,6 +13,7 @@ import pytest
 import xploss
 from tests.cases import typical_cases
 from tests.support.compare import assert_close
+from tests.support.user_losses import PenaltyLoss
 
 PRED = np.array([[0.5, -1.0, 2.0], [1.0, 0.25, 3.0]], "float32")
 DENSE = np.array([[0, 1, 0], [0, 0, 1]], "float32")
@@ -147,6 +148,11 @@ def test_scalars_and_unbatched_rows(xp):
         got = xp.run(loss, "value_and_grad", PRED[0], np.array(1))
         value, grad = CROSS_ENTROPY.value_and_grad(PRED[:1], LABELS[:1])
         assert_close(got, (value, grad[0]))
+
+
+def test_a_loss_of_one_input(xp):
+    got = xp.run(PenaltyLoss(), "value_and_grad", PRED, sample_weight=np.array([1, 3], "float32"))
+    assert_close(got, xploss.MSELoss().value_and_grad(PRED, 0 * PRED, sample_weight=[1, 3]))
 
 
 def test_python_numbers_and_extended_precision():

@@ -1,11 +1,14 @@
 """Laws that hold for any data, on seeded random shapes."""
 
 import numpy as np
+import pandas as pd
+import pytest
+import xarray as xr
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import xploss
-from tests.cases import every_loss, every_shape
+from tests.cases import CASES, every_loss, every_shape, over
 from tests.support.compare import assert_close
 from tests.support.sweep import vector_for
 
@@ -52,3 +55,97 @@ def test_kernel_equals_formula(case, samples, order, seed):
     with xploss.use_kernels(False):
         want = results()
     assert_close(results(), want, ulps=256)
+
+
+@pytest.fixture
+def _without_compiling():
+    """For the laws of the plan, which is the same with and without kernels."""
+    with xploss.use_kernels(False):
+        yield
+
+
+of_the_plan = pytest.mark.usefixtures("_without_compiling")
+
+
+@of_the_plan
+@every_loss
+@pytest.mark.parametrize("reduction", ["none", "sum", "mean", "batchmean"])
+def test_masked_padding_changes_nothing(case, reduction):
+    loss, rng = case.loss.replace(reduction=reduction), np.random.default_rng(0)
+    rows = case.row_axes(len(case.shape))
+    # The last axis is left as it is, for the parameters that run along it.
+    grows = [a < len(case.shape) - 1 and (a not in rows or loss._masks_elements) for a in range(9)]
+    padded_shape = tuple(n + rng.integers(1, 4) * grows[a] for a, n in enumerate(case.shape))
+
+    def corner(shape):
+        return tuple(map(slice, shape))
+
+    def padded(x, like):
+        result = np.full(like.shape, np.nan if x.dtype.kind == "f" else -7)
+        result[corner(x.shape)] = x
+        return result
+
+    inputs = case.sample("float64")
+    larger = list(map(padded, inputs, case.sample("float64", padded_shape)))
+    shape_of = tuple if loss._masks_elements else case.unit_shape
+    mask = np.zeros(shape_of(padded_shape), bool)
+    mask[corner(shape_of(case.shape))] = True
+    for weight in (None, rng.uniform(1, 2, len(larger[0]))):
+        value, grad = loss.value_and_grad(*larger, where=mask, sample_weight=weight)
+        weight = None if weight is None else weight[: case.shape[0]]
+        want = loss.value_and_grad(*inputs, sample_weight=weight)
+        assert_close((value, grad), [np.nan_to_num(x) for x in map(padded, want, (value, grad))])
+
+
+@of_the_plan
+@over(case for case in CASES if isinstance(case.loss, xploss.Pooled))
+@seeded
+@given(length=st.integers(2, 9), seed=seeds)
+def test_a_lone_vector_is_one_sample(case, length, seed):
+    loss = type(case.loss)()
+    inputs = np.random.default_rng(seed).uniform(0.1, 0.9, (2, length))
+    value, grad = loss.value_and_grad(*(x[None] for x in inputs))
+    assert_close(loss.value_and_grad(*inputs), (value, grad[0]))
+
+
+@of_the_plan
+@every_loss
+def test_relabelling_never_changes_a_result_in_silence(case):
+    rng, dims = np.random.default_rng(0), "abcd"[: len(case.shape)]
+    inputs = [*case.sample("float64"), rng.uniform(1, 2, case.shape[0])]
+
+    def call(arrays):
+        return case.loss.value_and_grad(*arrays[:-1], sample_weight=arrays[-1])
+
+    def named(x, item):
+        own = [
+            d for a, d in enumerate(dims) if not (item.per_row and a in case.row_axes(len(dims)))
+        ]
+        if item.classes and case.labels:
+            del own[case.class_axis(len(dims))]
+        return xr.DataArray(x, list(zip(own, map(np.arange, x.shape), strict=False)))
+
+    labelled, want = list(map(named, inputs, [*case.loss.inputs, xploss.Input("")])), call(inputs)
+    shuffled = [labelled[0], *(x.transpose(*rng.permutation(x.dims)) for x in labelled[1:])]
+    assert_close(call(shuffled), want)
+    for index, x in enumerate(labelled):
+        for dim in x.dims if index else ():
+            with pytest.raises(ValueError, match="in another order"):
+                call(
+                    [*labelled[:index], x.roll({dim: 1}, roll_coords=True), *labelled[index + 1 :]]
+                )
+
+
+@of_the_plan
+@every_loss
+def test_a_frame_in_another_order_is_refused(case):
+    if np.size(getattr(case.loss, "axis", 0)) > 1 or (case.labels and case.loss.inputs[1].per_row):
+        pytest.skip("it needs more than two axes")
+    inputs = case.sample("float64", (case.shape[0], case.shape[-1]))
+    frames = [pd.DataFrame(x) if x.ndim == 2 else pd.Series(x) for x in inputs]
+    assert case.loss(*frames) == case.loss(*inputs)
+    for index, frame in enumerate(frames[1:], 1):
+        for axis in range(frame.ndim):
+            backwards = frame.sort_index(axis=axis, ascending=False)
+            with pytest.raises(ValueError, match="in another order"):
+                case.loss(*frames[:index], backwards, *frames[index + 1 :])

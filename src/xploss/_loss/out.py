@@ -7,7 +7,7 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
-from xploss._backends.labelled import is_labelled
+from xploss._backends.labelled import source_of
 from xploss._plan.request import VALUE, Operands, Request
 from xploss.typing import Array
 
@@ -32,7 +32,7 @@ def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple
         if (
             backend_of(array) is not backend
             or not hasattr(array, "shape")
-            or is_labelled(type(array))
+            or source_of(array) is not None
         ):
             raise TypeError(
                 f"{label} is a {type(array).__name__}, not an array like the prediction."
