@@ -36,12 +36,10 @@ def test_a_cast_condition_does_not_swallow_nan_either(xp):
         assert all(np.isnan(x).all() for x in results)
 
 
-def test_a_missing_hook_is_named(xp):
-    with pytest.raises(NotImplementedError, match="CauchyLoss does not define `second_derivative`"):
-        xp.run(CauchyLoss(), "grad_and_hessian", PRED, TARGET)
-    with pytest.raises(NotImplementedError, match="`derivative_target`"):
-        xp.run(ProductLoss(), "grad", PRED, TARGET, wrt="target")
-    with pytest.raises(NotImplementedError, match="`hessian_product`"):
+def test_a_hook_that_cannot_be_derived_is_named(xp):
+    with pytest.raises(NotImplementedError, match=r"define `derivative_target`.*xp\.sort"):
+        xp.run(MedianGapLoss(), "grad", PRED, TARGET, wrt="target")
+    with pytest.raises(NotImplementedError, match="GapLoss does not define `hessian_product`"):
         xp.run(MedianGapLoss(), "hvp", PRED, TARGET, vector=PRED)
 
 

@@ -9,6 +9,7 @@ with `where`: `abs`, `maximum` and `clip` would put a false kink into a smooth f
 import copy
 import math
 
+from xploss._graph.composites import sum_of_others
 from xploss._graph.primitives import primitive
 from xploss.typing import Array, Namespace
 
@@ -67,16 +68,6 @@ def log_ratio(xp: Namespace, x: Array, y: Array, gap: Array) -> Array:
 def row_sum(xp: Namespace, x: Array) -> Array:
     """The sum of each row."""
     return xp.sum(x, axis=-1, keepdims=True)
-
-
-def sum_of_others(xp: Namespace, x: Array, top: Array) -> Array:
-    """For each element, the sum of the rest of its row.
-
-    `top` marks the elements that may dwarf the rest, for which `row_sum(x) - x` would cancel.
-    """
-    # Subtracting selections, and not x itself, keeps XLA from fusing a product into the difference.
-    head, tail = xp.where(top, x, 0.0), xp.where(top, 0.0, x)
-    return (row_sum(xp, tail) - tail) + (row_sum(xp, head) - head)
 
 
 class Logistic:

@@ -18,7 +18,7 @@ from tests.cuda.layouts import (
     with_long_rows,
 )
 from tests.support.compare import assert_close
-from xploss._graph.nodes import MATH_FUNCTIONS
+from xploss._graph.operations import MATH_FUNCTIONS
 
 
 def plain(loss, method, *inputs, **keywords):

@@ -8,16 +8,13 @@ from typing import Any
 ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
 FINAL_REDUCTIONS = frozenset({"total", "anywhere"})
 
-MATH_FUNCTIONS = frozenset(
-    {"exp", "expm1", "log", "log1p", "log2", "log10", "pow", "fmod", "hypot", "nextafter", "atan2"}
-    | {"sin", "cos", "tan", "sinh", "cosh", "tanh"}
-    | {"asin", "acos", "atan", "asinh", "acosh", "atanh"}
-)
-"""Operations that mean what the C function of that name means, and cost many instructions."""
-
 
 class NotFusableError(Exception):
     """No kernel can do this. The message says why, and `explain` shows it."""
+
+
+class FormulaError(TypeError):
+    """A hook breaks a rule for formulas, so it must not run as plain code either."""
 
 
 class Level(IntEnum):
@@ -34,11 +31,10 @@ class Level(IntEnum):
 class Node:
     """One operation. Its arguments already have the dtypes that it needs.
 
-    Beside the three sets above, `op` is one of:
+    Beside the reductions above and the keys of `OPERATIONS`, `op` is one of:
 
     - `operand` (`detail` is its name), `constant` (`detail` is its value), `length` (of a row);
-    - `add`, `sub`, `mul`, `div`, `neg`, `abs`, `sqrt`, `floor`, `rint`, `copysign`;
-    - `lt`, `le`, `eq`, `ne`, `and`, `or`, `not`, `where`, `cast`;
+    - `where`, `cast`;
     - `pick`: the first argument at the one position of its row that the second names;
     - `primitive`: one output of a named function of its arguments (`detail` is an `Output`).
     """

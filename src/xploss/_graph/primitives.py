@@ -1,12 +1,12 @@
 """Functions that a graph records by name, so that a later step can treat each as a whole."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from xploss._graph.nodes import Graph, Node, ancestry
-from xploss._graph.symbolic import SymbolicNamespace
+from xploss._graph.nodes import ROW_REDUCTIONS, Graph, Level, Node, ancestry
+from xploss._graph.operations import Rule
 from xploss.typing import Array, Namespace
 
 Lowering = Callable[..., Sequence[Node] | None]
@@ -17,23 +17,26 @@ class primitive:
     """Decorates a function of a namespace and arrays, which returns an array or a tuple of them.
 
     On symbols, each output is one node whose `op` is `"primitive"` and whose `args` are the inputs.
+    An array library's namespace may have its own version, under the function's name.
     """
 
     def __init__(self, function: Callable[..., Array]) -> None:
         functools.update_wrapper(self, function)
         self.function = function
         self.name = function.__name__
+        self.rules: dict[int, Rule] = {}
 
     def __call__(self, xp: Namespace, *inputs: Array) -> Array:
-        if not isinstance(xp, SymbolicNamespace):
-            return self.function(xp, *inputs)
-        inputs = tuple(map(xp.asarray, inputs))
-        result = self.function(xp, *inputs)
-        outputs = tuple(
-            xp.symbol("primitive", inputs, x.dtype, x.node.level, Output(self, position, x.node))
-            for position, x in enumerate(result if isinstance(result, tuple) else [result])
-        )
-        return outputs if isinstance(result, tuple) else outputs[0]
+        record = getattr(xp, "record_primitive", None)
+        return record(self, inputs) if record else self.function(xp, *inputs)
+
+    def rule(self, argument: int) -> Callable[[Rule], Rule]:
+        """Decorates `rule(xp, t, y, *inputs)`: the change in `y` when that input changes by `t`.
+
+        It must be linear in `t`, and select by nothing that depends on `t`. Without any rule the
+        function's body is differentiated. With one, an input that has none counts as constant.
+        """
+        return lambda rule: self.rules.setdefault(argument, rule)
 
 
 class Output(NamedTuple):
@@ -45,27 +48,45 @@ class Output(NamedTuple):
     """The same value, as the function computes it."""
 
     def __repr__(self) -> str:
-        return f"{self.primitive.name}[{self.position}]"
+        return f"{self.primitive.name}[{self.position}] {self.body.order}"
+
+
+def copy_into(
+    graph: Graph,
+    root: Node,
+    copies: dict[Node, Node],
+    kept: Container[str] | None = None,
+    lowerings: Mapping[str, Lowering] = MappingProxyType({}),
+) -> Node:
+    """`root` in another graph, built on the nodes already in `copies`, to which it adds.
+
+    A primitive that is not `kept` becomes its body, or the lowering of its name.
+    """
+    for node in ancestry([root], copies):
+        args, detail, level = tuple(copies[arg] for arg in node.args), node.detail, node.level
+        if node.op == "primitive":
+            lower = lowerings.get(detail.primitive.name)
+            if outputs := lower and lower(graph, *args):
+                copies[node] = outputs[detail.position]
+                continue
+            body = copies[node] = copy_into(graph, detail.body, copies, kept, lowerings)
+            if kept is not None and detail.primitive.name not in kept:
+                continue
+            detail, level = detail._replace(body=body), body.level
+        elif args and level != Level.FINAL and node.op not in (*ROW_REDUCTIONS, "pick"):
+            level = max(arg.level for arg in args)
+        copies[node] = graph.node(node.op, args, node.dtype, level, detail)
+    return copies[root]
 
 
 def expand(
-    results: Mapping[str, Node], lowerings: Mapping[str, Lowering] = MappingProxyType({})
+    results: Mapping[str, Node],
+    lowerings: Mapping[str, Lowering] = MappingProxyType({}),
+    kept: Container[str] = (),
 ) -> Mapping[str, Node]:
-    """The results without primitives. Each becomes its body, or the lowering of its name."""
+    """The results without primitives, but for those that are `kept`."""
     if all(node.op != "primitive" for node in ancestry(results.values())):
         return results
     graph = Graph()
     copies: dict[Node, Node] = {}
-
-    def copy(root: Node) -> Node:
-        for node in ancestry([root], copies):
-            args = tuple(copies[arg] for arg in node.args)
-            if node.op != "primitive":
-                copies[node] = graph.node(node.op, args, node.dtype, node.level, node.detail)
-                continue
-            lower = lowerings.get(node.detail.primitive.name)
-            outputs = lower(graph, *args) if lower else None
-            copies[node] = outputs[node.detail.position] if outputs else copy(node.detail.body)
-        return copies[root]
-
-    return {name: copy(node) for name, node in results.items()}
+    return {name: copy_into(graph, node, copies, kept, lowerings) for name, node in results.items()}

@@ -8,33 +8,32 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from xploss._graph.nodes import MATH_FUNCTIONS, Graph, Level, Node, NotFusableError
+from xploss._graph.composites import STANDARD
+from xploss._graph.nodes import FormulaError, Graph, Level, Node, NotFusableError
+from xploss._graph.operations import OPERATIONS
+from xploss._graph.primitives import Output, primitive
+from xploss.typing import Array
 
-_PROMOTION_ORDER = ("bool", "int32", "int64", "float32", "float64")
+_PROMOTION_ORDER = ("bool", "int32", "int64", "float32", "float64", "float128")
 _COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 _INTEGER_ARITHMETIC = frozenset({"add", "sub", "mul", "neg"})
+_IDENTITIES = {"mul": 1, "and": True, "or": False}
 _LARGEST_UNROLLED_POWER = 4
 
+READS_A_TRAINED_TENSOR = (
+    "reads a tensor that needs a gradient, but whatever is not an input or a field is a constant. "
+    "Declare it with xploss.param, or detach it."
+)
+FORGETS_KEEPDIMS = "drops the row's axis. Reduce a row with axis=-1, keepdims=True."
+
+_OPS = {operation.standard: op for op, operation in OPERATIONS.items()}
 _OPERATORS: dict[str, Callable[..., Any]] = {
-    "abs": operator.abs,
-    "add": operator.add,
-    "subtract": operator.sub,
-    "multiply": operator.mul,
-    "divide": operator.truediv,
-    "negative": operator.neg,
     "positive": operator.pos,
     "pow": operator.pow,
     "remainder": operator.mod,
-    "less": operator.lt,
-    "less_equal": operator.le,
     "greater": operator.gt,
     "greater_equal": operator.ge,
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "logical_and": operator.and_,
-    "logical_or": operator.or_,
     "logical_xor": operator.xor,
-    "logical_not": operator.invert,
 }
 
 
@@ -81,6 +80,8 @@ class Symbol:
         return self.xp.apply("not", self)
 
     def __pow__(self, exponent: Any) -> "Symbol":
+        if isinstance(exponent, Symbol) and _is_number(exponent):
+            exponent = exponent.node.detail
         if isinstance(exponent, int | float):
             if exponent == 0.5:
                 return self.xp.apply("sqrt", self)
@@ -108,6 +109,11 @@ class Symbol:
         raise NotFusableError("the formula calls NumPy directly instead of xp")
 
 
+def _is_number(x: Symbol) -> bool:
+    """Whether `x` is one constant for all units."""
+    return x.node.op == "constant" and x.node.level == Level.UNIFORM
+
+
 class SymbolicShape:
     """A shape of which only the length of a row can be asked."""
 
@@ -125,10 +131,11 @@ class SymbolicNamespace:
     """The elementwise functions of the standard, and its reductions along the last axis."""
 
     inf, nan, pi, e = math.inf, math.nan, math.pi, math.e
-    bool, int32, int64, float32, float64 = _PROMOTION_ORDER
+    bool, int32, int64, float32, float64 = _PROMOTION_ORDER[:5]
 
     def __init__(self, dtype: str, row_rank: int) -> None:
-        self._graph = Graph()
+        self.graph = Graph()
+        self._calls: dict[tuple[primitive, tuple[Node, ...]], Array] = {}
         self._float = dtype
         self.row_rank = row_rank
         self.length = self.symbol("length", (), dtype, Level.UNIFORM)
@@ -139,7 +146,10 @@ class SymbolicNamespace:
         if dtype not in _PROMOTION_ORDER:
             raise NotFusableError(f"kernels do not compute in {dtype}")
         nodes = tuple(arg.node for arg in args)
-        return Symbol(self, self._graph.node(op, nodes, dtype, level, detail))
+        return Symbol(self, self.graph.node(op, nodes, dtype, level, detail))
+
+    def operand(self, name: str, dtype: str, level: Level) -> Symbol:
+        return self.symbol("operand", (), dtype, level, name)
 
     def apply(self, op: str, *args: Any) -> Symbol:
         """An elementwise operation, with its arguments promoted to one dtype."""
@@ -152,17 +162,43 @@ class SymbolicNamespace:
             dtype = dtype if stays_integer else self._float
         symbols = tuple(self.asarray(arg, dtype=dtype) for arg in args)
         level = max(symbol.node.level for symbol in symbols)
-        if op == "mul":
-            for one, other in (symbols, symbols[::-1]):
-                if one.node.op == "constant" and one.node.detail == 1 and other.node.level == level:
-                    return other
-        return self.symbol(op, symbols, "bool" if op in _COMPARISONS else dtype, level)
+        result = "bool" if op in _COMPARISONS else dtype
+        compute = OPERATIONS[op].operator
+        if compute and all(symbol.node.op == "constant" for symbol in symbols):
+            with np.errstate(all="ignore"):
+                value = compute(*(np.array(symbol.node.detail, dtype) for symbol in symbols))
+            return self._constant(value, result, level)
+        for known, other in (symbols, symbols[::-1]) if op in _IDENTITIES else ():
+            is_identity = known.node.op == "constant" and known.node.detail == _IDENTITIES[op]
+            if is_identity and other.node.level == level:
+                return other
+        if op == "neg" and symbols[0].node.op == "neg":
+            return Symbol(self, symbols[0].node.args[0])
+        return self.symbol(op, symbols, result, level)
+
+    def record_primitive(self, function: primitive, inputs: tuple[Array, ...]) -> Array:
+        inputs = tuple(map(self.asarray, inputs))
+        key = (function, tuple(x.node for x in inputs))
+        if key not in self._calls:
+            result = function.function(self, *inputs)
+            outputs = tuple(
+                self.symbol("primitive", inputs, x.dtype, x.node.level, Output(function, i, x.node))
+                for i, x in enumerate(result if isinstance(result, tuple) else [result])
+            )
+            self._calls[key] = outputs if isinstance(result, tuple) else outputs[0]
+        return self._calls[key]
+
+    def _call_standard(self, function: primitive, *args: Any) -> Symbol:
+        dtype = self.result_type(*args)
+        return function(self, *(self.asarray(arg, dtype=dtype) for arg in args))
 
     def __getattr__(self, name: str) -> Callable[..., Symbol]:
         if name in _OPERATORS:
             return _OPERATORS[name]
-        if name in MATH_FUNCTIONS or name in ("sqrt", "floor", "copysign"):
-            return partial(self.apply, name)
+        if name in _OPS:
+            return partial(self.apply, _OPS[name])
+        if name in STANDARD:
+            return partial(self._call_standard, STANDARD[name])
         raise NotFusableError(f"the formula uses xp.{name}, which has no fused form")
 
     # Data types and creation
@@ -187,6 +223,8 @@ class SymbolicNamespace:
             return self._constant(x, dtype or self.result_type(x), Level.UNIFORM)
         if dtype in (None, x.dtype):
             return x
+        if x.node.op == "constant" and x.dtype == "bool":
+            return self._constant(x.node.detail, str(dtype), x.node.level)
         return self.symbol("cast", (x,), str(dtype), x.node.level)
 
     def astype(self, x: Symbol, dtype: str, *, copy: Any = True) -> Symbol:
@@ -202,7 +240,9 @@ class SymbolicNamespace:
         return self.full_like(x, 1, dtype=dtype)
 
     def _constant(self, value: Any, dtype: str, level: Level) -> Symbol:
-        if not isinstance(value, int | float | np.number):
+        if getattr(value, "requires_grad", False):
+            raise FormulaError(READS_A_TRAINED_TENSOR)
+        if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
             raise NotFusableError("the formula uses an array that is not an input or a parameter")
         with np.errstate(over="ignore"):
             return self.symbol("constant", (), dtype, level, np.array(value, dtype).item())
@@ -216,13 +256,11 @@ class SymbolicNamespace:
             self.asarray(x, dtype=dtype),
             self.asarray(y, dtype=dtype),
         )
+        if _is_number(args[0]):
+            chosen, other = args[1:] if args[0].node.detail else args[:0:-1]
+            if chosen.node.level >= other.node.level:
+                return chosen
         return self.symbol("where", args, dtype, max(arg.node.level for arg in args))
-
-    def maximum(self, x: Any, y: Any) -> Symbol:
-        return self.where((x < y) | self.isnan(y), y, x)
-
-    def minimum(self, x: Any, y: Any) -> Symbol:
-        return self.where((y < x) | self.isnan(y), y, x)
 
     def clip(self, x: Symbol, min: Any = None, max: Any = None) -> Symbol:
         x = x if min is None else self.maximum(x, min)
@@ -237,9 +275,6 @@ class SymbolicNamespace:
     def isfinite(self, x: Symbol) -> Symbol:
         return abs(x) < math.inf
 
-    def sign(self, x: Symbol) -> Symbol:
-        return self.where(x > 0, 1, self.where(x < 0, -1, x))
-
     def signbit(self, x: Symbol) -> Symbol:
         return self.apply("copysign", 1.0, x) < 0
 
@@ -249,24 +284,19 @@ class SymbolicNamespace:
     def reciprocal(self, x: Symbol) -> Symbol:
         return 1 / x
 
-    def round(self, x: Symbol) -> Symbol:
-        return self.apply("rint", x)
-
     def ceil(self, x: Symbol) -> Symbol:
         return -self.apply("floor", -x)
 
     def trunc(self, x: Symbol) -> Symbol:
         return self.apply("copysign", self.apply("floor", abs(x)), x)
 
-    def logaddexp(self, x: Any, y: Any) -> Symbol:
-        gap = self.where(x == y, 0, abs(x - y))  # equal infinities would give NaN
-        return self.maximum(x, y) + self.apply("log1p", self.apply("exp", -gap))
-
     # Along a row
 
     def _reduce(self, op: str, x: Symbol, axis: Any = None, keepdims: Any = False) -> Symbol:
-        if axis != -1 or not keepdims or not self.row_rank:
+        if axis != -1 or not self.row_rank:
             raise NotFusableError("the formula reduces other than with axis=-1, keepdims=True")
+        if not keepdims:
+            raise FormulaError(FORGETS_KEEPDIMS)
         if x.node.level != Level.ELEMENT:
             return x
         if op == "sum" and x.node.op == "constant":
@@ -293,10 +323,14 @@ class SymbolicNamespace:
 
     def broadcast_arrays(self, *arrays: Symbol) -> list[Symbol]:
         widest = max(arrays, key=lambda x: x.node.level)
-        return [
-            x if x.node.level == widest.node.level else x * self.ones_like(widest, dtype=x.dtype)
-            for x in arrays
-        ]
+        return [self.spread(x, widest) for x in arrays]
+
+    def spread(self, x: Symbol, like: Symbol) -> Symbol:
+        """`x`, broadcast to vary at least as often as `like`."""
+        if x.node.level >= like.node.level:
+            return x
+        ones = self.ones_like(like, dtype=x.dtype)
+        return x & ones if x.dtype == "bool" else x * ones
 
     def take_along_axis(self, x: Symbol, indices: Symbol, *, axis: int = -1) -> Symbol:
         if axis != -1 or self.row_rank != 1 or indices.node.level != Level.UNIT:

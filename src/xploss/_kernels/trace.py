@@ -1,10 +1,10 @@
 """Runs a stage's program once on symbols, to get its graph."""
 
 from xploss._cache import cached
-from xploss._graph.nodes import Level, NotFusableError
+from xploss._graph.nodes import FormulaError, Level, NotFusableError
 from xploss._graph.symbolic import Symbol, SymbolicNamespace
 from xploss._kernels.schedule import Schedule
-from xploss._plan.stage import Program, Stage
+from xploss._plan.stage import ITEM_SIZES, Program, Stage
 
 _Signature = tuple[tuple[str, str, Level], ...]
 
@@ -29,6 +29,8 @@ class _TracingScope:
 
 def trace(stage: Stage, dtype: str) -> Schedule:
     """The schedule of a stage with this working dtype. Stages that differ in size share one."""
+    if dtype not in ITEM_SIZES:
+        raise NotFusableError(f"kernels do not compute in {dtype}")
     operands = tuple((slot.name, slot.dtype, slot.level) for slot in stage.operands)
     results = tuple((slot.name, slot.dtype, slot.level) for slot in stage.results)
     row_rank = 0 if stage.row_axes is None else max(len(stage.row_axes), 1)
@@ -43,7 +45,7 @@ def _trace(
     symbols = {name: xp.symbol("operand", (), kind, level, name) for name, kind, level in operands}
     try:
         values = program(_TracingScope(xp), symbols)  # type: ignore[arg-type]
-    except NotFusableError:
+    except (NotFusableError, FormulaError):
         raise
     except Exception as error:
         # If the formula is wrong rather than unusual, it raises again on real arrays.

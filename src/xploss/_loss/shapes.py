@@ -6,7 +6,7 @@ from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
 from xploss._plan.declarations import Input
 from xploss._plan.domains import BINARY_LABEL, PROBABILITY
-from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
+from xploss._plan.request import HESSIAN, VALUE, gradient_of
 from xploss.special import times
 from xploss.typing import Array, Namespace
 
@@ -21,7 +21,8 @@ class Pointwise(Loss):
     - `derivative_<input>`: the derivative for another input;
     - `second_derivative`: the second derivative for `pred`.
 
-    Only `formula` is required. A method that needs a missing hook raises and names it.
+    Only `formula` is required. A derivative without a hook is derived, and a subclass with a new
+    `formula` inherits none.
     """
 
     sums_each_sample: ClassVar[bool] = False
@@ -34,21 +35,13 @@ class Pointwise(Loss):
     def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
         return tuple(range(1, ndim)) if self.sums_each_sample else None
 
-    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        if output == HVP:
-            return self._evaluate_elements(HESSIAN, xp, *inputs[:-1]) * inputs[-1]
-        return self._evaluate_elements(output, xp, *inputs)
-
-    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        return super()._evaluate(output, xp, *inputs)
-
 
 class _OneVariable(Pointwise):
     """A function of one variable that is linear in each input, so one chain rule serves both."""
 
     def _hook_name(self, output: str) -> str:
-        name = super()._hook_name(output)
-        return "derivative" if name.startswith("derivative_") else name
+        by_target = output == gradient_of(self.inputs[1].name)
+        return "derivative" if by_target else super()._hook_name(output)
 
 
 class Residual(_OneVariable):
@@ -60,9 +53,9 @@ class Residual(_OneVariable):
     def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
         return {self.inputs[0].name: inputs[0] - inputs[1], self.inputs[1].name: None}
 
-    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         pred, target = inputs
-        result = super()._evaluate_elements(output, xp, pred - target)
+        result = super()._evaluate(output, xp, pred - target)
         return -result if output == gradient_of(self.inputs[1].name) else result
 
 
@@ -76,13 +69,13 @@ class Agreement(_OneVariable):
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", BINARY_LABEL))
 
-    def _evaluate_elements(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         pred, target = inputs
         label = xp.where(target == 0, target - 1, target)
         by_label = output == gradient_of(self.inputs[1].name)
-        if by_label and hasattr(self, "score_times_derivative"):
-            return self.score_times_derivative(xp, pred, pred * label)
-        result = super()._evaluate_elements(output, xp, pred * label)
+        if by_label and self._has_hook(hook := "score_times_derivative", "formula", "derivative"):
+            return getattr(self, hook)(xp, pred, pred * label)
+        result = super()._evaluate(output, xp, pred * label)
         if output in (VALUE, HESSIAN):  # the label's square is 1
             return result
         return times(xp, result, pred) if by_label else result * label

@@ -238,7 +238,9 @@ class Batch:
         xp, wrapped = self._xp, declared.classes and self._template._takes_class_target
         if declared.name != self._traits.labels:
             return ClassTarget(xp, x) if wrapped else x
-        labels = Labels(xp, xp.where(self._in_range(x), x, 0), self._operands[CLASSES], self._dtype)
+        classes = self._operands[CLASSES]
+        x = xp.astype(xp.where(self._in_range(x), x, 0), classes.dtype, copy=False)
+        labels = Labels(xp, x, classes == x, self._dtype)
         return labels if wrapped else labels.dense
 
     def spoil(self, x: Array) -> Array:

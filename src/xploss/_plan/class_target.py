@@ -1,5 +1,6 @@
 """The target of a multiclass loss, as its formulas see it."""
 
+from xploss._graph.composites import at_label
 from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace
 
@@ -29,19 +30,18 @@ class ClassTarget:
 class Labels(ClassTarget):
     """Labels that are known to be in range, for which a sum over the classes is one look-up."""
 
-    def __init__(self, xp: Namespace, labels: Array, classes: Array, dtype: object) -> None:
+    def __init__(self, xp: Namespace, labels: Array, is_label: Array, dtype: object) -> None:
         self._xp = xp
-        self._labels = xp.astype(labels, classes.dtype, copy=False)
         self._dtype = dtype
-        self.is_label = classes == self._labels
+        self.labels = labels
+        self.is_label = is_label
 
     @property
     def dense(self) -> Array:
         return self._xp.astype(self.is_label, self._dtype)
 
     def expect(self, values: Array) -> Array:
-        values, _ = self._xp.broadcast_arrays(values, self.is_label)
-        return self._xp.take_along_axis(values, self._labels, axis=-1)
+        return at_label(self._xp, values, self.labels, self.is_label)
 
     def total(self) -> Array:
-        return self._xp.ones_like(self._labels, dtype=self._dtype)
+        return self._xp.ones_like(self.labels, dtype=self._dtype)

@@ -57,14 +57,25 @@ class Definition:
         return None
 
     def _hook_name(self, output: str) -> str:
-        """The hook without which `output` cannot be computed."""
-        names = {gradient_of(item.name): f"derivative_{item.name}" for item in self.inputs[1:]}
+        """The hook that gives `output`."""
+        names = {VALUE: "formula", HESSIAN: "second_derivative", HVP: "hessian_product"}
         names[gradient_of(self.inputs[0].name)] = "derivative"
-        product = "hessian_product" if self._has_rows else "second_derivative"
-        return {VALUE: "formula", HESSIAN: "second_derivative", HVP: product, **names}[output]
+        return names.get(output, output.replace(gradient_of(""), "derivative_", 1))
+
+    def _writes(self, output: str) -> bool:
+        """Whether a hook gives `output`, so that it need not be derived."""
+        sources = ("formula", "derivative") if output in (HESSIAN, HVP) else ("formula",)
+        return self._has_hook(self._hook_name(output), *sources)
+
+    def _has_hook(self, hook: str, *sources: str) -> bool:
+        """Whether it has the hook, and no subclass has since replaced what that was written for."""
+        for cls in type(self).__mro__:
+            if vars(cls).keys() & {hook, *sources}:
+                return vars(cls).get(hook) is not None
+        return False
 
     def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        """One output for each unit, before weights and reduction."""
+        """One output for each unit, from its hook."""
         return getattr(self, self._hook_name(output))(xp, *inputs)
 
     def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:

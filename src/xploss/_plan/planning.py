@@ -159,8 +159,6 @@ class _Planner:
             raise ValueError(f"{name}: {owner} holds class labels, which have no gradient.")
         if output == HVP and VECTOR not in self.given:
             raise TypeError(f"{name}: vector is None, but must be an array.")
-        if not hasattr(self.loss, hook := self.loss._hook_name(output)):
-            raise NotImplementedError(f"{name} does not define `{hook}`, which this call needs.")
 
     def _result(self, output: str) -> tuple[Shape, Shape, str]:
         if (owner := self._input_of(output)) is not None:

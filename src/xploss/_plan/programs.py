@@ -8,7 +8,8 @@ from dataclasses import dataclass
 
 from xploss._plan.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
 from xploss._plan.denominators import as_divisor
-from xploss._plan.request import HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
+from xploss._plan.hooks import evaluate
+from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
@@ -69,7 +70,7 @@ class Evaluate:
         sees_zero_weights = scope.detach is not None and batch.weight is not None
         if sees_zero_weights:
             loss, inputs, _ = batch.arguments()
-            finite = xp.isfinite(loss._evaluate(VALUE, xp, *inputs))
+            finite = xp.isfinite(evaluate(loss, VALUE, xp, inputs))
             keep = all_of([batch.unmasked, batch.active | finite])
         loss, inputs, vector = batch.arguments(keep)
 
@@ -86,9 +87,9 @@ class Evaluate:
         results = {}
         for name in self.outputs:
             output = name.removesuffix(IN_FULL)
-            x = loss._evaluate(output, xp, *inputs, *([vector] if output == HVP else []))
-            x = xp.ones_like(pred) * x if isinstance(x, int | float) else x
+            x = evaluate(loss, output, xp, inputs, vector)
             if output == VALUE:
+                x = xp.broadcast_arrays(x, pred)[0] if self.sums_rows else x
                 values = _masked(xp, keep, batch.spoil_value(x))
                 values = values if weight is None else values * _masked(xp, keep, weight)
                 results[name] = self._reduce(scope, values, divisor)

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Iterable, Mapping
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
 from xploss._plan.declarations import Option, Parameter
 from xploss._plan.definition import Definition
+from xploss._plan.hooks import Hooks
 from xploss._plan.layout import MASK, VECTOR, WEIGHT
 from xploss._plan.planning import plan_call
 from xploss._plan.request import UPSTREAM, Request, gradient_of
@@ -41,12 +43,13 @@ class Spec:
         self.first_gradient = (gradient_of(self.input_names[0]),)
         self.template = self.bind([None] * len(self.parameters))
         """The loss without values, for what depends on its options alone."""
-        self.closed_forms = frozenset(
-            name
-            for name in self.input_names
-            if hasattr(cls, self.template._hook_name(gradient_of(name)))
-        )
+        self.hooks = Hooks(self)
         setattr(SPECS, self.key, self)
+
+    @cached_property
+    def closed_forms(self) -> frozenset[str]:
+        """The operands whose gradient can be requested, because it is written or derived."""
+        return frozenset(name for name in self.input_names if self.hooks.gives(gradient_of(name)))
 
     @staticmethod
     def of(cls: type[Definition], options: tuple[Any, ...]) -> "Spec":

@@ -4,7 +4,8 @@ import operator
 from collections.abc import Callable
 from functools import partial
 
-from xploss._graph.nodes import MATH_FUNCTIONS, Node
+from xploss._graph.nodes import Node
+from xploss._graph.operations import MATH_FUNCTIONS
 from xploss._kernels.cpu import elementary
 from xploss._kernels.cpu.ir import Value
 

@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterable, Mapping
 
-from xploss._graph.nodes import MATH_FUNCTIONS, Level, Node, ancestry
+from xploss._graph.nodes import Level, Node, ancestry
+from xploss._graph.operations import MATH_FUNCTIONS
 from xploss._kernels.cpu.frame import Addresses, Frame, Known
 from xploss._kernels.cpu.ir import Carried, Value
 from xploss._kernels.cpu.reductions import Reductions

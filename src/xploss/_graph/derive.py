@@ -1,0 +1,187 @@
+"""Derivatives of a graph, as more of the same graph.
+
+They are all taken forward, so the branch that a `where` leaves out never reaches them.
+"""
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from xploss._graph.composites import at_label, maximum, minimum, sum_of_others
+from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
+from xploss._graph.operations import OPERATIONS
+from xploss._graph.symbolic import Symbol, SymbolicNamespace
+from xploss.typing import Array
+
+Change = Array
+"""A symbol, or None for a change that is known to be 0."""
+
+
+def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
+    """For each element of `x`, the derivative of its row's `y`, or of the same element of `y`.
+
+    At a kink of `abs`, `maximum` or `minimum` it is the mean of both sides. With `one_sided` it is
+    that of one side, whose own derivative is then right where the kinks of two terms cancel.
+    """
+    xp = x.xp
+    if x.node.level != Level.ELEMENT:
+        return along(y, x, xp.asarray(1, dtype=x.dtype), one_sided=one_sided)
+    seed = xp.operand("_seed", x.dtype, Level.ELEMENT)
+    return _or_zero(_own_part(along(y, x, seed, one_sided=one_sided), seed), y)
+
+
+def along(y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False) -> Symbol:
+    """The rate at which `y` changes as `x` moves in a direction."""
+    xp = x.xp
+    changes: dict[Node, Change] = {x.node: direction}
+
+    def change_of(root: Node) -> Change:
+        for node in ancestry([root], changes):
+            given = [changes[arg] for arg in node.args]
+            if not node.dtype.startswith("float") or all(t is None for t in given):
+                changes[node] = None
+            elif node.op == "primitive" and (
+                not node.detail.primitive.rules
+                or (one_sided and node.detail.primitive in (maximum, minimum))
+            ):
+                changes[node] = change_of(node.detail.body)
+            elif one_sided and node.op == "abs":
+                changes[node] = xp.where(Symbol(xp, node.args[0]) < 0, -given[0], given[0])
+            else:
+                changes[node] = _push(xp, node, given)
+        return changes[root]
+
+    return _or_zero(change_of(y.node), y)
+
+
+def _or_zero(change: Change, like: Symbol) -> Symbol:
+    return like.xp.asarray(0, dtype=like.dtype) if change is None else change
+
+
+def _add(terms: Iterable[Change]) -> Change:
+    known = [term for term in terms if term is not None]
+    return reduce(lambda a, b: a + b, known) if known else None
+
+
+def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Change:
+    """The change in one node, from the changes in its arguments."""
+    y, args = Symbol(xp, node), [Symbol(xp, arg) for arg in node.args]
+    if node.op == "where":
+        return xp.where(args[0], *(_or_zero(t, y) for t in changes[1:]))
+    if node.op in OPERATIONS:
+        if node.op == "mul" and node.args[0] is node.args[1]:
+            return args[0] * (2 * changes[0])
+        pairs = zip(OPERATIONS[node.op].rules, changes, strict=False)
+        return _add(rule(xp, t, y, *args) for rule, t in pairs if rule and t is not None)
+    if node.op == "cast":
+        return xp.astype(changes[0], node.dtype)
+
+    # The rest may work along the row, which a change must then fill as its argument does.
+    filled = [t if t is None else xp.spread(t, x) for t, x in zip(changes, args, strict=True)]
+    if node.op == "primitive":
+        function, position, _ = node.detail
+        results = function(xp, *args)
+        rules = [(rule, filled[index]) for index, rule in function.rules.items()]
+        terms = [rule(xp, t, results, *args) for rule, t in rules if t is not None]
+        return _add(term[position] if isinstance(term, tuple) else term for term in terms)
+    if node.op == "pick":
+        return xp.take_along_axis(filled[0], args[1])
+    if node.op == "max":  # which equal elements share
+        top = args[0] == y
+        return _sum(xp.where(top, filled[0], 0.0)) / _sum(xp.astype(top, node.dtype))
+    return _sum(filled[0])
+
+
+def _sum(x: Symbol) -> Symbol:
+    """The sum along the row, of a value that need not vary along it."""
+    if x.node.level != Level.ELEMENT:
+        return x * x.xp.length
+    return x.xp.sum(x, axis=-1, keepdims=True)
+
+
+class _Mixture(NamedTuple):
+    """Σ weight · seed: along the whole row, or with a `top`, over the other elements of it."""
+
+    weight: Node
+    top: Node | None = None
+
+
+_Terms = dict[_Mixture | None, Symbol]
+"""A value that is linear in the seed, as the factor of each mixture. None is the seed itself."""
+
+
+def _own_part(y: Symbol, seed: Symbol) -> Change:
+    """For a `y` that is linear in `seed`, the factor of each element in `y` at the same place."""
+    xp = seed.xp
+    one = xp.asarray(1, dtype=seed.dtype)
+    terms: dict[Node, _Terms] = {seed.node: {None: one}}
+
+    def terms_of(root: Node) -> _Terms:
+        for node in ancestry([root], terms):
+            given = [terms[arg] for arg in node.args]
+            function = node.detail.primitive if node.op == "primitive" else None
+            if not any(given):
+                terms[node] = {}
+            elif node.op == "sum" or function in (at_label, sum_of_others):
+                terms[node] = _mix(xp, node, given[0], one)
+            elif function:
+                terms[node] = terms_of(node.detail.body)
+            elif node.op == "pick":
+                raise NotFusableError("the formula takes an element that no label names")
+            else:
+                keys = dict.fromkeys(key for found in given for key in found)
+                pushed = {key: _push(xp, node, [x.get(key) for x in given]) for key in keys}
+                terms[node] = {key: x for key, x in pushed.items() if x is not None}
+        return terms[root]
+
+    return _add(
+        factor if key is None else factor * Symbol(xp, key.weight)
+        for key, factor in terms_of(y.node).items()
+        if key is None or key.top is None
+    )
+
+
+def _mix(xp: SymbolicNamespace, node: Node, terms: _Terms, one: Symbol) -> _Terms:
+    """The terms of a sum, an `at_label` or a `sum_of_others`, from those of its argument."""
+    own, rest = terms.get(None), [Symbol(xp, arg) for arg in node.args[1:]]
+    wholes = {key: x for key, x in terms.items() if key and key.top is None}
+    others = {key: x for key, x in terms.items() if key and key.top is not None}
+
+    def weighted(key: _Mixture, factor: Symbol) -> Symbol:
+        return factor * Symbol(xp, key.weight)
+
+    def of_others(x: Symbol, top: Node | None) -> Symbol:
+        if top is None or x.node.level != Level.ELEMENT:
+            return x * (xp.length - 1)
+        return sum_of_others(xp, x, Symbol(xp, top))
+
+    if node.op != "sum" and node.detail.primitive is at_label:
+
+        def picked(x: Symbol) -> Symbol:
+            return at_label(xp, x, *rest) if x.node.level == Level.ELEMENT else x
+
+        here = None if own is None else picked(own)
+        elsewhere = _add(weighted(key, picked(x)) for key, x in others.items())
+        weight = xp.where(rest[1], _or_zero(here, one), _or_zero(elsewhere, one))
+        return _collect(
+            [(_Mixture(weight.node), one), *((k, picked(x)) for k, x in wholes.items())]
+        )
+
+    returning = _add(weighted(key, of_others(x, key.top)) for key, x in others.items())
+    direct = _add([own, returning])
+    if node.op == "sum":
+        total = _add([direct, *(weighted(key, _sum(x)) for key, x in wholes.items())])
+        return {_Mixture(_or_zero(total, one).node): one}
+    top = node.args[1]
+    return _collect(
+        [
+            (None, returning),
+            (None, None) if direct is None else (_Mixture(direct.node, top), one),
+            *((key, of_others(x, top)) for key, x in wholes.items()),
+            *((key, -x) for key, x in others.items()),
+        ]
+    )
+
+
+def _collect(parts: Sequence[tuple[_Mixture | None, Change]]) -> _Terms:
+    return {key: _add(x for k, x in parts if k == key) for key, x in parts if x is not None}

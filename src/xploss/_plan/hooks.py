@@ -1,0 +1,255 @@
+"""Gives each output of a loss: by its hook where it has one, and otherwise by derivation."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from xploss._graph.derive import along, derivative
+from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry
+from xploss._graph.primitives import copy_into
+from xploss._graph.replay import Replay
+from xploss._graph.symbolic import FORGETS_KEEPDIMS, Symbol, SymbolicNamespace
+from xploss._plan.class_target import ClassTarget, Labels
+from xploss._plan.definition import Definition
+from xploss._plan.layout import VECTOR
+from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
+from xploss.typing import Array, Namespace
+
+if TYPE_CHECKING:
+    from xploss._plan.spec import Spec
+
+_IS_LABEL = "_is_label"
+
+_Arguments = dict[str, Array]
+"""What the hooks see: the parameters by name, their own arguments by position, and the vector."""
+
+_Signature = tuple[tuple[str, str, Level], ...]
+_Traced = dict[str, Node | NotFusableError | FormulaError]
+
+
+def evaluate(
+    loss: Definition, output: str, xp: Namespace, inputs: Sequence[Array], vector: Array = None
+) -> Array:
+    """One output for each unit, before weights and reduction."""
+    if output == HVP and not loss._has_rows:
+        return evaluate(loss, HESSIAN, xp, inputs) * vector
+    hooks, arguments = loss._spec.hooks, _flatten(loss, xp, inputs, vector)
+    if isinstance(xp, SymbolicNamespace):
+        return hooks.on_symbols(output, xp, arguments)
+    if loss._writes(output):
+        return hooks.call(output, xp, arguments)
+    try:
+        # The hooks that run beside it read their surroundings anew, so it must too.
+        fresh = Hooks(loss._spec)
+        return _through_graph(loss, xp, arguments, lambda *args: fresh.on_symbols(output, *args))
+    except NotFusableError as error:
+        raise NotImplementedError(
+            f"{loss._spec.name} does not define `{loss._hook_name(output)}`, which this call "
+            f"needs. It cannot be derived, because {error}."
+        ) from None
+
+
+def derive(
+    loss: Definition,
+    function: Callable[..., Array],
+    name: str,
+    xp: Namespace,
+    inputs: Sequence[Array],
+) -> Array:
+    """For each unit, the derivative of `function(loss, xp, *inputs)` for an input or parameter."""
+
+    def on_symbols(xp: SymbolicNamespace, arguments: _Arguments) -> Symbol:
+        bound, inputs = _unflatten(loss._spec, xp, arguments)
+        return derivative(function(bound, xp, *inputs), _variable(loss._spec, arguments, name))
+
+    arguments = _flatten(loss, xp, inputs, None)
+    if isinstance(xp, SymbolicNamespace):
+        return on_symbols(xp, arguments)
+    return _through_graph(loss, xp, arguments, on_symbols)
+
+
+class Hooks:
+    """The hooks of one spec. They are traced together, so they all read the same constants."""
+
+    def __init__(self, spec: "Spec") -> None:
+        self._spec = spec
+        self._traced: dict[_Signature, _Traced] = {}
+
+    def call(self, output: str, xp: Namespace, arguments: _Arguments) -> Array:
+        """The result of a hook's own code."""
+        loss, inputs = _unflatten(self._spec, xp, arguments)
+        pred, hook = inputs[0], f"{self._spec.name}.{loss._hook_name(output)}"
+        try:
+            x = loss._evaluate(output, xp, *inputs, *([arguments[VECTOR]] if output == HVP else []))
+        except FormulaError as error:
+            raise FormulaError(f"{hook} {error}") from None
+        if isinstance(x, int | float):
+            return xp.asarray(x, dtype=pred.dtype, device=getattr(pred, "device", None))
+        if output == VALUE and loss._has_rows:
+            symbolic = isinstance(x, Symbol)
+            if not symbolic and x.ndim < pred.ndim:
+                raise FormulaError(f"{hook} {FORGETS_KEEPDIMS}")
+            if x.node.level == Level.ELEMENT if symbolic else x.shape[-1] != 1:
+                raise FormulaError(f"{hook} gives a value for each element, but needs one per row.")
+        return x
+
+    def on_symbols(
+        self, output: str, xp: SymbolicNamespace, arguments: _Arguments, one_sided: bool = False
+    ) -> Symbol:
+        """An output, added to the graph of its arguments."""
+        spec, pred = self._spec, arguments["0"]
+        if spec.template._writes(output):
+            traced = self._for(_signature(spec, arguments))[output]
+            if not isinstance(traced, Node):
+                raise type(traced)(*traced.args)
+            operands = (node for node in ancestry([traced]) if node.op == "operand")
+            copies = {node: arguments[node.detail].node for node in operands}
+            return Symbol(xp, copy_into(xp.graph, traced, copies))
+        if output in (HESSIAN, HVP):
+            gradient = self.on_symbols(spec.first_gradient[0], xp, arguments, one_sided=True)
+            if output == HVP:
+                return along(gradient, pred, arguments[VECTOR], one_sided=True)
+            return derivative(gradient, pred, one_sided=True)
+        x = _variable(spec, arguments, output.removeprefix(gradient_of("")))
+        return derivative(self.on_symbols(VALUE, xp, arguments), x, one_sided=one_sided)
+
+    def gives(self, output: str) -> bool:
+        """Whether an output is written, or can be derived for any kind of call."""
+        loss = self._spec.template
+        if output == HVP and not loss._has_rows:
+            return self.gives(HESSIAN)
+        if loss._writes(output):
+            return True
+        if output in (HESSIAN, HVP) and loss._writes(self._spec.first_gradient[0]):
+            return self._traces(self._spec.first_gradient[0])
+        return self._traces(VALUE)
+
+    def _traces(self, output: str) -> bool:
+        signatures = _typical_signatures(self._spec)
+        return all(isinstance(self._trace(x, [output])[output], Node) for x in signatures)
+
+    def _for(self, signature: _Signature) -> _Traced:
+        if signature not in self._traced:
+            self._check_unchanged()
+            spec = self._spec
+            outputs = [VALUE, *map(gradient_of, (*spec.input_names, *spec.parameters)), HESSIAN]
+            outputs += [HVP] * spec.cls._has_rows
+            self._traced[signature] = self._trace(signature, filter(spec.template._writes, outputs))
+        return self._traced[signature]
+
+    def _check_unchanged(self) -> None:
+        """Another kind of call needs another trace, which must not see other constants."""
+        for signature, first in list(self._traced.items())[:1]:
+            if _content(first.get(VALUE)) != _content(self._trace(signature, [VALUE])[VALUE]):
+                raise FormulaError(
+                    f"{self._spec.name}.formula reads something that has changed since its first "
+                    "call, but whatever is not an input or a field is a constant. Declare it with "
+                    "xploss.param."
+                )
+
+    def _trace(self, signature: _Signature, outputs: Iterable[str]) -> _Traced:
+        _, dtype, level = next(item for item in signature if item[0] == "0")
+        xp, arguments = _symbols(self._spec, (*signature, (VECTOR, dtype, level)))
+        traced: _Traced = {}
+        for output in outputs:
+            try:
+                traced[output] = self.call(output, xp, arguments).node
+            except (NotFusableError, FormulaError) as error:
+                traced[output] = type(error)(*error.args)  # without the frames that it holds
+            except Exception as error:
+                # If the formula is wrong rather than unusual, it raises again on real arrays.
+                traced[output] = NotFusableError(f"tracing the formula raised {error!r}")
+        return traced
+
+
+def _variable(spec: "Spec", arguments: _Arguments, name: str) -> Symbol:
+    return arguments[str(spec.input_names.index(name)) if name in spec.input_names else name]
+
+
+def _content(traced: object) -> list[str]:
+    nodes = ancestry([traced]) if isinstance(traced, Node) else []
+    return [f"{node.op} {node.detail}" for node in nodes]
+
+
+def _flatten(loss: Definition, xp: Namespace, inputs: Sequence[Array], vector: Array) -> _Arguments:
+    arguments = dict(zip(loss._spec.parameters, loss._parameters, strict=True))
+    for index, (x, declared) in enumerate(itertools.zip_longest(inputs, loss.inputs)):
+        if isinstance(x, Labels):
+            x, arguments[_IS_LABEL] = x.labels, x.is_label
+        elif isinstance(x, ClassTarget):
+            x = x.dense
+        elif loss._has_rows and declared and declared.broadcasts and not declared.per_row:
+            x = xp.broadcast_arrays(x, inputs[0])[0]
+        arguments[str(index)] = x
+    return {name: x for name, x in (*arguments.items(), (VECTOR, vector)) if x is not None}
+
+
+def _unflatten(
+    spec: "Spec", xp: Namespace, arguments: _Arguments
+) -> tuple[Definition, list[Array]]:
+    loss = spec.bind(map(arguments.get, spec.parameters))
+    inputs = [x for name, x in arguments.items() if name.isdigit()]
+    for index, declared in enumerate(loss.inputs):
+        if declared.classes and loss._takes_class_target:
+            x, marks, dtype = inputs[index], arguments.get(_IS_LABEL), inputs[0].dtype
+            inputs[index] = ClassTarget(xp, x) if marks is None else Labels(xp, x, marks, dtype)
+    return loss, inputs
+
+
+def _signature(spec: "Spec", arguments: _Arguments) -> _Signature:
+    """All that a hook can tell of its arguments, and so no more than whether each is a row."""
+    return tuple(
+        (
+            name,
+            x.dtype.replace("int32", "int64"),
+            max(x.node.level, Level.UNIT) if spec.cls._has_rows else Level.UNIT,
+        )
+        for name, x in arguments.items()
+        if name != VECTOR
+    )
+
+
+def _typical_signatures(spec: "Spec") -> set[_Signature]:
+    """Those with a dense target and with labels, with and without the optional parameters."""
+    loss, found = spec.template, set()
+    row = Level.ELEMENT if loss._has_rows else Level.UNIT
+    for labels, optional in itertools.product({False, loss._takes_class_target}, (False, True)):
+        signature = [
+            (name, "float32", row if declared.per_class else Level.UNIT)
+            for name, declared in spec.parameters.items()
+            if optional or not (declared.optional or declared.neutral is not None)
+        ]
+        for index, declared in enumerate(loss.inputs):
+            if labels and declared.classes:
+                signature += [(_IS_LABEL, "bool", row), (str(index), "int64", Level.UNIT)]
+            else:
+                signature.append((str(index), "float32", Level.UNIT if declared.per_row else row))
+        found.add((*signature, *[(str(len(loss.inputs)), "float32", row)] * loss._pools))
+    return found
+
+
+def _symbols(spec: "Spec", signature: _Signature) -> tuple[SymbolicNamespace, _Arguments]:
+    dtype = next(dtype for name, dtype, _ in signature if name == "0")
+    xp = SymbolicNamespace(dtype, row_rank=int(spec.cls._has_rows))
+    return xp, {name: xp.operand(name, kind, level) for name, kind, level in signature}
+
+
+def _through_graph(
+    loss: Definition,
+    xp: Namespace,
+    arrays: Mapping[str, Array],
+    function: Callable[[SymbolicNamespace, _Arguments], Symbol],
+) -> Array:
+    """Traces a function of symbols, and replays it on these arrays."""
+    pred = arrays["0"]
+    dtype = f"float{xp.finfo(pred.dtype).bits}"
+
+    def describe(name: str, x: Array) -> tuple[str, str, Level]:
+        kind = dtype if x.dtype == pred.dtype else "bool" if x.dtype == xp.bool else "int64"
+        is_row = loss._has_rows and x.ndim and x.shape[-1] != 1
+        return name, kind, Level.ELEMENT if is_row else Level.UNIT
+
+    traced = function(*_symbols(loss._spec, tuple(itertools.starmap(describe, arrays.items()))))
+    length, device = pred.shape[-1] if loss._has_rows else 1, getattr(pred, "device", None)
+    replay = Replay({VALUE: traced.node})
+    return replay(xp, arrays.__getitem__, length, lambda name: getattr(xp, name), device)[VALUE]

@@ -1,0 +1,126 @@
+"""Derivatives that are derived on the graph."""
+
+import numpy as np
+import pytest
+
+import xploss
+from tests.cases import every_case
+from tests.support.compare import assert_close
+from xploss._graph.operations import MATH_FUNCTIONS
+from xploss.special import Softmax, row_sum, sum_of_others
+
+
+def stripped(loss, *hooks):
+    """The same loss with only these of its hooks."""
+    body = {hook: getattr(type(loss), hook) for hook in hooks}
+    cls = type("Derived", (type(loss),), body)
+    return cls(**loss.__getstate__())
+
+
+def assert_near(got, want, rtol=1e-9):
+    np.testing.assert_allclose(got, want, rtol=rtol, atol=rtol * (1 + np.abs(want).max()))
+
+
+@every_case
+def test_each_closed_form_is_the_derivative_of_its_formula(case):
+    loss, inputs = case.loss, case.sample("float64")
+    derived = stripped(loss, "formula")
+    if not case.fused:
+        with pytest.raises(NotImplementedError, match="cannot be derived"):
+            derived.grad(*inputs)
+        return
+    vector = np.random.default_rng(0).normal(size=inputs[0].shape)
+    with xploss.use_kernels(False):
+        for name in case.real_inputs[: 1 if getattr(loss, "class_term_count", 0) else None]:
+            assert_near(derived.grad(*inputs, wrt=name), loss.grad(*inputs, wrt=name))
+        for twin in (derived, stripped(loss, "formula", "derivative")):
+            assert_near(twin.grad_and_hessian(*inputs), loss.grad_and_hessian(*inputs))
+            assert_near(twin.hvp(*inputs, vector=vector), loss.hvp(*inputs, vector=vector))
+
+
+def of_formula(base, formula):
+    return type("Own", (base,), {"formula": lambda self, *args: formula(*args)})(reduction="sum")
+
+
+def assert_matches_differences(loss, pred, target):
+    """Holds every derivative against central differences of the one below it."""
+    steps = 1e-6 * np.eye(pred.size).reshape(-1, *pred.shape)
+
+    def slopes(function, x):
+        return np.array([function(x + step) - function(x - step) for step in steps]) / 2e-6
+
+    hessian = slopes(lambda x: loss.grad(x, target).ravel(), pred)
+    grad, diagonal = loss.grad_and_hessian(pred, target)
+    assert_near(grad.ravel(), slopes(lambda x: loss(x, target), pred), 1e-7)
+    assert_near(diagonal.ravel(), np.diag(hessian), 1e-7)
+    assert_near(loss.hvp(pred, target, vector=pred).ravel(), hessian @ pred.ravel(), 1e-7)
+    if target.dtype.kind == "f":
+        want = slopes(lambda x: loss(pred, x), target)
+        assert_near(loss.grad(pred, target, wrt="target").ravel(), want, 1e-7)
+
+
+PRED = np.array([[0.3, 0.7, 0.15, 0.55], [0.9, 0.05, 0.4, 0.62]])
+TARGET = np.array([[0.22, 0.13, 0.41, 0.24], [0.35, 0.33, 0.12, 0.21]])
+LABELS = np.array([2, 0])
+BINARY = {"pow", "hypot", "atan2", "nextafter", "copysign", "logaddexp", "maximum", "minimum"}
+BINARY |= {"remainder", "divide"}
+UNARY = MATH_FUNCTIONS - BINARY - {"fmod"} | {"sqrt", "abs", "sign", "ceil", "trunc", "round"}
+
+
+@pytest.mark.parametrize("name", sorted(UNARY | BINARY))
+def test_the_rule_of_each_function(name):
+    def formula(xp, pred, target):
+        inputs = (pred, target) if name in BINARY else (pred + 1.5 * (name == "acosh"),)
+        return getattr(xp, name)(*inputs) * (pred + target)
+
+    with xploss.use_kernels(False):
+        assert_matches_differences(of_formula(xploss.Pointwise, formula), PRED, TARGET)
+
+
+def brier(xp, pred, target):
+    return row_sum(xp, (Softmax(xp, pred).probability - target.dense) ** 2)
+
+
+def nested(xp, pred, target):
+    """Each kind of sum along the row, inside each other kind."""
+    top = pred == xp.max(pred, axis=-1, keepdims=True)
+    x = pred * xp.mean(pred + xp.min(pred, axis=-1, keepdims=True), axis=-1, keepdims=True)
+    for _ in range(2):
+        x = xp.sin(sum_of_others(xp, x * pred, top)) + target.expect(x * x)
+    return target.expect(x) * row_sum(xp, sum_of_others(xp, x, top) * pred)
+
+
+@pytest.mark.parametrize("target", [TARGET, LABELS], ids=["dense", "labels"])
+@pytest.mark.parametrize("formula", [brier, nested])
+def test_sums_along_a_row(formula, target):
+    with xploss.use_kernels(False):
+        assert_matches_differences(of_formula(xploss.Multiclass, formula), PRED, target)
+
+
+def test_a_formula_alone_is_a_whole_loss(xp):
+    loss, pred = of_formula(xploss.Multiclass, brier), PRED.astype("float32")
+    for method, keywords in [("grad_and_hessian", {}), ("hvp", {"vector": pred})]:
+        with xploss.use_kernels(False):
+            want = getattr(loss, method)(PRED, LABELS, **keywords)
+        np.testing.assert_allclose(xp.run(loss, method, pred, LABELS, **keywords), want, atol=1e-6)
+    assert ("fused" in loss.explain(xp.asarray(pred), LABELS)) == xp.kernels
+
+
+@pytest.mark.parametrize(
+    "softplus",
+    [
+        lambda xp, r: xp.logaddexp(xp.zeros_like(r), r),
+        lambda xp, r: xp.maximum(r, 0.0) + xp.log1p(xp.exp(-xp.abs(r))),
+        lambda xp, r: xp.maximum(0.0, r) + xp.log1p(xp.exp(-xp.abs(r))),
+    ],
+)
+def test_kinks_that_cancel_leave_no_trace(softplus):
+    loss = of_formula(xploss.Residual, softplus)
+    assert loss.grad_and_hessian([0.0], [0.0]) == (0.5, 0.25)
+
+
+def test_the_branch_left_out_never_reaches_a_derivative(xp):
+    loss = of_formula(xploss.Residual, lambda xp, r: xp.where(r > 0, xp.sqrt(r), 0.0))
+    pred = np.array([-1, 0, 4], "float32")
+    got = xp.run(loss, "grad_and_hessian", pred, 0 * pred)
+    assert_close(got, (np.array([0, 0, 0.25]), np.array([0, 0, -1 / 32])))
