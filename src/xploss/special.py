@@ -171,50 +171,75 @@ def log_softmax(xp: Namespace, x: Array) -> Array:
     return Softmax(xp, x).log_probability
 
 
-class Direction:
-    """The Euclidean `length` of each row of `x`, and its `unit` vector, 0 for a zero row."""
+def _scale_for(xp: Namespace, peak: Array) -> Array:
+    """A power of two that brings `peak` to where its square is far from both ends of the range."""
+    info = xp.finfo(peak.dtype)
+    eighth = math.frexp(info.max)[1] // 8
+    scale = xp.ones_like(peak)
+    for k in (1, 4):
+        scale = xp.where(peak < 2.0 ** (-k * eighth), 2.0 ** ((k + 2) * eighth), scale)
+    # No peak is brought below 1, where a component could underflow before its share does.
+    for k in (2, 4, 6):
+        scale = xp.where(peak > 2.0 ** (k * eighth), 2.0 ** (-k * eighth), scale)
+    return xp.where(peak == math.inf, float(info.smallest_normal), scale)
 
-    def __init__(self, xp: Namespace, x: Array) -> None:
-        self._xp = xp
-        self._x = x
-        size = xp.abs(x)
-        peak = xp.max(size, axis=-1, keepdims=True)
-        self.top = size == peak
-        # Scaling by a power of two is exact, and keeps the squares in range.
-        _, exponents = math.frexp(xp.finfo(x.dtype).max)
-        limit, step = 2.0 ** int(0.3 * exponents), 2.0 ** int(0.7 * exponents)
-        scale = xp.where(
-            peak > limit, 1 / step, xp.where(peak < 1 / limit, step, xp.ones_like(peak))
-        )
-        scaled = x * scale
-        squares = row_sum(xp, scaled * scaled)
+
+class Direction:
+    """The Euclidean length of each row of `x`, √Σ weight · x², and the direction of the row.
+
+    The squares neither overflow nor underflow. Infinite components count as equally large.
+
+    Attributes:
+        length: The length.
+        inverse: 1 / length, or 0 for a zero row.
+        unit: x / length, or 0 for a zero row.
+    """
+
+    def __init__(self, xp: Namespace, x: Array, weight: Array | None = None) -> None:
+        self._xp, self._x, self._weight = xp, x, weight
+        self._size = xp.abs(x if weight is None else xp.where(weight == 0, 0.0, x))
+        self._peak = xp.max(self._size, axis=-1, keepdims=True)
+        self._scale = scale = _scale_for(xp, self._peak)
+        limit = float(xp.finfo(x.dtype).max) ** 0.3  # above any finite peak, once it is scaled
+        self._reduced = reduced = xp.clip(x * scale, -limit, limit)
+        squares = row_sum(xp, self._weighted(reduced) * reduced)
         zero = squares == 0
         root = xp.sqrt(xp.where(zero, 1.0, squares))
         self.length = xp.where(zero, 0.0, root / scale)
-        self._scale, self._root = scale, xp.where(zero, math.inf, root)
-        self.unit = scaled * (1 / self._root)
+        self._root = xp.where(zero, math.inf, root)
+        self.inverse = scale / self._root
+        self.unit = reduced * (1 / self._root)
+
+    def _weighted(self, x: Array) -> Array:
+        return x if self._weight is None else self._weight * x
+
+    @property
+    def top(self) -> Array:
+        """The components that may dwarf the rest."""
+        return self._weighted(self.unit) * self.unit > 0.5
 
     @property
     def complement(self) -> Array:
         """1 − unit², the diagonal of the projection away from the direction."""
-        others = sum_of_others(self._xp, self.unit * self.unit, self.top)
-        return self._xp.where(self.length == 0, 1.0, others)
+        return self._xp.where(self.length == 0, 1.0, self.dot_of_others(self.unit))
+
+    def dot_of_others(self, x: Array) -> Array:
+        """For each component, Σ weight · unit · x over the others."""
+        return sum_of_others(self._xp, self._weighted(self.unit) * x, self.top)
 
     def scaled(self, factor: Array) -> Array:
         """factor · unit, even where a component of `unit` alone would underflow."""
         large = (self._xp.abs(factor) > 2) & (self.length > 2) & (self.length < math.inf)
         stretch = factor / self._xp.where(large, self.length, 1.0)
-        # Each factor is a quotient, which XLA computes once for the row and not for each element.
-        scale, inverse = (1 / self._xp.where(large, 1.0, x) for x in (1 / self._scale, self._root))
-        return self._x * scale * inverse * stretch
+        return self._xp.where(large, self._x, self.unit) * stretch
 
     def along(self, x: Array) -> Array:
         """The part of `x` along the direction."""
-        return self.unit * row_sum(self._xp, self.unit * x)
+        return self.unit * row_sum(self._xp, self._weighted(self.unit) * x)
 
     def across(self, x: Array) -> Array:
         """The part of `x` at right angles to the direction."""
-        return self.complement * x - self.unit * sum_of_others(self._xp, self.unit * x, self.top)
+        return self.complement * x - self.unit * self.dot_of_others(x)
 
 
 def norm(xp: Namespace, x: Array) -> Array:

@@ -25,16 +25,8 @@ def nll(s, log_probabilities, target):
     return -dot(weighted(s, target), log_probabilities)
 
 
-def floored_log(p):
-    """The floor on the slope is not that on the value, so this is the tangent at each float."""
-    nearest = mpf(float(p))
-    if nearest >= 1e-12:
-        return log(p)
-    return max(log(nearest), -100) + (p - nearest) / 1e-12
-
-
 def categorical_cross_entropy(s, probabilities, target):
-    return -dot(weighted(s, target), map(floored_log, probabilities))
+    return -dot(weighted(s, target), map(log, probabilities))
 
 
 def softmax(logits):
@@ -66,7 +58,6 @@ def sparsemax(_, logits, target):
     return sum(target) * conjugate - dot(target, logits) + dot(target, target) / 2
 
 
-FLOORS = (lambda s, p, t: 1e-12 + 0 * p, lambda s, p, t: np.exp(-100) + 0 * p)
 EVEN_ODDS = (lambda s, x, t: np.log([3.0, 1.0, 1.0, 1.0]) + 0 * x,)
 EDGES_OF_SUPPORT = (
     lambda s, x, t: np.array([0.75, 0.25, 0.0, -0.5]) + 0 * x,
@@ -76,19 +67,8 @@ EDGES_OF_SUPPORT = (
 CASES = [
     Case(xploss.NLLLoss(CLASS_WEIGHT), nll, "labels", labels=True),
     Case(xploss.NLLLoss(CLASS_WEIGHT), nll, "dense"),
-    Case(
-        xploss.CategoricalCrossEntropyLoss(),
-        categorical_cross_entropy,
-        "labels",
-        labels=True,
-        landmarks=FLOORS,
-    ),
-    Case(
-        xploss.CategoricalCrossEntropyLoss(0.125),
-        categorical_cross_entropy,
-        "dense",
-        landmarks=FLOORS,
-    ),
+    Case(xploss.CategoricalCrossEntropyLoss(), categorical_cross_entropy, "labels", labels=True),
+    Case(xploss.CategoricalCrossEntropyLoss(0.125), categorical_cross_entropy, "dense"),
     Case(
         xploss.FocalLoss(0.75, 0.5, class_weight=CLASS_WEIGHT),
         focal,

@@ -76,3 +76,20 @@ def test_triplet_refuses_an_order_that_is_no_number():
         xploss.TripletMarginLoss(p=np.nan)
     with pytest.raises(TypeError, match="p is 'fro', but must be a number"):
         xploss.TripletMarginLoss(p="fro")
+
+
+def test_cosine_of_parallel_and_nearly_parallel_vectors(xp):
+    """The rounding of the first component's share is far larger than the second angle."""
+    pred, target = [[0.1, 0.7], [0.3, 0.3e-12]], [[0.1 * 4, 0.7 * 4], [1.7, 3.4e-12]]
+    value, *_ = results(xp, xploss.CosineLoss(), pred, target)
+    np.testing.assert_allclose(value, [0, 0.5e-24], rtol=1e-5)
+
+
+def test_an_infinite_component_sets_the_direction(xp):
+    value, grad, _ = results(xp, xploss.CosineLoss(), [[inf, 5]], [[3, 4]])
+    np.testing.assert_allclose([*value, *grad[0]], [0.4, 0, 0], rtol=1e-6)
+    got = results(xp, xploss.TripletMarginLoss(eps=0), [0, 0], [inf, 1], [0, 2])
+    np.testing.assert_allclose(np.hstack(got), [inf, -1, 1, 1, 0, 0, -1], rtol=1e-6)
+    loss = xploss.CapsuleMarginLoss()
+    value, grad, _ = results(xp, loss, [[inf, 3], [inf, 3]], [1, 0])
+    assert [value, grad] == [[0, inf], [[0, 0], [inf, 3]]]

@@ -90,9 +90,9 @@ def test_probabilities_of_zero_and_one(xp):
     loss, pred = xploss.CategoricalCrossEntropyLoss(reduction="none"), rows([0, 1], [0, 1])
     for target in np.arange(2), np.eye(2, dtype="float32"):
         value, grad, hessian, _ = outputs(xp, loss, pred, target)
-        assert value.tolist() == [100, 0]
-        np.testing.assert_allclose(grad, [[-1e12, 0], [0, -1]], rtol=1e-6)
-        assert hessian.tolist() == [[0, 0], [0, 1]]
+        np.testing.assert_allclose(value, [126 * np.log(2), 0], rtol=1e-6)
+        assert grad.tolist() == [[-(2.0**126), 0], [0, -1]]
+        assert hessian.tolist() == [[INF, 0], [0, 1]]
     assert np.isnan(xp.run(loss, "__call__", rows([0.5, -0.5], [0.5, 2]), np.array([0, 0]))).all()
 
 

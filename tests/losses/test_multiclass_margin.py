@@ -1,7 +1,10 @@
+import itertools
+
 import numpy as np
 import optax
 import pytest
 import torch
+from scipy.optimize import nnls
 
 import xploss
 from tests.support.compare import assert_close
@@ -67,14 +70,51 @@ def test_a_lone_class_has_no_rival(loss):
         np.testing.assert_equal(loss.value_and_grad([[-2.0]], target), ([0], [[0]]))
 
 
-@pytest.mark.parametrize("loss", [HINGE, PERCEPTRON], ids=["hinge", "perceptron"])
-def test_soft_target_is_the_expectation_even_at_ties(xp, loss):
+def tied_scores_and_soft_targets(classes):
     rng = np.random.default_rng(0)
-    scores = rng.integers(4, size=(64, 4)).astype("float32") / 2
-    target = rng.dirichlet(np.ones(4), size=64).astype("float32")
-    values, grads = zip(*(loss.value_and_grad(scores, [y] * 64) for y in range(4)), strict=True)
+    scores = rng.integers(4, size=(96, classes)).astype("float32") / 2
+    return scores, rng.dirichlet(np.full(classes, 0.7), size=96).astype("float32")
+
+
+def test_the_perceptron_of_a_soft_target_is_the_expectation_even_at_ties(xp):
+    scores, target = tied_scores_and_soft_targets(4)
+    by_label = (PERCEPTRON.value_and_grad(scores, [y] * len(scores)) for y in range(4))
+    values, grads = zip(*by_label, strict=True)
     want = np.einsum("nc,cn->n", target, values), np.einsum("nc,cnj->nj", target, grads)
-    assert_close(xp.run(loss, "value_and_grad", scores, target), want)
+    assert_close(xp.run(PERCEPTRON, "value_and_grad", scores, target), want)
+
+
+def corners_of_the_subdifferential(x, t):
+    """Each label is charged for one of the classes that attain its maximum, itself included."""
+    eye = np.eye(len(x))
+    choices = [np.flatnonzero(y == y.max()) for y in x + 1 - eye]
+    return np.array([t @ (eye[list(picked)] - eye) for picked in itertools.product(*choices)])
+
+
+def distance_to_hull(corners, point):
+    """The point of the corners' convex hull that is nearest to `point`, less `point`."""
+    system = np.vstack([(corners - point).T, np.full(len(corners), 1e3)])
+    weights, _ = nnls(system, np.append(0 * point, 1e3))
+    return weights @ corners - point
+
+
+@pytest.mark.parametrize("classes", [2, 3, 5])
+def test_the_hinge_of_a_soft_target_has_the_subgradient_of_least_norm(xp, classes):
+    scores, target = tied_scores_and_soft_targets(classes)
+    values, grads = xp.run(HINGE, "value_and_grad", scores, target)
+    by_label = [HINGE(scores, [y] * len(scores)) for y in range(classes)]
+    assert_close(values, np.einsum("nc,cn->n", target, by_label))
+    for x, t, grad in zip(scores, target, grads, strict=True):
+        corners = corners_of_the_subdifferential(x, t)
+        np.testing.assert_allclose(distance_to_hull(corners, grad), 0, atol=1e-5)
+        if (x == x.max()).sum() > 1 or (x == np.sort(x)[-2]).sum() < 3:
+            np.testing.assert_allclose(grad, distance_to_hull(corners, 0 * x), atol=1e-5)
+
+
+def test_a_part_of_an_infinite_score_does_not_hide_the_whole(xp):
+    inputs = np.float32([[INF, 0], [-INF, 0]]), np.full((2, 2), 0.5, "float32")
+    value, grad = xp.run(SQUARED, "value_and_grad", *inputs)
+    assert (value.tolist(), grad.tolist()) == ([INF, INF], [[INF, -INF], [-INF, INF]])
 
 
 def test_agrees_with_optax():

@@ -41,7 +41,8 @@ def test_rmse_at_a_perfect_fit_and_an_infinite_error(xp):
     loss, (same, far) = xploss.RMSELoss(), floats([1, 2], [1, inf])
     assert xp.run(loss, "__call__", same, same) == 0
     assert_array_equal(xp.run(loss, "grad_and_hessian", same, same), 0)
-    assert xp.run(loss, "__call__", far, same) == inf
+    value, grad = xp.run(loss, "value_and_grad", far, same)
+    assert_allclose([value, *grad], [inf, 0, 0.5**0.5], rtol=1e-6)
 
 
 def test_rmse_weights_are_repeats_inside_the_root(xp):
@@ -79,7 +80,8 @@ def test_scale_invariant_loss_leaves_out_masked_elements(xp):
 
 def test_scale_invariant_loss_at_the_ends_of_its_range(xp):
     inputs = floats([[2, 3], [3e38, 3e38], [inf, 1], [0, 1]], [[2, 3], [3e-38] * 2, [1, 1], [1, 1]])
-    value = xp.run(xploss.ScaleInvariantLogLoss(reduction="none"), "__call__", *inputs)
+    value, grad = xp.run(xploss.ScaleInvariantLogLoss(reduction="none"), "value_and_grad", *inputs)
+    assert grad[2].tolist() == [0, -inf]
     assert_allclose(value, [0, np.log(1e76) ** 2 / 2, inf, nan], rtol=1e-6)
 
 

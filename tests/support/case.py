@@ -26,6 +26,10 @@ class Case:
     """Maps the sampled inputs to others, where the declared domains do not say enough."""
     landmarks: tuple[Callable, ...] = ()
     """Each maps `(loss, *dense inputs)` to a prediction on a kink, a branch point or a minimum."""
+    terms: Callable | None = None
+    """For the losses whose derivatives may be off by 8 eps of the largest of terms that cancel.
+    It takes what `reference` does, and gives those terms' sizes for each element of each input's
+    gradient, and under "hessian" for each entry of that matrix."""
     smooth_at_zero: bool = True
     """Whether it has a second derivative where a whole sample's prediction is 0."""
     fused: bool = True

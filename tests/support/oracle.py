@@ -200,12 +200,25 @@ class _Unit:
                     for output, scale in scales.items():
                         for i, old in enumerate(outputs[output]):
                             scale[i] += abs(x * (moved[output][i] - old)) / step
+        for name, terms in self._largest_terms().items():
+            scales[name] = list(map(max, scales[name], terms))
         return {name: list(zip(outputs[name], scales[name], strict=True)) for name in outputs}
 
+    def _largest_terms(self):
+        terms = self._call(self.case.terms, self.numbers) if self.case.terms else {}
+        if matrix := terms.get("hessian"):
+            vector = self.numbers["vector"]
+            terms["hessian"] = [row[i] for i, row in enumerate(matrix)]
+            terms["hvp"] = [max(map(lambda x, v: abs(x * v), row, vector)) for row in matrix]
+        return terms
+
     def _value(self, numbers):
+        return mpf(self._call(self.case.reference, numbers))
+
+    def _call(self, function, numbers):
         seen = {k: v if k in self.lists else v[0] for k, v in numbers.items()}
         settings = SimpleNamespace(**{**self.options, **seen})
-        return mpf(self.case.reference(settings, *(seen[name] for name in self.names)))
+        return function(settings, *(seen[name] for name in self.names))
 
     def _step(self, name, index):
         values = self.numbers[name]

@@ -7,7 +7,8 @@ from xploss._loss.fields import param
 from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan.declarations import Input
 from xploss._plan.domains import PROBABILITY
-from xploss.special import Logistic, row_sum, sigmoid, times
+from xploss.losses._links import event_probability
+from xploss.special import Logistic, row_sum, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "BinaryFocalLoss", "MultiLabelSoftMarginLoss"]
@@ -59,7 +60,7 @@ class BCEWithLogitsLoss(Pointwise):
     """
 
     pos_weight: Param | None = param(default=None, ge=0)
-    label_smoothing: Param = param(default=0.0, ge=0, le=1)
+    label_smoothing: Param = param(default=0.0, ge=0, le=1, neutral=0.0)
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", PROBABILITY))
 
@@ -67,9 +68,11 @@ class BCEWithLogitsLoss(Pointwise):
     """Boosters get the exact curvature, as from their own objective."""
 
     def _term_weights(self, target: Array) -> tuple[Array, Array]:
-        # Each from its own side, since 1 − (1 − ε/2) would lose a small ε.
-        kept, spread = 1 - self.label_smoothing, self.label_smoothing / 2
-        positive, negative = kept * target + spread, kept * (1 - target) + spread
+        positive, negative = target, 1 - target
+        if self.label_smoothing is not None:
+            # Each from its own side, since 1 − (1 − ε/2) would lose a small ε.
+            kept, spread = 1 - self.label_smoothing, self.label_smoothing / 2
+            positive, negative = kept * positive + spread, kept * negative + spread
         return positive if self.pos_weight is None else self.pos_weight * positive, negative
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
@@ -87,11 +90,12 @@ class BCEWithLogitsLoss(Pointwise):
             logistic = Logistic(xp, pred)
             slope = xp.where(logistic.positive, slope, times(xp, self.pos_weight, slope))
             slope = slope + (self.pos_weight - 1) * logistic.tail
-        return times(xp, 1 - self.label_smoothing, slope)
+        return slope if self.label_smoothing is None else times(xp, 1 - self.label_smoothing, slope)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
-        """The probability of the positive class."""
-        return sigmoid(xp, raw)
+        """The probability of the positive class, with `pos_weight` and smoothing undone."""
+        labels = xp.zeros_like(raw), xp.ones_like(raw)
+        return event_probability(xp, *(self.derivative(xp, raw, label) for label in labels))
 
 
 class MultiLabelSoftMarginLoss(Rowwise):
@@ -220,7 +224,8 @@ class BinaryFocalLoss(Pointwise):
     r"""The logistic loss, scaled down where the prediction is already good.
 
     Use it where easy negatives far outnumber the positives, as in dense object detection. It takes
-    logits x, and p = σ(x). It is not convex.
+    logits x, and p = σ(x). It is not convex. It pulls p toward one half, so read the probability
+    of the event from `inverse_link`.
 
     $$ \ell = -\left(\alpha t + (1 - \alpha)(1 - t)\right) \left(t (1 - p) + (1 - t) p\right)^\gamma
        \left(t \log p + (1 - t) \log(1 - p)\right) $$
@@ -276,8 +281,9 @@ class BinaryFocalLoss(Pointwise):
         return linear + focus.modulate(tilt * focus.tail)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
-        """The probability of the positive class."""
-        return sigmoid(xp, raw)
+        """The probability of the positive class, which is the sigmoid only if `gamma` is 0."""
+        labels = xp.zeros_like(raw), xp.ones_like(raw)
+        return event_probability(xp, *(self.derivative(xp, raw, label) for label in labels))
 
     def _balance(self, xp: Namespace, target: Array, x: Array) -> Array:
         if self.alpha is None:

@@ -122,7 +122,11 @@ class CapsuleMarginLoss(_Margins, Rowwise):
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         direction = Direction(xp, pred)
-        return direction.scaled(self._slope(xp, direction.length, target))
+        length = direction.length
+        far_out = times(xp, self._curvature(xp, length, target), pred)
+        return xp.where(
+            xp.isinf(length), far_out, direction.scaled(self._slope(xp, length, target))
+        )
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         direction = Direction(xp, pred)

@@ -6,6 +6,7 @@ from typing import ClassVar
 from xploss._loss.fields import param
 from xploss._loss.shapes import Multiclass
 from xploss._plan.class_target import ClassTarget
+from xploss.losses._links import class_probabilities
 from xploss.special import Softmax, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 
@@ -94,8 +95,8 @@ class CrossEntropyLoss(Multiclass):
         return times(xp, 1 - self.label_smoothing, surprisal)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
-        """The probability of each class."""
-        return Softmax(xp, raw).probability
+        """The probability of each class, with the class weights and smoothing undone."""
+        return class_probabilities(xp, raw, self.class_weight, self.label_smoothing)
 
     def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
         return {"pred": None}  # the softmax carries it into every result

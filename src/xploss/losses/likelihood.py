@@ -386,9 +386,9 @@ class GaussianNLLLoss(Pointwise):
         slope = self.derivative(xp, pred, target, var)
         # (1/v − slope²) / 2. A small slope's square may underflow, so it joins the quotient.
         steep = xp.abs(slope) > 1
-        inside, outside = xp.where(steep, 0.0, slope), xp.where(steep, slope, 0.0)
-        quotient = 0.5 * (1 - inside * (pred - target)) / self._floored(xp, var)
-        return quotient - times(xp, 0.5 * outside, slope)
+        misfit = xp.where(steep, 0.0, slope * (pred - target))
+        square = xp.where(steep, 0.5 * slope * slope, 0.0)
+        return 0.5 * (1 - misfit) / self._floored(xp, var) - square
 
     def _floored(self, xp: Namespace, var: Array) -> Array:
         return xp.where(var < self.eps, self.eps, var)

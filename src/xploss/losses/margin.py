@@ -208,7 +208,7 @@ class PerceptronLoss(Agreement):
     """
 
     def formula(self, xp: Namespace, a: Array) -> Array:
-        return relu(xp, -a)
+        return xp.where(a > 0, 0.0, 0 - a)  # unlike `relu`, it slopes at 0
 
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -xp.astype(a <= 0, a.dtype)

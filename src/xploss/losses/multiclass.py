@@ -10,6 +10,7 @@ from xploss._loss.shapes import Multiclass
 from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.domains import PROBABILITY
+from xploss.losses._links import class_probabilities
 from xploss.special import Softmax, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 
@@ -21,9 +22,6 @@ __all__ = [
     "PolyLoss",
     "SparsemaxLoss",
 ]
-
-_LOG_FLOOR = -100.0
-_DENOMINATOR_FLOOR = 1e-12
 
 
 class _Terms:
@@ -136,13 +134,11 @@ class CategoricalCrossEntropyLoss(Multiclass):
 
     $$ \ell = -\sum_c \left((1 - \varepsilon)\, t_c + \frac{\varepsilon}{C}\right) \log p_c $$
 
-    The floors of torch's `BCELoss` keep it finite at p = 0: the logarithm is at least −100, and the
-    gradient's denominator is at least 1e-12, below which the second derivative is 0. Unlike Keras,
-    it does not divide a row by its sum.
+    It is exact down to the smallest normal number. That number is added to a lower p, which keeps
+    the value and the gradient finite at p = 0. Unlike Keras, it does not divide a row by its sum.
 
     Args:
-        label_smoothing: The share ε of each target that is spread evenly over the classes. None
-            means 0, and is faster.
+        label_smoothing: The share ε of each target that is spread evenly over the classes.
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
 
@@ -154,7 +150,7 @@ class CategoricalCrossEntropyLoss(Multiclass):
         Bishop (2006), Pattern recognition and machine learning, Section 4.3.4.
     """
 
-    label_smoothing: Param | None = param(default=None, ge=0, le=1)
+    label_smoothing: Param | None = param(default=None, ge=0, le=1, neutral=0.0)
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred", PROBABILITY),
@@ -163,35 +159,31 @@ class CategoricalCrossEntropyLoss(Multiclass):
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         terms = self._terms(xp, target)
-        return row_sum(xp, terms.weights * self._surprisal(xp, terms.of(pred)))
+        return row_sum(xp, terms.weights * -xp.log(self._floored(xp, terms.of(pred))))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         terms = self._terms(xp, target)
-        return terms.by_class(-terms.weights / self._denominator(xp, terms.of(pred)))
+        return terms.by_class(-terms.weights / self._floored(xp, terms.of(pred)))
 
     def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         terms = self._terms(xp, target)
-        p = terms.of(pred)
-        curvature = terms.weights / self._denominator(xp, p) ** 2
-        return terms.by_class(xp.where(p < _DENOMINATOR_FLOOR, 0.0, curvature))
+        inverse = 1 / self._floored(xp, terms.of(pred))
+        return terms.by_class(terms.weights * inverse * inverse)
 
     def hessian_product(
         self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
     ) -> Array:
-        return self.second_derivative(xp, pred, target) * vector
+        return times(xp, vector, self.second_derivative(xp, pred, target))
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return self._terms(xp, target).target_slope(self._surprisal(xp, pred))
+        return self._terms(xp, target).target_slope(-xp.log(self._floored(xp, pred)))
 
     def _terms(self, xp: Namespace, target: ClassTarget) -> _Terms:
         return _Terms(xp, target, smoothing=self.label_smoothing)
 
-    def _surprisal(self, xp: Namespace, p: Array) -> Array:
-        log_p = xp.log(xp.where(p == 0, 1.0, p))
-        return xp.where((p == 0) | (log_p < _LOG_FLOOR), -_LOG_FLOOR, -log_p)
-
-    def _denominator(self, xp: Namespace, p: Array) -> Array:
-        return xp.where(p < _DENOMINATOR_FLOOR, _DENOMINATOR_FLOOR, p)
+    def _floored(self, xp: Namespace, p: Array) -> Array:
+        tiny = float(xp.finfo(p.dtype).smallest_normal)
+        return xp.where(p < tiny, p + tiny, p)
 
 
 class _Probability(NamedTuple):
@@ -260,8 +252,16 @@ class _SoftmaxPenalty(Multiclass):
         return terms.target_slope(self._penalty(xp, p))
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
-        """The probability of each class."""
-        return Softmax(xp, raw).probability
+        """The probability of each class, which is not the softmax."""
+        return Softmax(xp, self._best_for(xp, raw)).probability
+
+    def _best_for(self, xp: Namespace, raw: Array) -> Array:
+        """The logits of the terms' weights for which `raw` is best: weight · pull ∝ p."""
+        softmax = Softmax(xp, raw)
+        p = _Probability(softmax.probability, softmax.complement, softmax.log_probability)
+        return p.log - xp.log(
+            xp.clip(self._pull(xp, p), min=float(xp.finfo(raw.dtype).smallest_normal))
+        )
 
     def _parts(
         self, xp: Namespace, pred: Array, target: ClassTarget
@@ -292,8 +292,7 @@ class FocalLoss(_SoftmaxPenalty):
     Args:
         alpha: One number that scales the loss.
         gamma: How strongly easy samples are turned down. 0 gives α times the cross-entropy.
-        label_smoothing: The share ε of each target that is spread evenly over the classes. None
-            means 0, and is faster.
+        label_smoothing: The share ε of each target that is spread evenly over the classes.
         class_weight: The weight w of each class.
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
@@ -308,7 +307,7 @@ class FocalLoss(_SoftmaxPenalty):
 
     alpha: Param = param(default=0.25, ge=0)
     gamma: Param = param(default=2.0, ge=0)
-    label_smoothing: Param | None = param(default=None, ge=0, le=1)
+    label_smoothing: Param | None = param(default=None, ge=0, le=1, neutral=0.0)
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
     binary_form: ClassVar[str | None] = "BinaryFocalLoss"
@@ -330,6 +329,11 @@ class FocalLoss(_SoftmaxPenalty):
             smoothing=self.label_smoothing,
             scale=self.alpha,
         )
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The probability of each class, with the focus, class weights and smoothing undone."""
+        logits = self._best_for(xp, raw)
+        return class_probabilities(xp, logits, self.class_weight, self.label_smoothing)
 
     def _penalty(self, xp: Namespace, p: _Probability) -> Array:
         # The focus is 1 at p = 0, and its own derivative must not meet an infinite logarithm.
@@ -397,6 +401,10 @@ class GeneralizedCrossEntropyLoss(_SoftmaxPenalty):
 
     def _bend(self, xp: Namespace, p: _Probability) -> Array:
         return -self.q * self._pull(xp, p)
+
+    def _best_for(self, xp: Namespace, raw: Array) -> Array:
+        # At q = 1 the best scores are infinite whatever the odds, and only their order tells.
+        return xp.where(self.q == 1, 1.0, 1 - self.q) * raw
 
     def _exponent(self, xp: Namespace, p: _Probability) -> Array:
         """q · log p, whose derivative for q stays finite for a class that is ruled out."""

@@ -1,6 +1,7 @@
 """Losses of the lead that the target's score has over the other classes'."""
 
 import math
+from collections.abc import Callable
 from typing import ClassVar
 
 from xploss._loss.fields import option, param
@@ -12,9 +13,24 @@ from xploss.typing import Array, Namespace, Param
 __all__ = ["MultiMarginLoss", "MulticlassHingeLoss", "MulticlassPerceptronLoss"]
 
 
-def _violation(xp: Namespace, margin: Array, own: Array, rival: Array) -> Array:
+def _shortfall(xp: Namespace, margin: Array, own: Array, rival: Array) -> Array:
     """By how much a score misses a lead of `margin` over a rival's. Equal infinities tie."""
-    return relu(xp, margin + xp.where((rival == own) & xp.isinf(own), 0.0, rival - own))
+    return margin + xp.where((rival == own) & xp.isinf(own), 0.0, rival - own)
+
+
+def _violation(xp: Namespace, margin: Array, own: Array, rival: Array) -> Array:
+    return relu(xp, _shortfall(xp, margin, own, rival))
+
+
+def _with_limit(xp: Namespace, function: Callable[[Array], Array], scores: Array) -> Array:
+    """`function(scores)`, where ∞ − ∞ takes the sign that large finite scores give."""
+    result, far = (
+        function(scores),
+        function(xp.where(xp.isinf(scores), xp.sign(scores), 0.0) * 2**20),
+    )
+    return xp.where(
+        xp.isnan(result), xp.where(far < 0, -math.inf, xp.full_like(far, math.inf)), result
+    )
 
 
 def _count(xp: Namespace, marked: Array, like: Array) -> Array:
@@ -26,32 +42,40 @@ def _best_except(xp: Namespace, x: Array, excluded: Array) -> Array:
 
 
 class _Leaders:
-    """The two best scores of each row, one of which is any class's strongest rival.
+    """The best scores of each row, and the weight that a dense target gives to their classes.
 
     Attributes:
-        top: The classes that have the best score.
+        best: The best score.
+        top: The classes that have it.
         count: How many they are.
         second: The second score in order, which equals the best if several classes have that.
-        rival: For each class, the best score among the others.
+        leading: The target's sum over the top classes.
+        trailing: Its sum over the others, each of which pushes the top classes down.
     """
 
-    def __init__(self, xp: Namespace, x: Array) -> None:
-        best = xp.max(x, axis=-1, keepdims=True)
-        self.top = x == best
+    def __init__(self, xp: Namespace, x: Array, target: Array) -> None:
+        self.best = xp.max(x, axis=-1, keepdims=True)
+        self.top = x == self.best
         self.count = _count(xp, self.top, x)
-        self.second = xp.where(self.count > 1, best, _best_except(xp, x, self.top))
-        self.rival = xp.where(self.top, self.second, best)
+        self.second = xp.where(self.count > 1, self.best, _best_except(xp, x, self.top))
+        self.leading = row_sum(xp, xp.where(self.top, target, 0.0))
+        self.trailing = row_sum(xp, xp.where(self.top, 0.0, target))
+
+
+def _share(xp: Namespace, x: Array, total: Array) -> Array:
+    return x * (1 / xp.where(total == 0, 1.0, total))
 
 
 class MulticlassHingeLoss(Multiclass):
     r"""Asks the label's score to lead that of its strongest rival by 1.
 
     Use it on raw scores for a multiclass support vector machine. A dense target t takes the
-    expectation over the labels, of the gradient as of the value.
+    expectation over the labels.
 
     $$ \ell = \sum_c t_c \max\left(0,\ 1 + \max_{j \ne c} x_j - x_c\right) $$
 
-    Rivals that tie share a label's gradient evenly, and at a lead of exactly 1 it is 0.
+    On a kink the gradient is the subgradient of least norm, so it is 0 at every minimum. It can be
+    a longer one only if three or more classes with unequal targets tie for second place.
 
     Args:
         axis: The axis of the classes.
@@ -71,13 +95,17 @@ class MulticlassHingeLoss(Multiclass):
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         if target.is_label is None:
-            return target.expect(self.derivative_target(xp, pred, target))
-        rival = _best_except(xp, pred, target.is_label)
-        return _violation(xp, self._margin, target.expect(pred), rival)
+            # The loss is linear between kinks, so in this form autodiff finds the same slopes.
+            leaders = _Leaders(xp, pred, target.dense)
+            slopes, spent = self._dense_slopes(xp, pred, target.dense, leaders)
+            below = _shortfall(xp, 0.0, leaders.best, pred)
+            return self._margin * (leaders.trailing + spent) + row_sum(xp, times(xp, slopes, below))
+        own, rival = target.expect(pred), _best_except(xp, pred, target.is_label)
+        return xp.where(self._slopes(xp, own, rival), _shortfall(xp, self._margin, own, rival), 0.0)
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         if target.is_label is None:
-            return self._expected_derivative(xp, pred, target.dense)
+            return self._dense_slopes(xp, pred, target.dense, _Leaders(xp, pred, target.dense))[0]
         rival = _best_except(xp, pred, target.is_label)
         strongest = (pred == rival) & ~target.is_label
         pull = xp.astype(self._slopes(xp, target.expect(pred), rival), pred.dtype)
@@ -93,23 +121,36 @@ class MulticlassHingeLoss(Multiclass):
         return xp.zeros_like(pred)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return _violation(xp, self._margin, pred, _Leaders(xp, pred).rival)
+        leaders = _Leaders(xp, pred, target.dense)
+        rival = xp.where(leaders.top, leaders.second, leaders.best)
+        return _violation(xp, self._margin, pred, rival)
 
     def _slopes(self, xp: Namespace, own: Array, rival: Array) -> Array:
         """Whether a class with this score and this strongest rival has a gradient."""
-        return _violation(xp, self._margin, own, rival) > 0
+        return _shortfall(xp, self._margin, own, rival) > 0
 
-    def _expected_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        leaders = _Leaders(xp, pred)
-        pull = xp.where(self._slopes(xp, pred, leaders.rival), target, 0.0)
-        # A class that trails pushes the leaders down. A leader pushes the others who come second.
-        trailing = row_sum(xp, xp.where(leaders.top, 0.0, pull))
-        leading = xp.where(leaders.top, pull, 0.0)
+    def _dense_slopes(
+        self, xp: Namespace, pred: Array, t: Array, leaders: _Leaders
+    ) -> tuple[Array, Array]:
+        """The gradient, and how much of the leaders' target pushes their rivals down."""
+        top, count, trailing = leaders.top, leaders.count, leaders.trailing
+        # A lone leader pushes on those who come second, so as to level their slopes. At a lead of
+        # exactly 1 it may push with any part of its target.
         second = pred == leaders.second
-        rivals = xp.where(leaders.count > 1, leaders.count - 1, _count(xp, second, pred))
-        from_leaders = (row_sum(xp, leading) - leading) * (1 / xp.where(rivals == 0, 1.0, rivals))
-        push = xp.where(leaders.top, trailing / leaders.count, 0.0)
-        return (push - pull) + xp.where(second, from_leaders, 0.0)
+        rivals, theirs = _count(xp, second, pred), row_sum(xp, xp.where(second, t, 0.0))
+        shortfall = _shortfall(xp, 1.0, leaders.best, leaders.second)
+        levelling = xp.where(shortfall == 0, (rivals * trailing + theirs) / (rivals + 1), 0.0)
+        full = (shortfall > 0) | (levelling > leaders.leading)
+        spent = xp.where(full, leaders.leading, levelling)
+        claim = xp.where(second, relu(xp, t + _share(xp, spent - theirs, rivals)), 0.0)
+        claim = xp.where(rivals == 1, xp.astype(second, t.dtype), claim)
+        push = xp.where(count > 1, 0.0, spent) * _share(xp, claim, row_sum(xp, claim))
+        # Several leaders level their own slopes, as far as the largest target among them allows.
+        most = _best_except(xp, t, ~top)
+        uneven = trailing + (leaders.leading - 2 * most)
+        own = xp.where(count > 1, xp.minimum(trailing / count, uneven), trailing - spent)
+        at_top = xp.where(t == most, own, _share(xp, trailing - own, count - 1))
+        return xp.where(top, at_top, push - t), spent
 
 
 class MulticlassPerceptronLoss(MulticlassHingeLoss):
@@ -141,6 +182,14 @@ class MulticlassPerceptronLoss(MulticlassHingeLoss):
 
     def _slopes(self, xp: Namespace, own: Array, rival: Array) -> Array:
         return rival >= own
+
+    def _dense_slopes(
+        self, xp: Namespace, pred: Array, t: Array, leaders: _Leaders
+    ) -> tuple[Array, Array]:
+        among = xp.where(
+            leaders.count > 1, _share(xp, leaders.leading - t, leaders.count - 1) - t, 0.0
+        )
+        return xp.where(leaders.top, leaders.trailing / leaders.count + among, -t), leaders.leading
 
 
 class MultiMarginLoss(Multiclass):
@@ -179,7 +228,11 @@ class MultiMarginLoss(Multiclass):
         return self._penalty(xp, pred, target, self._weight(target))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return self._against_target(xp, target, self._pushes(xp, pred, target))
+        def slope(x: Array) -> Array:
+            return self._against_target(xp, target, self._pushes(xp, x, target))
+
+        cancels = self.p == 2 and target.is_label is None
+        return _with_limit(xp, slope, pred) if cancels else slope(pred)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         if self.p == 1:
@@ -196,6 +249,9 @@ class MultiMarginLoss(Multiclass):
         return self._against_target(xp, target, bend * (vector - target.expect(vector)))
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return _with_limit(xp, lambda x: self._target_slope(xp, x, target), pred)
+
+    def _target_slope(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         # A class's target enters the row's weight, its own rivalry, and the score to beat.
         by_weight = self._penalty(xp, pred, target, xp.ones_like(target.total()))
         if self.class_weight is not None:
@@ -211,7 +267,11 @@ class MultiMarginLoss(Multiclass):
         return target.total() if self.class_weight is None else target.expect(self.class_weight)
 
     def _violations(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return _violation(xp, self.margin, target.expect(pred), pred)
+        own = target.expect(pred)
+        if target.is_label is None:  # a part of an infinite score is less infinite than the whole
+            t = target.dense
+            own = xp.where(xp.isinf(pred) & (pred == own) & (t > 0) & (t < 1), 0.0, own)
+        return _violation(xp, self.margin, own, pred)
 
     def _own_violations(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         """`_violations`, accurate even where t = 1, so that the class's score cancels itself."""

@@ -6,7 +6,7 @@ from xploss._loss.fields import param
 from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan.declarations import Input
 from xploss._plan.domains import BINARY_LABEL, NON_NEGATIVE
-from xploss.special import relu, row_sum, times
+from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["ListwiseSoftmaxLoss", "MarginRankingLoss"]
@@ -41,7 +41,8 @@ class MarginRankingLoss(Pointwise):
     )
 
     def formula(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        return relu(xp, self._shortfall(xp, pred, other, target))
+        shortfall = self._shortfall(xp, pred, other, target)
+        return xp.where(shortfall < 0, 0.0, shortfall)  # unlike `relu`, it slopes at 0
 
     def derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         return xp.where(self._shortfall(xp, pred, other, target) < 0, 0.0, -self._label(xp, target))
@@ -128,7 +129,8 @@ class ListwiseSoftmaxLoss(Rowwise):
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         items = _Allocation(xp, pred, target)
         by_the_rest = items.of_rest(target) - items.share_of_rest
-        return xp.where(items.dominant, by_the_rest, items.share - target)
+        slope = xp.where(items.dominant, by_the_rest, items.share - target)
+        return xp.where(xp.isnan(slope), xp.where(xp.isinf(target), -target, items.total), slope)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         items = _Allocation(xp, pred, target)

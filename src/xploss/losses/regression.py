@@ -185,7 +185,8 @@ class SmoothL1Loss(Residual):
     beta: Param = param(default=1.0, ge=0)
 
     def formula(self, xp: Namespace, r: Array) -> Array:
-        return self.derivative(xp, r) * (r - _clamp(xp, r, self.beta) / 2)
+        slope = self.derivative(xp, r)
+        return slope * (r - slope * self.beta / 2)
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
         slope = _clamp(xp, r, self.beta) / self._width(xp)

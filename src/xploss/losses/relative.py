@@ -7,7 +7,7 @@ from xploss._loss.fields import param
 from xploss._loss.shapes import Pointwise, Pooled
 from xploss._plan.declarations import Input
 from xploss._plan.domains import POSITIVE, Domain
-from xploss.special import log_ratio, row_sum, sum_of_others
+from xploss.special import Direction, log_ratio, row_sum, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["MAPELoss", "MSLELoss", "RMSELoss", "ScaleInvariantLogLoss"]
@@ -19,6 +19,11 @@ def _shares(xp: Namespace, weight: Array) -> Array:
     """Each weight over its row's total, or 0 in a row without any."""
     total = row_sum(xp, weight)
     return weight * (1 / xp.where(total == 0, 1.0, total))
+
+
+def _through_log(xp: Namespace, slope: Array, x: Array) -> Array:
+    """The chain rule for log x, with its limit at infinity."""
+    return xp.where(x == math.inf, 0.0, slope) / x
 
 
 class MAPELoss(Pointwise):
@@ -82,62 +87,16 @@ class MSLELoss(Pointwise):
         return self._error(xp, pred, target) ** 2
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._through_log(xp, 2 * self._error(xp, pred, target), pred)
+        return _through_log(xp, 2 * self._error(xp, pred, target), 1 + pred)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return 2 * self._through_log(xp, 1 - self._error(xp, pred, target), pred) / (1 + pred)
+        return 2 * _through_log(xp, 1 - self._error(xp, pred, target), 1 + pred) / (1 + pred)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._through_log(xp, -2 * self._error(xp, pred, target), target)
+        return _through_log(xp, -2 * self._error(xp, pred, target), 1 + target)
 
     def _error(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return log_ratio(xp, 1 + pred, 1 + target, pred - target)
-
-    def _through_log(self, xp: Namespace, slope: Array, x: Array) -> Array:
-        """The chain rule for log(1 + x), with its limit at infinity."""
-        return xp.where(x == math.inf, 0.0, slope) / (1 + x)
-
-
-class _RootMeanSquare:
-    """The weighted root mean square of each row of `r`, and the parts of its derivatives."""
-
-    def __init__(self, xp: Namespace, r: Array, weight: Array) -> None:
-        self._xp = xp
-        self._share = _shares(xp, weight)
-        peak = xp.max(xp.where(weight == 0, 0.0, xp.abs(r)), axis=-1, keepdims=True)
-        # Scaling by a power of two is exact, and keeps the squares in range.
-        _, exponents = math.frexp(xp.finfo(r.dtype).max)
-        limit, step = 2.0 ** (exponents // 3), 2.0 ** (2 * exponents // 3)
-        up = xp.where(peak < 1 / limit, step, xp.ones_like(peak))
-        down = xp.where(peak > limit, 1 / step, xp.ones_like(peak))
-        raised = r * up
-        # The peak does not bound an element of weight 0.
-        raised = xp.where((weight == 0) & (xp.abs(raised * down) > 4 * limit), 0.0, raised)
-        scaled = raised * down
-        squares = row_sum(xp, self._share * scaled * scaled)
-        zero = squares == 0
-        root = xp.sqrt(xp.where(zero, 1.0, squares))
-        self.value = xp.where(zero, 0.0, root / (up * down))
-        # Derivatives are scaled down last, so that none of their parts underflows.
-        self._down = down
-        self._inverse = (1 / root) * xp.where(zero, 0.0, up)
-        self._relative = xp.where(zero, 0.0, raised * (1 / root)) * down
-        self.gradient = self._share * self._relative
-
-    def hessian_diagonal(self) -> Array:
-        """The Hessian is (diag(share) − gradient ⊗ gradient) / value."""
-        return self._diagonal() * self._down
-
-    def hessian_product(self, vector: Array) -> Array:
-        across = self.gradient * self._inverse * self._others(self.gradient * vector)
-        return (self._diagonal() * vector - across) * self._down
-
-    def _diagonal(self) -> Array:
-        # From the other elements' squares, since 1 minus an element's own may cancel.
-        return self._share * self._others(self.gradient * self._inverse * self._relative)
-
-    def _others(self, x: Array) -> Array:
-        return sum_of_others(self._xp, x, self.gradient * self._relative > 0.5)
 
 
 class RMSELoss(Pooled):
@@ -165,18 +124,25 @@ class RMSELoss(Pooled):
     pools_samples: ClassVar[bool] = True
 
     def formula(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
-        return _RootMeanSquare(xp, pred - target, weight).value
+        return Direction(xp, pred - target, _shares(xp, weight)).length
 
     def derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
-        return _RootMeanSquare(xp, pred - target, weight).gradient
+        share = _shares(xp, weight)
+        return share * Direction(xp, pred - target, share).unit
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
-        return _RootMeanSquare(xp, pred - target, weight).hessian_diagonal()
+        share = _shares(xp, weight)
+        error = Direction(xp, pred - target, share)
+        # The inverse goes inside the sum, whose squares alone may underflow.
+        return share * error.dot_of_others(error.inverse * error.unit)
 
     def hessian_product(
         self, xp: Namespace, pred: Array, target: Array, weight: Array, vector: Array
     ) -> Array:
-        return _RootMeanSquare(xp, pred - target, weight).hessian_product(vector)
+        share = _shares(xp, weight)
+        error = Direction(xp, pred - target, share)
+        across = share * (error.inverse * error.unit) * error.dot_of_others(vector)
+        return self.second_derivative(xp, pred, target, weight) * vector - across
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         return -self.derivative(xp, pred, target, weight)
@@ -215,8 +181,7 @@ class ScaleInvariantLogLoss(Pooled):
         return xp.where(xp.isfinite(mean), value, math.inf)
 
     def derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
-        share, d, mean = self._errors(xp, pred, target, weight)
-        return 2 * share * (d - self.lambda_ * mean) / pred
+        return _through_log(xp, self._slope(xp, pred, target, weight), pred)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         share, d, mean = self._errors(xp, pred, target, weight)
@@ -231,8 +196,12 @@ class ScaleInvariantLogLoss(Pooled):
         return 2 * share * (own - self.lambda_ * shift) / pred
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
+        return _through_log(xp, -self._slope(xp, pred, target, weight), target)
+
+    def _slope(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
+        """The derivative for d."""
         share, d, mean = self._errors(xp, pred, target, weight)
-        return -2 * share * (d - self.lambda_ * mean) / target
+        return 2 * share * xp.where(xp.isinf(d), d, d - times(xp, self.lambda_, mean))
 
     def _errors(
         self, xp: Namespace, pred: Array, target: Array, weight: Array

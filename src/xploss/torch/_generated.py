@@ -165,7 +165,8 @@ class BinaryFocalLoss(_Module):
     r"""The logistic loss, scaled down where the prediction is already good.
 
     Use it where easy negatives far outnumber the positives, as in dense object detection. It takes
-    logits x, and p = σ(x). It is not convex.
+    logits x, and p = σ(x). It is not convex. It pulls p toward one half, so read the probability
+    of the event from `inverse_link`.
 
     $$ \ell = -\left(\alpha t + (1 - \alpha)(1 - t)\right) \left(t (1 - p) + (1 - t) p\right)^\gamma
        \left(t \log p + (1 - t) \log(1 - p)\right) $$
@@ -256,15 +257,13 @@ class CategoricalCrossEntropyLoss(_Module):
 
     $$ \ell = -\sum_c \left((1 - \varepsilon)\, t_c + \frac{\varepsilon}{C}\right) \log p_c $$
 
-    The floors of torch's `BCELoss` keep it finite at p = 0: the logarithm is at least −100, and the
-    gradient's denominator is at least 1e-12, below which the second derivative is 0. Unlike Keras,
-    it does not divide a row by its sum.
+    It is exact down to the smallest normal number. That number is added to a lower p, which keeps
+    the value and the gradient finite at p = 0. Unlike Keras, it does not divide a row by its sum.
 
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
     Args:
-        label_smoothing: The share ε of each target that is spread evenly over the classes. None
-            means 0, and is faster.
+        label_smoothing: The share ε of each target that is spread evenly over the classes.
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
     """
@@ -651,8 +650,7 @@ class FocalLoss(_Module):
     Args:
         alpha: One number that scales the loss.
         gamma: How strongly easy samples are turned down. 0 gives α times the cross-entropy.
-        label_smoothing: The share ε of each target that is spread evenly over the classes. None
-            means 0, and is faster.
+        label_smoothing: The share ε of each target that is spread evenly over the classes.
         class_weight: The weight w of each class.
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
@@ -1525,11 +1523,12 @@ class MulticlassHingeLoss(_Module):
     r"""Asks the label's score to lead that of its strongest rival by 1.
 
     Use it on raw scores for a multiclass support vector machine. A dense target t takes the
-    expectation over the labels, of the gradient as of the value.
+    expectation over the labels.
 
     $$ \ell = \sum_c t_c \max\left(0,\ 1 + \max_{j \ne c} x_j - x_c\right) $$
 
-    Rivals that tie share a label's gradient evenly, and at a lead of exactly 1 it is 0.
+    On a kink the gradient is the subgradient of least norm, so it is 0 at every minimum. It can be
+    a longer one only if three or more classes with unequal targets tie for second place.
 
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
