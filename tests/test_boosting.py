@@ -2,8 +2,10 @@
 
 import doctest
 import pickle
+import socket
 import subprocess
 import sys
+import threading
 from functools import partial
 
 import lightgbm
@@ -11,20 +13,21 @@ import numpy as np
 import pandas as pd
 import pytest
 import xgboost
-from packaging.version import Version
+from scipy.optimize import minimize_scalar
 from sklearn.base import clone
 from sklearn.datasets import load_breast_cancer, load_diabetes, load_wine
+from sklearn.model_selection import KFold
 
 import xploss
+from benchmarks import boosting as contest
 from tests.support.user_losses import CauchyLoss
 from xploss import boosting, special
 
 DIABETES = load_diabetes(return_X_y=True)
 WINE = load_wine(return_X_y=True)
 CANCER = load_breast_cancer().data[:, :6], load_breast_cancer().target
+SMOOTH = contest.splits("clean")[0][0]
 QUIET = {"verbose": -1, "num_threads": 1}
-
-each_scale = pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
 
 
 class OwnPoissonLoss(xploss.Pointwise):
@@ -41,17 +44,12 @@ class OwnSoftmaxLoss(xploss.Multiclass):
     def formula(self, xp, pred, target):
         return -target.expect(special.log_softmax(xp, pred))
 
-    def derivative(self, xp, pred, target):
-        return xp.exp(special.log_softmax(xp, pred)) - target.dense
 
+class NoLongerSquaredLoss(xploss.MSELoss):
+    """Its parent's exact curvature would be 0."""
 
-class ValueOnlyLoss(xploss.Residual):
     def formula(self, xp, r):
-        return r * r
-
-
-class UnlimitedLoss(CauchyLoss):
-    max_newton_step = np.inf
+        return xp.abs(r)
 
 
 @pytest.fixture(params=["lightgbm", "xgboost"])
@@ -71,28 +69,30 @@ def constant(score, y):
     return np.full((len(y), *np.shape(score)), score)
 
 
-def train(booster, loss, x, y, *, weight=None, builtin=None, start=None, rounds=100):
-    """The raw training scores under the booster's defaults, from the loss or a built-in."""
-    adapter = adapt(booster, loss)
-    start = constant(adapter.init_score(y, weight) if start is None else start, y)
+def train(booster, loss, x, y, *, new=None, weight=None, builtin=None, start=None, rounds=100):
+    """The raw scores of `new`, or else of `x`, under the booster's defaults."""
+    adapter, new = adapt(booster, loss), x if new is None else new
+    start = adapter.init_score(y, weight) if start is None else start
     params = dict(builtin or {})
     if booster == "lightgbm":
-        params = {"objective": adapter.objective, "num_class": start[0].size, **QUIET, **params}
-        data = lightgbm.Dataset(x, y, weight=weight, init_score=start)
-        return start + lightgbm.train(params, data, rounds).predict(x, raw_score=True)
-    if start.ndim > y.ndim:
-        params["num_class"] = start[0].size
-    data = xgboost.DMatrix(x, y, weight=weight, base_margin=start, nthread=1)
+        params = {"objective": adapter.objective, "num_class": np.size(start), **QUIET, **params}
+        data = lightgbm.Dataset(x, y, weight=weight, init_score=constant(start, y))
+        return start + lightgbm.train(params, data, rounds).predict(new, raw_score=True)
+    if np.ndim(start) == y.ndim:
+        params["num_class"] = np.size(start)
+    data = xgboost.DMatrix(x, y, weight=weight, base_margin=constant(start, y), nthread=1)
     objective = None if builtin else adapter.objective
     model = xgboost.train({"nthread": 1, **params}, data, rounds, obj=objective)
-    return model.predict(data, output_margin=True).astype(float)
+    new = xgboost.DMatrix(new, base_margin=constant(start, new), nthread=1)
+    return model.predict(new, output_margin=True).astype(float)
 
 
 def share_left(booster, loss, x, y, *, judge=None, **options):
-    """The training loss, as a fraction of the best constant's."""
-    judge = judge or loss
-    baseline = judge(constant(adapt(booster, loss).init_score(y), y), y)
-    return judge(train(booster, loss, x, y, **options), y) / baseline
+    """The loss on a held-out third of the rows, as a fraction of the best constant's."""
+    judge, held = judge or loss, np.arange(len(y)) % 3 == 0
+    baseline = judge(constant(adapt(booster, loss).init_score(y[~held]), y[held]), y[held])
+    raw = train(booster, loss, x[~held], y[~held], new=x[held], **options)
+    return judge(raw, y[held]) / baseline
 
 
 def name_of(value):
@@ -116,46 +116,41 @@ def test_predictions_match_the_builtin(booster, loss, data, names, weighted):
     np.testing.assert_allclose(run(), expected, rtol=0, atol=1e-4 * np.abs(expected).max())
 
 
-def regression_loss(name, scale):
-    """The loss, and the settings of each booster's own version."""
-    delta = 20 * scale
-    return {
-        "l1": (xploss.L1Loss(), {"objective": "l1"}, {"objective": "reg:absoluteerror"}),
-        "quantile": (
-            xploss.QuantileLoss(0.9),
-            {"objective": "quantile", "alpha": 0.9},
-            {"objective": "reg:quantileerror", "quantile_alpha": 0.9},
-        ),
-        "huber": (xploss.HuberLoss(delta), {"objective": "huber", "alpha": delta}, None),
-        "pseudo-huber": (
-            xploss.PseudoHuberLoss(delta),
-            None,
-            {"objective": "reg:pseudohubererror", "huber_slope": delta},
-        ),
-        "log-cosh": (xploss.LogCoshLoss(), None, None),
-        "poisson": (
-            xploss.PoissonNLLLoss(),
-            {"objective": "poisson"},
-            {"objective": "count:poisson"},
-        ),
-        "gamma": (xploss.GammaLoss(), {"objective": "gamma"}, {"objective": "reg:gamma"}),
-        "tweedie": (xploss.TweedieLoss(), {"objective": "tweedie"}, {"objective": "reg:tweedie"}),
-    }[name]
+def is_typical(name, data, scale):
+    extreme = name in ("Quantile 0.01", "Quantile 0.99")
+    return (data, scale) == ("noisy", 1e-3) or (extreme and (data, scale) == ("diabetes", 1e3))
 
 
-@each_scale
+@pytest.mark.matrix(unless=lambda name, data, scale, **_: is_typical(name, data, scale))
+@pytest.mark.parametrize("scale", contest.SCALES)
+@pytest.mark.parametrize("data", contest.DATA)
 @pytest.mark.parametrize(
-    "name", ["l1", "quantile", "huber", "pseudo-huber", "log-cosh", "poisson", "gamma", "tweedie"]
+    ("booster", "name"),
+    [
+        (booster, name)
+        for name, (_, *built_ins) in contest.contests(1).items()
+        for booster, built_in in zip(contest.BOOSTERS, built_ins, strict=True)
+        if built_in
+    ],
 )
-def test_regression_trains_as_well_as_the_builtin(booster, name, scale, request):
-    if (booster, name) == ("xgboost", "l1") and Version(xgboost.__version__) >= Version("3.4"):
-        request.applymarker(pytest.mark.xfail(reason="a known miss: see docs/boosting.md"))
-    loss, *builtins = regression_loss(name, scale)
-    builtin = builtins[booster == "xgboost"]
-    # The deviance, since 5% of a likelihood with an arbitrary constant says nothing.
-    judge = xploss.TweedieLoss(1) if name == "poisson" else loss
-    left = partial(share_left, booster, loss, DIABETES[0], scale * DIABETES[1], judge=judge)
-    assert left() <= (1.05 * left(builtin=builtin) if builtin else 0.3)
+def test_the_held_out_loss_is_level_with_the_builtins(booster, name, data, scale):
+    assert contest.ratio(booster, name, data, scale) <= (1.1 if "Quantile" in name else 1.05)
+
+
+def test_a_quantile_is_as_good_as_the_builtin_without_early_stopping():
+    (x, y), loss, totals = DIABETES, xploss.QuantileLoss(0.9), np.zeros(2)
+    built_in = {"objective": "reg:quantileerror", "quantile_alpha": 0.9, "nthread": 1}
+    for old, new in KFold(5).split(x):
+        ours = train("xgboost", loss, x[old], y[old], new=x[new])
+        model = xgboost.train(built_in, xgboost.DMatrix(x[old], y[old], nthread=1), 100)
+        totals += [loss(raw, y[new]) for raw in (ours, model.inplace_predict(x[new]))]
+    assert totals[0] <= 1.15 * totals[1]
+
+
+@pytest.mark.parametrize("scale", [1e-6, 1e6])
+def test_the_unit_of_the_targets_does_not_matter(booster, scale):
+    (x, y), left = SMOOTH, partial(share_left, booster, xploss.QuantileLoss(0.9), rounds=30)
+    assert left(x, scale * y) < 1.2 * left(x, y)
 
 
 @pytest.mark.parametrize(
@@ -165,57 +160,232 @@ def test_regression_trains_as_well_as_the_builtin(booster, name, scale, request)
         (xploss.BinaryFocalLoss(gamma=5, alpha=0.25), CANCER),
         (xploss.HingeLoss(), CANCER),
         (xploss.SquaredHingeLoss(), CANCER),
-        (xploss.ExponentialLoss(), CANCER),
         (xploss.FocalLoss(), WINE),
         (xploss.GeneralizedCrossEntropyLoss(), WINE),
         (xploss.MulticlassHingeLoss(axis=1), WINE),
         (OwnSoftmaxLoss(), WINE),
-        (xploss.EpsilonInsensitiveLoss(30), DIABETES),
-        (xploss.LpLoss(4), DIABETES),
-        (xploss.MAPELoss(), DIABETES),
-        (xploss.SumSquaredErrorLoss(), DIABETES),
-        (CauchyLoss(20), DIABETES),
-        (xploss.QuantileLoss([0.1, 0.9]), DIABETES),
-        (xploss.PeriodicLoss(400), (DIABETES[0], DIABETES[1] + 400 * (np.arange(442) % 5))),
+        (xploss.EpsilonInsensitiveLoss(3), SMOOTH),
+        (xploss.LpLoss(4), SMOOTH),
+        (xploss.LogCoshLoss(), SMOOTH),
+        (xploss.SumSquaredErrorLoss(), SMOOTH),
+        (CauchyLoss(5), SMOOTH),
+        (NoLongerSquaredLoss(), SMOOTH),
+        (xploss.QuantileLoss([0.1, 0.9]), SMOOTH),
+        (xploss.PeriodicLoss(400), (SMOOTH[0], SMOOTH[1] + 400 * (np.arange(3000) % 5))),
     ],
     ids=name_of,
 )
 def test_other_losses_end_far_below_the_constant(booster, loss, data):
-    assert share_left(booster, loss, *data) < 0.35
+    assert share_left(booster, loss, *data, rounds=40) < 0.5
+
+
+def test_the_exponential_loss_learns_the_classes(booster):
+    # Without early stopping, a few confident mistakes dominate its own held-out value.
+    (x, y), held = CANCER, np.arange(len(CANCER[1])) % 3 == 0
+    raw = train(booster, xploss.ExponentialLoss(), x[~held], y[~held], new=x[held], rounds=40)
+    assert np.mean((raw > 0) == y[held]) > 0.88
 
 
 def test_a_redescending_loss_with_a_narrow_well_does_not_diverge(booster):
-    assert share_left(booster, CauchyLoss(1), *DIABETES) < 0.75
-
-
-@pytest.mark.parametrize("quantile", [0.02, 0.99])
-def test_an_extreme_quantile_does_not_oscillate(booster, quantile):
-    assert share_left(booster, xploss.QuantileLoss(quantile), *DIABETES) < 0.55
+    assert share_left(booster, CauchyLoss(0.5), *SMOOTH) < 0.5
 
 
 def test_targets_that_are_mostly_zero(booster):
-    x, y = DIABETES
-    assert share_left(booster, xploss.L1Loss(), x, np.where(y > 200, y, 0)) < 0.35
+    x, y = SMOOTH
+    left = partial(share_left, booster, xploss.L1Loss(), x, np.where(y > 110, y, 0))
+    built_in = {"objective": "l1" if booster == "lightgbm" else "reg:absoluteerror"}
+    assert left() < 1.1 * left(builtin=built_in)
 
 
 def test_huge_outliers_do_not_set_the_step(booster):
-    x, y = DIABETES
-    raw = train(booster, xploss.L1Loss(), x, np.where(np.arange(len(y)) % 5, y, 1e8))
-    assert np.median(np.abs(raw - y)) < 30
+    (x, y), _, (new, truth) = contest.splits("clean")[0]
+    raw = train(booster, xploss.L1Loss(), x, np.where(np.arange(len(y)) % 5, y, 1e8), new=new)
+    assert np.median(np.abs(raw - truth)) < 3
 
 
 @pytest.mark.parametrize("loss", [xploss.PoissonNLLLoss(), OwnPoissonLoss()], ids=name_of)
 def test_large_counts_from_a_start_of_zero(booster, loss):
-    x, y = DIABETES
+    x, y = SMOOTH
     assert share_left(booster, loss, x, 1000 * y, judge=xploss.TweedieLoss(1), start=0.0) < 0.2
 
 
 def test_xgboost_with_several_targets_of_different_scales():
-    x, y = DIABETES
-    y = np.column_stack([y / 1000, 1000 * y[::-1]])
-    loss = xploss.L1Loss(reduction="none")
-    baseline = loss(constant(adapt("xgboost", loss).init_score(y), y), y).sum(axis=0)
-    assert (loss(train("xgboost", loss, x, y), y).sum(axis=0) < 0.3 * baseline).all()
+    (x, y), _, (new, truth) = contest.splits("clean")[0]
+    scales, loss = np.array([1e-3, 1e3]), xploss.L1Loss()
+    raw = train("xgboost", loss, x, np.outer(y, scales), new=new, rounds=40)
+    assert (np.abs(raw / scales - truth[:, None]).mean(axis=0) < 3).all()
+
+
+# Several workers
+
+
+def on_two_workers(booster, fit):
+    """The results of `fit(rank, settings)` in two threads, joined by the booster over loopback."""
+    if booster == "lightgbm":
+        with (
+            socket.create_server(("127.0.0.1", 0)) as a,
+            socket.create_server(("127.0.0.1", 0)) as b,
+        ):
+            ports = [each.getsockname()[1] for each in (a, b)]
+        network = {"machines": [f"127.0.0.1:{port}" for port in ports], "tree_learner": "data"}
+
+        def work(rank):
+            return fit(rank, {**network, "local_listen_port": ports[rank], "time_out": 1})
+    else:
+        tracker = xgboost.RabitTracker(2, "127.0.0.1", timeout=60)
+        tracker.start()
+
+        def work(rank):
+            with xgboost.collective.CommunicatorContext(**tracker.worker_args()):
+                return fit(rank, {})
+
+    results = {}
+    workers = [
+        threading.Thread(target=lambda r=rank: results.update({r: work(r)}), daemon=True)
+        for rank in range(2)
+    ]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(120)
+    return results[0], results[1]
+
+
+def test_two_workers_of_different_scales_find_the_minimiser_that_one_finds(booster):
+    rng, loss = np.random.default_rng(0), xploss.QuantileLoss(0.9)
+    x = rng.integers(2, size=(4000, 1)).astype(float)
+    y = (1 + x[:, 0]) * rng.exponential(size=4000) * np.repeat([1e5, 1e7], 2000)
+    ours, groups = adapt(booster, loss), np.array([[0.0], [1.0]])
+
+    def fit(rank, settings):
+        rows = slice(None) if rank is None else slice(2000 * rank, 2000 * rank + 2000)
+        settings = {
+            "objective": ours.sklearn_objective,
+            "learning_rate": 0.5,
+            "n_jobs": 1,
+            **settings,
+        }
+        if booster == "lightgbm":
+            model = lightgbm.LGBMRegressor(**settings, verbose=-1)
+        else:
+            model = xgboost.XGBRegressor(**settings, base_score=0.0)
+        return model.fit(x[rows], y[rows]).predict(groups)
+
+    best = [np.quantile(y[x[:, 0] == group], 0.9) for group in groups]
+    for found in (fit(None, {}), *on_two_workers(booster, fit)):
+        np.testing.assert_allclose(found, best, rtol=0.01)
+
+
+def test_a_lightgbm_gradient_does_not_depend_on_the_other_rows():
+    objective = boosting.lightgbm(xploss.L1Loss()).objective
+    small, large = (
+        objective(np.zeros(3), lightgbm.Dataset(np.zeros((3, 1)), y, params=QUIET).construct())[0]
+        for y in (np.array([-1.0, -2.0, -3.0]), np.array([100.0, 200.0, 300.0]))
+    )
+    np.testing.assert_allclose(small, -large)
+
+
+def test_lightgbm_refuses_a_penalty_that_several_machines_would_ignore():
+    def fit(rank, settings):
+        objective = boosting.lightgbm(xploss.L1Loss()).objective
+        params = {"objective": objective, "lambda_l2": 1, **QUIET, **settings}
+        with pytest.raises(ValueError, match="lambda_l2 would have no effect") as error:
+            lightgbm.train(params, lightgbm.Dataset(*DIABETES), 1)
+        return error
+
+    assert all(on_two_workers("lightgbm", fit))
+
+
+# The booster's settings
+
+
+def estimator(booster, kind, loss, **settings):
+    settings |= {"objective": adapt(booster, loss).sklearn_objective, "n_jobs": 1}
+    if booster == "lightgbm":
+        return getattr(lightgbm, f"LGBM{kind}")(n_estimators=3, verbose=-1, **settings)
+    return getattr(xgboost, f"XGB{kind}")(n_estimators=3, **settings)
+
+
+def test_a_penalty_counts_in_rows_whatever_the_unit(booster):
+    (x, y), model = DIABETES, estimator(booster, "Regressor", xploss.L1Loss(), reg_lambda=100)
+    model.set_params(**({"base_score": 0.0} if booster == "xgboost" else {}))
+    plain, large = (model.fit(x, scale * y).predict(x) / scale for scale in (1, 1024))
+    np.testing.assert_allclose(large, plain, rtol=1e-4)
+    assert plain.mean() < 0.9 * model.set_params(reg_lambda=0).fit(x, y).predict(x).mean()
+
+
+def test_scale_pos_weight_is_refused(booster):
+    loss = xploss.BinaryFocalLoss()
+    estimator(booster, "Classifier", loss, scale_pos_weight=1).fit(*CANCER)
+    with pytest.raises(ValueError, match=r"ignores scale_pos_weight .* sample weights"):
+        estimator(booster, "Classifier", loss, scale_pos_weight=5).fit(*CANCER)
+
+
+def test_native_xgboost_refuses_scale_pos_weight():
+    objective = boosting.xgboost(xploss.BinaryFocalLoss()).objective
+    with pytest.raises(ValueError, match="ignores scale_pos_weight"):
+        xgboost.train({"scale_pos_weight": 5}, xgboost.DMatrix(*CANCER), 1, obj=objective)
+
+
+@pytest.mark.parametrize(
+    "run", [lightgbm.train, partial(lightgbm.cv, nfold=2)], ids=["train", "cv"]
+)
+@pytest.mark.parametrize(
+    ("name", "value"), [("is_unbalance", True), ("neg_bagging_fraction", 0.5), ("alpha", 0.9)]
+)
+def test_lightgbm_refuses_the_settings_of_its_own_objectives(run, name, value):
+    params = {"objective": boosting.lightgbm(xploss.HingeLoss()).objective, name: value, **QUIET}
+    with pytest.raises(ValueError, match=f"ignores {name}"):
+        run(params, lightgbm.Dataset(*CANCER), 1)
+
+
+def test_a_setting_that_a_builtin_metric_reads_is_allowed():
+    model = estimator(
+        "lightgbm", "Regressor", xploss.QuantileLoss(0.9), metric="quantile", alpha=0.9
+    )
+    assert model.fit(*DIABETES).n_iter_ == 3
+
+
+def test_a_lightgbm_estimator_does_not_stop_early_on_another_loss():
+    (x, y), loss = DIABETES, xploss.GammaLoss()
+    checks = {"eval_X": x[:50], "eval_y": y[:50]}
+    checks["eval_metric"] = boosting.lightgbm(loss).sklearn_metric
+    checks["callbacks"] = [lightgbm.early_stopping(2, verbose=False)]
+    with pytest.raises(ValueError, match='metric="None"'):
+        estimator("lightgbm", "Regressor", loss).fit(x, y, **checks)
+    model = estimator("lightgbm", "Regressor", loss, metric="None").fit(x, y, **checks)
+    assert [list(log) for log in model.evals_result_.values()] == [["GammaLoss"]]
+
+
+def test_a_lightgbm_validation_set_needs_the_start():
+    (x, y), model = DIABETES, estimator("lightgbm", "Regressor", xploss.L1Loss())
+    with pytest.raises(ValueError, match="a validation set has none"):
+        model.fit(x, y, init_score=constant(140.0, y), eval_X=x[:50], eval_y=y[:50])
+
+
+def test_a_metric_refuses_probabilities_in_place_of_raw_scores(booster):
+    metric = adapt(booster, xploss.BinaryFocalLoss()).metric
+    if booster == "lightgbm":
+        data = lightgbm.Dataset(*CANCER)
+        run = partial(
+            lightgbm.train, {"objective": "binary", **QUIET}, data, 1, [data], feval=metric
+        )
+    else:
+        data = xgboost.DMatrix(*CANCER)
+        hooks = {"evals": [(data, "fit")], "custom_metric": metric}
+        run = partial(xgboost.train, {"objective": "binary:logistic"}, data, 1, **hooks)
+    with pytest.raises(ValueError, match="needs raw scores"):
+        run()
+
+
+def test_a_metric_that_xgboost_would_round_away_warns():
+    (x, y), metric = DIABETES, boosting.xgboost(xploss.MSELoss()).sklearn_metric
+    model = xgboost.XGBRegressor(n_estimators=1, eval_metric=metric, n_jobs=1)
+    with pytest.warns(UserWarning, match="six decimals"):
+        model.fit(x, y / 1e6, eval_set=[(x, y / 1e6)], verbose=False)
+
+
+# Gradients, starts and metrics
 
 
 def test_squared_error_is_halved_and_its_metric_is_not(booster):
@@ -281,7 +451,12 @@ def test_no_constant_is_better_than_init_score(loss, data):
         (xploss.CrossEntropyLoss(), WINE[1]),
         (xploss.SparsemaxLoss(), WINE[1]),
         (xploss.FocalLoss(gamma=0), np.eye(3)[WINE[1]]),
-        (xploss.BinaryFocalLoss(gamma=0), CANCER[1]),
+        (xploss.BinaryFocalLoss(gamma=2), CANCER[1]),
+        (xploss.BCEWithLogitsLoss(pos_weight=3, label_smoothing=0.1), CANCER[1]),
+        (xploss.CrossEntropyLoss(class_weight=[1, 5, 2]), WINE[1]),
+        (xploss.FocalLoss(), WINE[1]),
+        (xploss.GeneralizedCrossEntropyLoss(), WINE[1]),
+        (xploss.PolyLoss(), WINE[1]),
     ],
     ids=name_of,
 )
@@ -290,6 +465,12 @@ def test_the_inverse_link_of_init_score_is_the_mean(loss, y):
     dense = np.eye(3)[y] if y is WINE[1] else y
     mean = np.average(dense, axis=0, weights=weight)
     np.testing.assert_allclose(adapter.inverse_link(adapter.init_score(y, weight)), mean, rtol=1e-6)
+
+
+def test_the_focal_link_gives_the_probability_of_a_rare_event():
+    loss = xploss.BinaryFocalLoss(gamma=2.0)
+    best = minimize_scalar(lambda z: loss([z, z], [1, 0], sample_weight=[2, 98])).x
+    np.testing.assert_allclose(boosting.lightgbm(loss).inverse_link([best]), 0.02, rtol=1e-3)
 
 
 def test_init_score_finds_the_deepest_minimum():
@@ -366,8 +547,6 @@ def test_estimators_clone_pickle_and_honour_weights(booster, loss, data):
         (xploss.KLDivLoss(), "Use CrossEntropyLoss"),
         (xploss.WassersteinCriticLoss(), "no lower bound"),
         (xploss.HingeEmbeddingLoss(), "no lower bound"),
-        (ValueOnlyLoss(), "`derivative`"),
-        (UnlimitedLoss(), "`second_derivative`"),
     ],
     ids=name_of,
 )
@@ -425,7 +604,15 @@ def test_importing_the_adapters_imports_no_booster():
     subprocess.run([sys.executable, "-c", code], check=True)
 
 
-def test_docstring_examples():
-    failed, attempted = doctest.testmod(boosting, globs={"xploss": xploss})
+def test_a_pickle_names_no_private_module(booster):
+    ours = adapt(booster, xploss.HuberLoss(2.0))
+    stored = pickle.dumps((ours.sklearn_objective, ours.sklearn_metric))
+    assert b"xploss.boosting" in stored
+    assert b"xploss.boosting._" not in stored
+
+
+def test_docstring_examples(booster):
+    (examples,) = doctest.DocTestFinder().find(getattr(boosting, booster), globs={"xploss": xploss})
+    failed, attempted = doctest.DocTestRunner().run(examples)
     assert attempted > 0
     assert failed == 0

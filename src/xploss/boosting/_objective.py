@@ -1,25 +1,30 @@
-"""Losses as objectives and metrics for LightGBM and XGBoost."""
+"""What an objective and a metric are for either booster."""
 
-from collections.abc import Callable
+import math
+import traceback
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from xploss._backends.host import as_numpy
-from xploss._extras import require
 from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass
-from xploss.losses._best_constant import best_constant
-from xploss.losses._curvature import slope_and_curvature, why_unboostable
+from xploss._loss.shapes import Multiclass, Pointwise
+from xploss.boosting._best_constant import best_constant
+from xploss.boosting._curvature import classifies, slope_and_curvature
+from xploss.losses import PoissonNLLLoss, TweedieLoss
 from xploss.typing import Array
 
-__all__ = ["LightGBMObjective", "XGBoostObjective", "lightgbm", "xgboost"]
+_POISSON_FACTOR = math.exp(0.7)
+"""The margin of safety that both boosters put on their own Poisson objective."""
+_WITHOUT_LINK = ("none", "custom", "binary:logitraw", "reg:squarederror", "regression", "l2")
+"""The boosters' names for objectives whose predictions are their raw scores."""
 
 
 @dataclass(frozen=True)
-class _Objective:
+class Objective:
     """What the two boosters share."""
 
     loss: Loss
@@ -27,17 +32,22 @@ class _Objective:
     def __post_init__(self) -> None:
         if not isinstance(self.loss, Loss):
             raise TypeError(f"Boosting needs a loss such as xploss.MSELoss(), not {self.loss!r}.")
-        if reason := why_unboostable(self.loss):
+        if reason := _why_unboostable(self.loss):
             raise ValueError(f"{self._name} cannot be boosted: {reason}.")
 
     def sklearn_objective(
         self, y: Array, raw: Array, sample_weight: Array | None = None
     ) -> tuple[Array, Array]:
         """The gradient and the curvature, for an estimator's `objective`."""
+        self._check_settings()
         raw, y, weight = self._operands(y, raw, sample_weight)
-        slope, curvature = slope_and_curvature(self._summed, raw, y, weight)
+        slope, curvature = slope_and_curvature(self._summed, raw, y, weight, self._unit)
         if isinstance(self.loss, Multiclass):
             curvature *= self._multiclass_factor(raw.shape[1])
+        elif isinstance(self.loss, PoissonNLLLoss) or (
+            isinstance(self.loss, TweedieLoss) and self.loss.power == 1
+        ):
+            curvature *= _POISSON_FACTOR
         return slope, curvature
 
     def init_score(self, y: Array, sample_weight: Array | None = None) -> Array:
@@ -54,6 +64,27 @@ class _Objective:
     def _multiclass_factor(self, classes: int) -> float:
         """The margin of safety that the booster puts on the diagonal of the softmax's Hessian."""
         raise NotImplementedError
+
+    def _unit(self, slope: Array, curvature: Array, weight: Array) -> Array:
+        """What to divide both results by. Every worker of a distributed run must get the same."""
+        raise NotImplementedError
+
+    def _check_settings(self) -> None:
+        """Refuses what the booster that is calling would ignore or get wrong."""
+        raise NotImplementedError
+
+    def _refuse(self, setting: str, advice: str) -> NoReturn:
+        raise ValueError(
+            f"{self._name}: the booster ignores {setting} with a custom objective. {advice}."
+        )
+
+    def _check_scores_are_raw(self, built_in: str) -> None:
+        has_link = classifies(self.loss) or hasattr(self.loss, "inverse_link")
+        if has_link and built_in not in _WITHOUT_LINK:
+            raise ValueError(
+                f"{self._name}: the metric needs raw scores, but the objective {built_in!r} gives "
+                "it predictions. Train with a custom objective, or use a built-in metric."
+            )
 
     @property
     def _name(self) -> str:
@@ -103,91 +134,28 @@ class _Objective:
         return np.asarray(as_numpy(x, f"{self._name}: {name}"), dtype=np.float64)
 
 
-class LightGBMObjective(_Objective):
-    """A loss in the forms that LightGBM calls. `lightgbm(loss)` makes one."""
+def running(package: str, *methods: str) -> Mapping[str, Any]:
+    """The arguments of the innermost call in progress to one of a package's methods, if any.
 
-    def objective(self, raw: Array, data: Any) -> tuple[Array, Array]:
-        """The gradient and the curvature, for `params["objective"]` of `lightgbm.train`."""
-        return self.sklearn_objective(data.get_label(), raw, data.get_weight())
-
-    def metric(self, raw: Array, data: Any) -> tuple[str, float, bool]:
-        """The loss's name and value, for `feval` of `lightgbm.train`."""
-        return self.sklearn_metric(data.get_label(), raw, data.get_weight())
-
-    def sklearn_metric(
-        self, y: Array, raw: Array, sample_weight: Array | None = None
-    ) -> tuple[str, float, bool]:
-        """The loss's name and value, for `eval_metric` of an estimator's `fit`."""
-        return self._name, self._value(y, raw, sample_weight), False
-
-    def _multiclass_factor(self, classes: int) -> float:
-        return classes / (classes - 1)
-
-
-class XGBoostObjective(_Objective):
-    """A loss in the forms that XGBoost calls. `xgboost(loss)` makes one."""
-
-    def objective(self, raw: Array, data: Any) -> tuple[Array, Array]:
-        """The gradient and the curvature, for `obj` of `xgboost.train`."""
-        return self.sklearn_objective(data.get_label(), raw, _weight_of(data))
-
-    def metric(self, raw: Array, data: Any) -> tuple[str, float]:
-        """The loss's name and value, for `custom_metric` of `xgboost.train`."""
-        return self._name, self._value(data.get_label(), raw, _weight_of(data))
-
-    @property
-    def sklearn_metric(self) -> Callable[..., float]:
-        """The loss's value, for an estimator's `eval_metric`."""
-        return _NamedMetric(self)
-
-    def _multiclass_factor(self, classes: int) -> float:
-        return 2.0
-
-
-@dataclass(frozen=True)
-class _NamedMetric:
-    """XGBoost logs a metric under its `__name__`, which a method cannot take from its loss."""
-
-    objective: XGBoostObjective
-
-    @property
-    def __name__(self) -> str:
-        return self.objective._name
-
-    def __call__(self, y: Array, raw: Array, sample_weight: Array | None = None) -> float:
-        return self.objective._value(y, raw, sample_weight)
-
-
-def _weight_of(matrix: Any) -> Array | None:
-    weight = matrix.get_weight()
-    return weight if weight.size else None
-
-
-def lightgbm(loss: Loss) -> LightGBMObjective:
-    """Turns a pointwise or multiclass loss into an objective and a metric for LightGBM.
-
-    Raises:
-        ValueError: If the loss cannot be boosted.
-
-    Examples:
-        >>> huber = xploss.boosting.lightgbm(xploss.HuberLoss(delta=1.0))
-        >>> huber.init_score([1.0, 2.0, 90.0])
-        2.0
+    A booster hands its objective the data and none of its settings, so they are read from here.
     """
-    require("lightgbm", extra="lightgbm")
-    return LightGBMObjective(loss)
+    for frame, _ in traceback.walk_stack(None):
+        module = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_qualname in methods and module.startswith(f"{package}."):
+            return frame.f_locals
+    return {}
 
 
-def xgboost(loss: Loss) -> XGBoostObjective:
-    """Turns a pointwise or multiclass loss into an objective and a metric for XGBoost.
-
-    Raises:
-        ValueError: If the loss cannot be boosted.
-
-    Examples:
-        >>> poisson = xploss.boosting.xgboost(xploss.PoissonNLLLoss())
-        >>> poisson.inverse_link([0.0])
-        array([1.])
-    """
-    require("xgboost", extra="xgboost")
-    return XGBoostObjective(loss)
+def _why_unboostable(loss: Loss) -> str | None:
+    """The reason that a booster cannot minimise this loss, if there is one."""
+    if not isinstance(loss, Pointwise | Multiclass):
+        return "it is neither a pointwise nor a multiclass loss"
+    if len(loss.inputs) != 2:
+        names = ", ".join(item.name for item in loss.inputs)
+        return f"it takes {names}, and a booster has only scores and labels"
+    if (domain := loss.inputs[0].domain).bounds != (-math.inf, math.inf):
+        return (
+            f"its prediction must be in {domain}, which a sum of trees may leave. "
+            "Choose a loss of logits or logarithms"
+        )
+    return getattr(loss, "unboostable", None)

@@ -1,0 +1,104 @@
+"""A loss in the forms that XGBoost calls, and the settings of XGBoost that bear on it."""
+
+import json
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from xploss._extras import require
+from xploss._loss.loss import Loss
+from xploss.boosting._curvature import ratio_or_one
+from xploss.boosting._objective import Objective, running
+from xploss.typing import Array
+
+_TWO_DIGITS_LEFT = 1e-4
+_LEAST_GAIN = 1e-5
+"""For a typical sample. XGBoost makes no split that gains less than 1e-6."""
+
+
+class XGBoostObjective(Objective):
+    """A loss in the forms that XGBoost calls. `xgboost(loss)` makes one."""
+
+    def objective(self, raw: Array, data: Any) -> tuple[Array, Array]:
+        """The gradient and the curvature, for `obj` of `xgboost.train`."""
+        return self.sklearn_objective(data.get_label(), raw, _weight_of(data))
+
+    def metric(self, raw: Array, data: Any) -> tuple[str, float]:
+        """The loss's name and value, for `custom_metric` of `xgboost.train`."""
+        return self._name, self.sklearn_metric(data.get_label(), raw, _weight_of(data))
+
+    @property
+    def sklearn_metric(self) -> Callable[..., float]:
+        """The loss's value, for an estimator's `eval_metric`."""
+        return _NamedMetric(self)
+
+    def _multiclass_factor(self, classes: int) -> float:
+        return 2.0
+
+    def _unit(self, slope: Array, curvature: Array, weight: Array) -> Array:
+        from xgboost import collective
+
+        rows = np.broadcast_arrays(np.abs(slope), curvature, weight)
+        totals = np.array([x.sum(axis=0) for x in rows])
+        pull, bend, mass = collective.allreduce(totals, collective.Op.SUM).reshape(totals.shape)
+        # Tiny targets need a smaller unit, or no split would gain enough.
+        gain = ratio_or_one(pull, bend) ** 2
+        return ratio_or_one(bend, mass) * np.minimum(gain / _LEAST_GAIN, 1.0)
+
+    def _check_settings(self) -> None:
+        if call := running("xgboost", "Booster.update"):
+            settings = _own_objective(call["self"]).get("reg_loss_param", {})
+            if float(settings.get("scale_pos_weight", 1)) != 1:
+                self._refuse("scale_pos_weight", "Give the rows sample weights instead")
+
+
+@dataclass(frozen=True)
+class _NamedMetric:
+    """XGBoost logs a metric under its `__name__`, which a method cannot take from its loss."""
+
+    objective: XGBoostObjective
+
+    @property
+    def __name__(self) -> str:
+        return self.objective._name
+
+    def __call__(self, y: Array, raw: Array, sample_weight: Array | None = None) -> float:
+        value = self.objective._value(y, raw, sample_weight)
+        if call := running("xgboost", "Booster.eval_set"):
+            if not call["output_margin"]:
+                self.objective._check_scores_are_raw(_own_objective(call["self"])["name"])
+            if 0 < abs(value) < _TWO_DIGITS_LEFT:
+                warnings.warn(
+                    f"{self.__name__} is below {_TWO_DIGITS_LEFT}, and XGBoost rounds a custom "
+                    "metric to six decimals, so early stopping may miss its progress. "
+                    "Use the metric of a multiple, such as 1e6 * loss.",
+                    stacklevel=1,
+                )
+        return value
+
+
+def _own_objective(booster: Any) -> dict[str, Any]:
+    return json.loads(booster.save_config())["learner"]["objective"]
+
+
+def _weight_of(matrix: Any) -> Array | None:
+    weight = matrix.get_weight()
+    return weight if weight.size else None
+
+
+def xgboost(loss: Loss) -> XGBoostObjective:
+    """Turns a pointwise or multiclass loss into an objective and a metric for XGBoost.
+
+    Raises:
+        ValueError: If the loss cannot be boosted.
+
+    Examples:
+        >>> poisson = xploss.boosting.xgboost(xploss.PoissonNLLLoss())
+        >>> poisson.inverse_link([0.0])
+        array([1.])
+    """
+    require("xgboost", extra="xgboost")
+    return XGBoostObjective(loss)
