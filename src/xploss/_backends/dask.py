@@ -134,8 +134,7 @@ def _convert(x: Any, label: str) -> Any:
 def _describe(x: Any) -> ArrayInfo:
     if type(x) is float:
         return ArrayInfo((), SCALAR)
-    strides = tuple(x.dtype.itemsize * math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim))
-    return ArrayInfo(x.shape, str(x.dtype), strides)
+    return ArrayInfo.contiguous(x.shape, str(x.dtype), x.dtype.itemsize)
 
 
 def _chunks_in(stage: Stage, pred: Any) -> Chunks:

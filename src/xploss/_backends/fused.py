@@ -74,11 +74,11 @@ class Call:
         self._allocators = [*map(memory.allocator, executable.outputs + executable.scratch)]
 
     def run(
-        self, words: list[Word], reused: Mapping[int, Allocate] | None = None
+        self, words: list[Word], reused: Mapping[int, Allocate] | None = None, checked: bool = True
     ) -> tuple[Array, ...] | None:
-        """The outputs, or None if an input was outside its domain. `words` is extended.
+        """The outputs, or None if it is `checked` and an input was outside its domain.
 
-        `reused` gives the arrays for some outputs, by index, in place of fresh ones.
+        `words` is extended. `reused` gives the arrays for some outputs, by their index.
         """
         allocators = self._allocators
         if reused:
@@ -88,7 +88,7 @@ class Call:
             array, address = allocate()
             arrays.append(array)
             words.append(address)
-        if self.executable.run(words, self._memory.context()):
+        if self.executable.run(words, self._memory.context()) and checked:
             return None
         return tuple(arrays[: self._count])
 
@@ -103,8 +103,15 @@ def _compile(memory: Memory, spec: Spec, request: Request, *layouts: Any) -> Cal
     return found if isinstance(found, Unfused) else Call(found, memory)
 
 
-def describe(call: Call | Unfused, library: str) -> str:
+def describe(call: Call | str | Unfused, library: str) -> str:
     """What `explain` says of a compiled call or its stand-in."""
     return (
         f"plain {library} code, because {call.reason}" if isinstance(call, Unfused) else str(call)
     )
+
+
+def backward(early: bool) -> str:
+    """What `explain` adds of a kernel's backward pass. If `early`, there is little left to do."""
+    if early:
+        return ". It computes the gradient too, which the backward pass takes from it"
+    return ". The backward pass runs another"

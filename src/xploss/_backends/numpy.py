@@ -75,7 +75,7 @@ def run_reusing(
         call, words = _MEMORY.prepare(loss._spec, request, operands)
         if isinstance(call, Unfused):
             return _run_plain(loss._spec, request, operands)
-    results = call.run(words, out and _reusable(call, request, operands, out))
+    results = call.run(words, _reusable(call, request, operands, out) if out else None)
     if results is None:  # the kernel met a bad value, and plain code says which it was
         return _run_plain(loss._spec, request, operands)
     if request[0] in (VALUE, TOTAL_WEIGHT) and not results[0].ndim:

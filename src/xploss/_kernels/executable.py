@@ -31,11 +31,13 @@ class Executable(ABC):
     """The arrays that it fills, in the order of the request."""
     scratch: tuple[ArrayInfo, ...]
     """The arrays that it needs only while it runs."""
+    summary: str
+    """The kind of its main kernel, in words."""
 
     @classmethod
     @abstractmethod
-    def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
-        """The constructor with its arguments. Raises `NotFusableError` if there can be no kernel.
+    def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], "Executable"]:
+        """A `partial` of the constructor. Raises `NotFusableError` if there can be no kernel.
 
         Shapes and strides may be `Size`s, so this must be pure. The constructor gets numbers.
         """
@@ -48,18 +50,15 @@ class Executable(ABC):
         `context` is whatever the device runs kernels on: threads, or a stream.
         """
 
-    @abstractmethod
     def describe(self, context: Any) -> str:
         """What `explain` says of it."""
+        return self.summary
 
 
 class Unfused(NamedTuple):
     """Stands in for an executable where there is none."""
 
     reason: str
-
-    def run(self, words: list[Word]) -> None:
-        return None
 
 
 def compile_call(

@@ -47,8 +47,8 @@ def split_long_rows(sweep: Sweep) -> list[Sweep]:
 
     def add_array(name: str, dtype: str, per_part: bool) -> None:
         shape = units.sizes + (parts if per_part else ())
-        steps = tuple(ITEM_SIZES[dtype] * math.prod(shape[i + 1 :]) for i in range(len(shape)))
-        arrays[name] = ArrayInfo(shape, dtype, steps)
+        arrays[name] = ArrayInfo.contiguous(shape, dtype, ITEM_SIZES[dtype])
+        steps = arrays[name].strides
         rank = len(units.sizes)
         strides[name] = (steps[:rank], steps[rank:] or (0,) * len(parts), (0,))
 

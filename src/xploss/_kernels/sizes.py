@@ -108,7 +108,7 @@ class Size:
     __mod__, __rmod__ = _arithmetic(operator.mod, "%")
     __lt__, __le__ = _comparison(operator.lt, "<"), _comparison(operator.le, "<=")
     __gt__, __ge__ = _comparison(operator.gt, ">"), _comparison(operator.ge, ">=")
-    __eq__ = _comparison(operator.eq, "==")  # type: ignore[assignment]
+    __eq__ = _comparison(operator.eq, "==")
 
     def __neg__(self) -> "Size":
         return self.record.define(f"-{self.name}", -self.value)

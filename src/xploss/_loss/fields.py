@@ -121,7 +121,7 @@ def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
 
 
 def _check(declared: Parameter, label: str, number: float) -> float:
-    if not (math.isfinite(number) or number == declared.domain.le) or declared.domain.outside(
+    if not (abs(number) < math.inf or number == declared.domain.le) or declared.domain.outside(
         number
     ):
         raise ValueError(f"{label} is {number:g}, but must be in {declared.domain}.")

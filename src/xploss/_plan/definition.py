@@ -25,8 +25,9 @@ class Definition:
     # Set on each instance by `_assemble`. torch.compile may hash one before that.
     _spec: ClassVar["Spec"] = cast("Spec", None)
     _parameters: ClassVar[tuple[Any, ...]] = ()
-    _effective: ClassVar[tuple[Any, ...]]
-    """The parameters, with None for one at its neutral value."""
+    _effective: ClassVar[list[Any]]
+    """The parameters, with None for one at its neutral value. torch.compile would take a tuple of
+    numbers for a constant."""
     _is_scalar: ClassVar[tuple[bool, ...]]
     _scalars: ClassVar[np.ndarray]
     """torch.compile takes an array as an input to its graph, but a float as a constant in it."""
@@ -95,7 +96,7 @@ class Definition:
         derived = {
             "_spec": spec,
             "_parameters": parameters,
-            "_effective": tuple([None if s and x == p.neutral else x for x, s, p in described]),
+            "_effective": [None if s and x == p.neutral else x for x, s, p in described],
             "_is_scalar": is_scalar,
             "_scalars": np.array([x if scalar else 0.0 for x, scalar, _ in described]),
         }

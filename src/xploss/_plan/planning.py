@@ -33,7 +33,7 @@ def plan_call(
     return _Planner(loss, given, default_float, flag_faults).plan(request)
 
 
-def _working_dtype(dtype: str, default_float: str) -> str:
+def working_dtype(dtype: str, default_float: str) -> str:
     if dtype == SCALAR or not is_floating(dtype):
         return default_float
     return dtype if dtype in ("float64", "float96", "float128") else "float32"
@@ -48,7 +48,7 @@ class _Planner:
         self.flag_faults = flag_faults
         self.layout = layout = Layout(loss, given)
         self.first = loss.inputs[0].name
-        self.dtype = _working_dtype(given[self.first].dtype, default_float)
+        self.dtype = working_dtype(given[self.first].dtype, default_float)
         self.constants: dict[str, float] = {}
         self.stages: list[Stage] = []
         # Where a sample is one unit, the batchmean is the mean.

@@ -1,10 +1,13 @@
 """The static part of a loss: its class and options, without its parameters' values."""
 
-import itertools
+import hashlib
+import sys
+import threading
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
+from weakref import WeakValueDictionary
 
 from xploss._plan.declarations import Option, Parameter
 from xploss._plan.definition import Definition
@@ -15,14 +18,16 @@ from xploss._plan.request import UPSTREAM, Request, gradient_of
 from xploss._plan.stage import ArrayInfo, Plan
 from xploss.typing import Array
 
-SPECS = SimpleNamespace()
-"""Every spec, as the attribute named by its key, for a compiler that can pass only a string.
+_by_key: WeakValueDictionary[str, "Spec"] = WeakValueDictionary()
+_by_options: WeakValueDictionary[tuple[int, tuple[Any, ...]], "Spec"] = WeakValueDictionary()
+"""By the `id` of the class, which is free to go with its last spec."""
+_lock = threading.RLock()
+
+_COMPILED = SimpleNamespace()
+"""Keeps each spec that compiled torch code knows by its key alone, as the attribute of that name.
 
 torch.compile finds an attribute that was added while it traces, but would miss an item of a dict.
 """
-
-_serial_numbers = itertools.count()
-_keys: dict[tuple[type, tuple[Any, ...]], str] = {}
 
 
 class Spec:
@@ -31,7 +36,11 @@ class Spec:
     def __init__(self, cls: type[Definition], options: Mapping[str, Any]) -> None:
         self.cls = cls
         self.name: str = cls.__name__
-        self.key = f"{self.name}_{next(_serial_numbers)}"
+        content = f"{cls.__module__}.{cls.__qualname__}{options}"
+        self.key = f"{self.name}_{hashlib.sha256(content.encode()).hexdigest()[:12]}"
+        """Names it for a compiler that can pass only a string."""
+        while self.key in _by_key:  # the class was defined again
+            self.key += "_"
         self.options = options
         self.parameters = {
             name: declared
@@ -44,7 +53,7 @@ class Spec:
         self.template = self.bind([None] * len(self.parameters))
         """The loss without values, for what depends on its options alone."""
         self.hooks = Hooks(self)
-        setattr(SPECS, self.key, self)
+        _by_key[self.key] = self
 
     @cached_property
     def closed_forms(self) -> frozenset[str]:
@@ -54,7 +63,19 @@ class Spec:
     @staticmethod
     def of(cls: type[Definition], options: tuple[Any, ...]) -> "Spec":
         """The spec of a class with these values of its options, in the order of its fields."""
-        return getattr(SPECS, _key_of(cls, options))
+        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+            return getattr(_COMPILED, _compiled_key(cls, options))
+        return _by_options.get((id(cls), options)) or _make(cls, options)
+
+    @staticmethod
+    def find(key: str) -> "Spec":
+        """The spec with this key."""
+        return _by_key[key]
+
+    def keep(self) -> "Spec":
+        """Makes it last as long as the process, for compiled code that holds only its key."""
+        setattr(_COMPILED, self.key, self)
+        return self
 
     def summing(self) -> "Spec":
         """The same with `reduction="sum"`."""
@@ -83,13 +104,19 @@ def named(spec: Spec, operands: Iterable[Array]) -> dict[str, Array]:
     return {name: x for name, x in pairs if x is not None}
 
 
-def _key_of(cls: type[Definition], options: tuple[Any, ...]) -> str:
-    if (cls, options) not in _keys:
-        names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
-        _keys.setdefault((cls, options), Spec(cls, dict(zip(names, options, strict=True))).key)
-    return _keys[cls, options]
+def _make(cls: type[Definition], options: tuple[Any, ...]) -> Spec:
+    names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
+    with _lock:
+        spec = _by_options.get((id(cls), options)) or Spec(
+            cls, dict(zip(names, options, strict=True))
+        )
+        return _by_options.setdefault((id(cls), options), spec)
+
+
+def _compiled_key(cls: type[Definition], options: tuple[Any, ...]) -> str:
+    return _make(cls, options).keep().key
 
 
 # A compiled function may construct its loss, as much model code does. This mark, which is what
 # `torch.compiler.assume_constant_result` sets, has Dynamo run the function instead of tracing it.
-vars(_key_of)["_dynamo_marked_constant"] = True
+vars(_compiled_key)["_dynamo_marked_constant"] = True

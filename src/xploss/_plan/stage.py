@@ -5,6 +5,7 @@ whose axes index either the *units* or the *row* that belongs to a unit. A stage
 API code, so it can run as it stands or be traced into a kernel.
 """
 
+import math
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
@@ -39,6 +40,12 @@ class ArrayInfo(NamedTuple):
     shape: Shape
     dtype: str
     strides: Shape = ()
+
+    @classmethod
+    def contiguous(cls, shape: Shape, dtype: str, item_size: int) -> "ArrayInfo":
+        """One in C order."""
+        strides = [item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+        return cls(shape, dtype, tuple(strides))
 
 
 class Slot(NamedTuple):

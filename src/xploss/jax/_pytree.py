@@ -14,4 +14,8 @@ def _flatten(loss: Definition) -> tuple[list[tuple[Any, Any]], Spec]:
     return list(zip(keys, loss._parameters, strict=True)), loss._spec
 
 
-observe_subclasses(lambda cls: tree_util.register_pytree_with_keys(cls, _flatten, Spec.bind))
+def _register(cls: type[Definition]) -> None:
+    tree_util.register_pytree_with_keys(cls, _flatten, Spec.bind)
+
+
+observe_subclasses(_register)

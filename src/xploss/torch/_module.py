@@ -1,18 +1,21 @@
 """What makes a loss a Module: mutable settings, buffers, and storage."""
 
+import copy
 import inspect
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, cast
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 
 from xploss._backends import backend_of
+from xploss._backends import torch as torch_backend
 from xploss._loss.fields import clean
 from xploss._loss.loss import Loss
 from xploss._plan.request import VALUE
 
+_VALUE_ONLY = (VALUE,)
 _PRIVATE = "_Module__"
 
 
@@ -36,22 +39,49 @@ class _Module(nn.Module):
     def loss(self) -> Loss:
         """The loss with the current settings, for `grad`, `hvp`, `explain` and so on."""
         own = vars(self).get("loss", self._modules.get("loss"))
-        return self.__build({}) if own is None else own
+        if own is not None:
+            return own
+        loss = self.__loss
+        if all(getattr(self, name) is loss._parameters[i] for i, name in self.__tensor_slots):
+            return loss
+        return cast(Loss, loss._spec.bind(self.__with_tensors(loss._parameters)))
 
     @loss.setter
     def loss(self, value: Any) -> None:
         vars(self)["loss"] = value  # a subclass may want the name for itself
 
     def _loss_value(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
-        loss = self.__loss
-        if self._class_axis_option and getattr(inputs[0], "ndim", None) == 1:
+        pred, loss = inputs[0], self.__loss
+        if type(pred) is not Tensor and isinstance(pred, fx.Proxy):
+            return self.__as_one_node(pred.tracer, inputs, sample_weight, where)
+        if self._class_axis_option and getattr(pred, "ndim", None) == 1:
             loss, inputs = self.__unbatched(*inputs)
-        parameters = loss._effective
-        # Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them.
+        operands = (
+            *inputs,
+            *self.__with_tensors(loss._effective),
+            sample_weight,
+            where,
+            None,
+            None,
+        )
+        backend = torch_backend if type(pred) is Tensor else backend_of(pred)
+        return backend.run(loss, _VALUE_ONLY, operands)[0]
+
+    def __with_tensors(self, parameters: Sequence[Any]) -> list[Any]:
+        """Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them."""
+        current = list(parameters)
         for index, name in self.__tensor_slots:
-            parameters = (*parameters[:index], getattr(self, name), *parameters[index + 1 :])
-        operands = (*inputs, *parameters, sample_weight, where, None, None)
-        return backend_of(inputs[0]).run(loss, (VALUE,), operands)[0]
+            current[index] = self._buffers[name] if name in self._buffers else getattr(self, name)
+        return current
+
+    def __as_one_node(self, tracer: Any, *arguments: Any) -> Any:
+        """torch.fx traces without shapes, so it records the call as it does a leaf module's."""
+        if self is tracer.root:  # which has no name to be called by
+            vars(self)[path := _PRIVATE + "traced"] = copy.deepcopy(self)
+        else:
+            path = tracer.path_of_module(self)
+        module = tracer.create_proxy("get_attr", path, (), {})
+        return tracer.create_proxy("call_method", "_loss_value", (module, *arguments), {})
 
     def __unbatched(self, pred: Any, target: Any) -> tuple[Loss, tuple[Any, ...]]:
         """The loss and inputs for a single row, whose label torch also takes in shape (1,)."""

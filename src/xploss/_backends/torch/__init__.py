@@ -1,34 +1,72 @@
-"""torch tensors: kernels in plain eager mode, and the formulas under any tracer or transform."""
+"""torch tensors: what kind they are, and what watches them, decides how a call runs."""
 
 import sys
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from xploss._backends.fused import Unfused, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.torch import autograd, execution
+from xploss._backends.torch.memory import PLAIN_TYPES, holds_data
+from xploss._plan.definition import Definition
 from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec
+from xploss._plan.spec import Spec, named
 from xploss.typing import Array
 
+_READY_TYPES = frozenset({type(None), float, *PLAIN_TYPES})
 
-def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
-    if torch.compiler.is_dynamo_compiling():
+
+def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
+    if is_dynamo_compiling():
         import xploss._backends.torch.dynamo as dynamo  # slow to import, so only here
 
         return dynamo.run(loss, request, operands)
+    if _READY_TYPES.issuperset(map(type, operands)):
+        return autograd.run(loss._spec, request, operands)
     return run_tensors(loss._spec, request, execution.as_tensors(loss._spec, operands))
 
 
 def run_tensors(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
-    return (_dtensor_runner(operands[0]) or autograd).run(spec, request, operands)
+    """As `run`, for tensors of any kind."""
+    if runner := _dtensor_runner(operands[0]):
+        return runner.run(spec, request, operands)
+    if not (subclasses := _subclasses(spec, operands)):
+        return autograd.run(spec, request, operands)
+
+    def loss(*operands: Array) -> tuple[Array, ...]:
+        return autograd.run(spec, request, _as_plain(operands))
+
+    if not torch.overrides.has_torch_function(subclasses):
+        return loss(*operands)
+    # As for one of torch's own functions, the subclass decides what kind of tensor comes back.
+    return tuple(torch.overrides.handle_torch_function(loss, subclasses, *operands))
 
 
-def _dtensor_runner(pred: Any) -> Any:
+def explain(loss: Definition, request: Request, operands: Operands) -> str:
+    if is_dynamo_compiling():
+        import xploss._backends.torch.dynamo as dynamo
+
+        return dynamo.explain(loss, request, operands)
+    operands = execution.as_tensors(loss._spec, operands)
+    if runner := _dtensor_runner(operands[0]):
+        return runner.explain(loss._spec, request, operands)
+    if _subclasses(loss._spec, operands):
+        operands = _as_plain(operands)
+    return autograd.explain(loss._spec, request, operands)
+
+
+def to_numpy(x: Tensor, label: str) -> np.ndarray | None:
+    if is_dynamo_compiling() or not holds_data(x):
+        return None
+    return as_numpy((x.double() if x.is_floating_point() else x).numpy(force=True), label)
+
+
+def _dtensor_runner(pred: Tensor) -> Any:
     """The module that runs a DTensor, or None for any other tensor."""
-    if type(pred) is torch.Tensor or "torch.distributed.tensor" not in sys.modules:
+    if type(pred) is Tensor or "torch.distributed.tensor" not in sys.modules:
         return None
     from torch.distributed.tensor import DTensor
 
@@ -37,17 +75,18 @@ def _dtensor_runner(pred: Any) -> Any:
     return dtensor if isinstance(pred, DTensor) else None
 
 
-def explain(loss: Any, request: Request, operands: Operands) -> str:
-    operands = execution.as_tensors(loss._spec, operands)
-    if runner := _dtensor_runner(operands[0]):
-        return runner.explain(loss._spec, request, operands)
-    call, _ = execution.prepare(loss._spec, request, operands)
-    if isinstance(call, Unfused):
-        execution.check(loss._spec, request, operands)
-    return describe(call, "torch")
+def _is_tagged(x: Array) -> bool:
+    """Whether it is a subclass whose numbers are plain memory, as MONAI's `MetaTensor` is."""
+    return type(x) not in _READY_TYPES and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
 
 
-def to_numpy(x: torch.Tensor, label: str) -> np.ndarray | None:
-    if torch.compiler.is_dynamo_compiling() or not execution.holds_data(x):
-        return None
-    return as_numpy((x.double() if x.is_floating_point() else x).numpy(force=True), label)
+def _subclasses(spec: Spec, operands: Operands) -> list[Tensor]:
+    for name, x in named(spec, operands).items():
+        if type(x) not in _READY_TYPES and x.is_nested:
+            raise execution.nested_error(spec, name)
+    return [x for x in operands if _is_tagged(x)]
+
+
+def _as_plain(operands: Operands) -> Operands:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tuple(Tensor.as_subclass(x, Tensor) if _is_tagged(x) else x for x in operands)

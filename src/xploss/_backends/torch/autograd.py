@@ -4,61 +4,162 @@ Higher derivatives differentiate the closed form's own formula, so they are righ
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from xploss._backends.torch.execution import compute, holds_data, is_traced, run_plain
+from xploss._backends.fused import Call, backward, describe
+from xploss._backends.torch import custom_op
+from xploss._backends.torch.execution import check, compute, is_traced, prepare, run_plain
+from xploss._backends.torch.memory import holds_data
+from xploss._cache import cached
+from xploss._kernels.executable import Unfused
 from xploss._plan.request import VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import Spec
 from xploss.typing import Array
 
 _VALUE_ONLY = (VALUE,)
 _FULL_PRECISION = (torch.float32, torch.float64)
-_SMALL = 2**16
+
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
-def run(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
+@dataclass(frozen=True)
+class _Job:
+    """What a Function is told beside the operands."""
+
+    spec: Spec
+    request: Request
+    traced: bool
+    fused: bool
+    early: Request = ()
+    """The gradients that are computed along with the value."""
+
+    def run(self, operands: Operands, ticket: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The outputs, and a ticket if any gradient is early."""
+        results: Sequence[Tensor]
+        if not self.traced:
+            results = compute(self.spec, self.request, operands)
+        elif self.fused:
+            results = custom_op.run(self.spec, self.request, operands, self.early, ticket)
+        else:
+            results = run_plain(self.spec, self.request, operands, differentiable=True)
+        return tuple(map(_own, results))
+
+
+def run(
+    spec: Spec, request: Request, operands: Operands, ticket: Tensor | None = None
+) -> tuple[Array, ...]:
     """The outputs, differentiable if any operand is."""
+    wanted = _tracked(operands)
     if is_traced():
-        apply = _TransformedValue.apply
-    elif not (tracked := _count_tracked(operands)):
+        return _run_traced(spec, request, operands, wanted, ticket)
+    if not wanted:
         return compute(spec, request, operands)
-    elif tracked == 1 and request == _VALUE_ONLY and _is_small(spec, operands[0]):
-        return (_apply_small((spec, operands), operands[0]),)
-    else:
-        apply = _EagerValue.apply
-    if request == _VALUE_ONLY:
-        return (apply(spec, *operands),)
-    derivatives = tuple(output for output in request if output != VALUE)
-    results = iter(run_plain(spec, derivatives, operands, differentiable=True))
-    return tuple(apply(spec, *operands) if out == VALUE else next(results) for out in request)
+    if request != _VALUE_ONLY:
+        return _run_traced(spec, request, operands, wanted, ticket)
+    call = spec, operands, wanted, _early(spec, operands, wanted)
+    return (_apply_eager(call, *[operands[index] for index in wanted]),)
 
 
-def _count_tracked(operands: Any) -> int:
-    count = 0
+def explain(spec: Spec, request: Request, operands: Operands) -> str:
+    """How the value and the gradients of a training step would be computed."""
+    wanted = _tracked(operands)
+    if _is_recording():
+        check(spec, request, operands)
+        return "plain torch code, because it is being exported. Autograd differentiates that code"
+    found = _choose(spec, request, operands)
+    if isinstance(found, Unfused):
+        check(spec, request, operands)
+    text = describe(found, "torch")
+    if others := [x for i in wanted if (x := spec.operand_names[i]) not in spec.closed_forms]:
+        return f"{text}. Backward differentiates the formula as plain code for {', '.join(others)}"
+    if not wanted or isinstance(found, Unfused):
+        return text
+    return text + backward(bool(_early(spec, operands, wanted)))
+
+
+def _tracked(operands: Operands) -> tuple[int, ...]:
+    """The indices of the operands that need a gradient."""
+    wanted: tuple[int, ...] = ()
     if torch.is_grad_enabled():
-        for x in operands:
+        for index, x in enumerate(operands):
             if x is not None and type(x) is not float and x.requires_grad:
-                count += 1
-    return count
+                wanted += (index,)
+    return wanted
 
 
-def _is_small(spec: Spec, pred: Any) -> bool:
-    return (
-        pred.requires_grad
-        and pred.is_cpu
-        and pred.dtype in _FULL_PRECISION
-        and pred.numel() <= _SMALL
-        and spec.options["reduction"] != "none"
-        and spec.input_names[0] in spec.closed_forms
-    )
+def _is_recording() -> bool:
+    """Whether the operations become a program that keeps no custom backward."""
+    return torch._C._is_tracing() or torch.compiler.is_exporting()
 
 
-def _save(ctx: Any, spec: Spec, operands: Any) -> list[Tensor]:
+def _early(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request:
+    """The gradients to take with the value, which saves backward a pass over the inputs.
+
+    Backward must then read the upstream gradient, which on a GPU would make the host wait. In half
+    precision, a gradient could underflow before a loss scale reached it.
+    """
+    for index in wanted:
+        if operands[index].dtype not in _FULL_PRECISION:
+            return ()
+    return _closed_gradients(spec, wanted) if operands[0].is_cpu else ()
+
+
+@cached(500)
+def _closed_gradients(spec: Spec, wanted: tuple[int, ...]) -> Request:
+    """All of them if the value is one number and each has a closed form, or else none."""
+    names = [spec.operand_names[index] for index in wanted]
+    possible = spec.options["reduction"] != "none" and spec.closed_forms.issuperset(names)
+    return tuple(map(gradient_of, names)) if possible else ()
+
+
+def _run_traced(
+    spec: Spec, request: Request, operands: Operands, wanted: tuple[int, ...], ticket: Tensor | None
+) -> tuple[Array, ...]:
+    if _is_recording():
+        return run_plain(spec, request, operands, differentiable=True)
+    traced, results = is_traced(), list[Tensor]()
+    fused = not isinstance(_choose(spec, request, operands), Unfused)
+    if VALUE in request:
+        # Under `vmap`, only the tensor within says whether it needs a gradient.
+        within = wanted or _tracked(tuple(map(custom_op.unwrapped, operands)))
+        early = _early(spec, operands, within) if traced and fused else ()
+        results += _Value.apply(_Job(spec, _VALUE_ONLY, traced, fused, early), *operands)[:1]
+    derivatives = tuple(output for output in request if output != VALUE)
+    if derivatives and fused:
+        results += _Derivatives.apply(_Job(spec, derivatives, traced, fused), ticket, *operands)
+    elif derivatives:
+        for x in run_plain(spec, derivatives, operands, differentiable=True):
+            results.append(_tied(x, [operands[index] for index in wanted]))
+    return tuple(results)
+
+
+def _choose(spec: Spec, request: Request, operands: Operands) -> Call | str | Unfused:
+    """What would run, or why the formulas would."""
+    if is_traced():
+        return custom_op.choose(spec, request, operands)
+    return prepare(spec, request, operands)[0]
+
+
+def _tied(x: Tensor, tracked: list[Tensor]) -> Tensor:
+    """`x`, as a function of these tensors: for a piecewise constant one, autograd would raise."""
+    if not tracked:
+        return x
+    ties = torch.stack([y[(slice(1),) * y.ndim].sum().to(x) for y in tracked]).sum()
+    return torch.where(x.new_ones((), dtype=torch.bool), x, ties)
+
+
+def _own(value: Tensor) -> Tensor:
+    """A result that can be changed in place, which a view made within a Function cannot."""
+    return value.clone() if value._is_view() else value
+
+
+def _save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor]:
     """Keeps what is not a tensor on the context, and returns the tensors."""
     tensors, others = [], list(operands)
     for index, x in enumerate(operands):
@@ -66,117 +167,135 @@ def _save(ctx: Any, spec: Spec, operands: Any) -> list[Tensor]:
             # A target that was made in inference mode cannot be saved as it is.
             tensors.append(x.clone() if x.is_inference() else x)
             others[index] = Tensor
-    ctx.spec, ctx.others = spec, others
+    ctx.saved = spec, others
     return tensors
 
 
-def _restore(ctx: Any, tensors: Iterable[Tensor]) -> Operands:
-    remaining = iter(tensors)
-    return tuple([next(remaining) if x is Tensor else x for x in ctx.others])
+def _restore(ctx: Any, tensors: Iterable[Tensor]) -> tuple[Spec, Operands]:
+    (spec, others), remaining = ctx.saved, iter(tensors)
+    return spec, tuple([next(remaining) if x is Tensor else x for x in others])
 
 
-def _pull_back(spec: Spec, operands: Any, wanted: list[int], upstream: Tensor) -> list[Any]:
-    """The gradient for each wanted operand, and None for the others."""
-    names, grads = spec.operand_names, [None] * len(operands)
-    closed = [index for index in wanted if names[index] in spec.closed_forms]
-    if closed:
+def _differentiate_formulas(
+    spec: Spec, request: Request, operands: Operands, wanted: Sequence[int], upstream: Any
+) -> dict[int, Tensor]:
+    def formulas(*changed: Tensor) -> tuple[Tensor, ...]:
+        replaced = dict(zip(wanted, changed, strict=True))
+        current = tuple(replaced.get(index, x) for index, x in enumerate(operands))
+        return run_plain(spec, request, current, differentiable=True)
+
+    vjp = torch.func.vjp(formulas, *(operands[index] for index in wanted))[1]
+    return dict(zip(wanted, vjp(tuple(upstream)), strict=True))
+
+
+def _pull_back(
+    spec: Spec,
+    operands: Operands,
+    wanted: Sequence[int],
+    upstream: Tensor,
+    ticket: Tensor | None = None,
+) -> dict[int, Tensor]:
+    """The value's gradient for each wanted operand."""
+    names, grads = spec.operand_names, {}
+    if closed := [index for index in wanted if names[index] in spec.closed_forms]:
         request = tuple([gradient_of(names[index]) for index in closed])
-        for index, grad in zip(closed, run(spec, request, (*operands[:-1], upstream)), strict=True):
-            if torch.is_grad_enabled():
-                # A piecewise constant gradient has a derivative too, where autograd would raise.
-                grad = torch.where(grad.new_ones((), dtype=torch.bool), grad, operands[index])
-            grads[index] = grad
-    if len(closed) < len(wanted):
-        others = [index for index in wanted if index not in closed]
-
-        def formula(*changed: Tensor) -> Tensor:
-            replaced = dict(zip(others, changed, strict=True))
-            current = tuple(replaced.get(index, x) for index, x in enumerate(operands))
-            return run_plain(spec, _VALUE_ONLY, current, differentiable=True)[0]
-
-        vjp = torch.func.vjp(formula, *(operands[index] for index in others))[1]
-        for index, grad in zip(others, vjp(upstream), strict=True):
-            grads[index] = grad
+        results = run(spec, request, (*operands[:-1], upstream), ticket)
+        grads = dict(zip(closed, results, strict=True))
+    if others := [index for index in wanted if index not in closed]:
+        grads |= _differentiate_formulas(spec, _VALUE_ONLY, operands, others, [upstream])
     return grads
-
-
-def _backward(ctx: Any, upstream: Tensor) -> tuple[Any, ...]:
-    wanted = [index for index, needed in enumerate(ctx.needs_input_grad[1:]) if needed]
-    return None, *_pull_back(ctx.spec, _restore(ctx, ctx.saved_tensors), wanted, upstream)
 
 
 class _EagerValue(torch.autograd.Function):
     """The cheapest kind of Function to call. Transforms cannot use it."""
 
     @staticmethod
-    def forward(ctx: Any, spec: Spec, *operands: Any) -> Tensor:
-        ctx.save_for_backward(*_save(ctx, spec, operands))
-        return compute(spec, _VALUE_ONLY, operands)[0]
-
-    backward = staticmethod(_backward)
-
-
-class _SmallValue(torch.autograd.Function):
-    """Takes the gradient along with the value, where a second call would cost more than a pass.
-
-    Only the prediction may require a gradient, and it must not be in half precision, in which the
-    gradient could underflow before a loss scale reaches it.
-    """
+    def forward(ctx: Any, call: tuple[Spec, Operands, Any, Request], *tracked: Tensor) -> Tensor:
+        spec, operands, ctx.wanted, early = call
+        value, *grads = compute(spec, _VALUE_ONLY + early, operands)
+        ctx.early = len(grads)
+        ctx.save_for_backward(*grads, *_save(ctx, spec, operands))
+        return _own(value)
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Spec, Operands], pred: Tensor) -> Tensor:
-        spec, operands = call
-        value, grad = compute(spec, (VALUE, *spec.first_gradient), operands)
-        ctx.save_for_backward(grad, *_save(ctx, spec, operands))
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[None, Tensor]:
-        saved = ctx.saved_tensors
-        plain = not torch.is_grad_enabled() and not is_traced() and holds_data(upstream)
-        if plain and math.isfinite(upstream.item()):  # a masked 0 must stay 0
-            return None, saved[0] * upstream
-        return None, _pull_back(ctx.spec, _restore(ctx, saved[1:]), [0], upstream)[0]
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, early = ctx.saved_tensors, ctx.early
+        plain = early and not torch.is_grad_enabled() and not is_traced() and holds_data(upstream)
+        if plain and math.isfinite(scale := upstream.item()):  # a masked 0 must stay 0
+            if _keeps_graph():
+                return None, *[grad * scale for grad in saved[:early]]
+            return None, *(saved[:early] if scale == 1 else [g.mul_(scale) for g in saved[:early]])
+        grads = _pull_back(*_restore(ctx, saved[early:]), ctx.wanted, upstream)
+        return None, *[grads[index] for index in ctx.wanted]
 
 
 # `Function.apply` wraps this in checks for `torch.func`, which `run` has made already.
-_apply_small = super(torch.autograd.Function, _SmallValue).apply
+_apply_eager = super(torch.autograd.Function, _EagerValue).apply
 
 
-class _TransformedValue(torch.autograd.Function):
+class _Value(torch.autograd.Function):
+    """The value, and the operator's ticket if there is one."""
+
     generate_vmap_rule = True
 
     @staticmethod
-    def forward(spec: Spec, *operands: Any) -> Tensor:
-        return compute(spec, _VALUE_ONLY, operands)[0]
+    def forward(job: _Job, *operands: Array) -> tuple[Tensor, ...]:
+        return job.run(operands)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        tensors = _save(ctx, inputs[0], inputs[1:])
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        value, *ticket = output
+        tensors = [*_save(ctx, inputs[0].spec, inputs[1:]), *ticket]
+        ctx.mark_non_differentiable(*ticket)
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
         ctx.set_materialize_grads(False)
-        ctx.output = output.shape, output.dtype, output.device
+        ctx.output = value.shape, value.dtype, value.device
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Any, ...]:
-        if upstream is None:
-            return (None,) * len(ctx.needs_input_grad)
-        return _backward(ctx, upstream)
+    def backward(ctx: Any, upstream: Tensor | None, *for_ticket: None) -> tuple[Any, ...]:
+        needed, saved, grads = ctx.needs_input_grad[1:], ctx.saved_tensors, {}
+        if upstream is not None:
+            wanted = [index for index, need in enumerate(needed) if need]
+            ticket = saved[-1] if for_ticket else None
+            grads = _pull_back(*_restore(ctx, saved), wanted, upstream, ticket)
+        return None, *map(grads.get, range(len(needed)))
 
     @staticmethod
-    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> Tensor:
+    def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor]:
         """The gradients are linear in the upstream value, and their transpose is the tangent."""
-        moving = [index for index, tangent in enumerate(tangents) if tangent is not None]
+        moving = {index: x for index, x in enumerate(tangents) if x is not None}
         # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
-            operands = _restore(ctx, primals)
+            spec, operands = _restore(ctx, primals)
 
             def pull_back(upstream: Tensor) -> list[Tensor]:
-                grads = _pull_back(ctx.spec, operands, moving, upstream)
+                grads = _pull_back(spec, operands, list(moving), upstream)
                 return [grads[index] for index in moving]
 
             shape, dtype, device = ctx.output
             transposed = torch.func.vjp(pull_back, torch.ones(shape, dtype=dtype, device=device))[1]
-            return transposed([tangents[index] for index in moving])[0]
+            return transposed(list(moving.values()))
+
+
+class _Derivatives(torch.autograd.Function):
+    """Outputs other than the value, from a kernel. Their own derivatives are the formulas'."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(job: _Job, ticket: Tensor | None, *operands: Array) -> tuple[Tensor, ...]:
+        return job.run(operands, ticket)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+        ctx.request = inputs[0].request
+        ctx.save_for_backward(*_save(ctx, inputs[0].spec, inputs[2:]))
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
+        needed, (spec, operands) = ctx.needs_input_grad[2:], _restore(ctx, ctx.saved_tensors)
+        wanted = [index for index, need in enumerate(needed) if need]
+        grads = _differentiate_formulas(spec, ctx.request, operands, wanted, upstream)
+        return None, None, *map(grads.get, range(len(needed)))

@@ -66,7 +66,9 @@ def explain(spec: Any, request: Request, operands: Operands) -> str:
 
 
 def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
-    return plan_for(spec, request, operands, execution.library_for(operands, differentiable=False))
+    return plan_for(
+        spec, request, operands, execution.library_for(spec, operands, differentiable=False)
+    )
 
 
 class _Split:

@@ -4,23 +4,43 @@ Dynamo records one opaque call. The stage after it traces that call on fake tens
 eager code, so neither the core nor a user's formula has to be Python that Dynamo understands.
 """
 
+import math
+import operator
 from typing import Any
 
 import numpy as np
 import torch
 
+from xploss._backends.fused import describe
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
-from xploss._backends.torch import run_tensors
+from xploss._backends.torch import custom_op, run_tensors
+from xploss._backends.torch.memory import name_of
+from xploss._kernels import switch
+from xploss._plan.definition import Definition
 from xploss._plan.request import Operands, Request
-from xploss._plan.spec import SPECS
+from xploss._plan.spec import Spec
+from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
 
 _TRACEABLE = (np.ndarray, list, tuple, float, int)
 _paired = torch.compiler.disable(paired)
 
 
-def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
+def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
+    return _opaque(loss._spec.key, request, switch.enabled, *_as_tensors(loss, operands))
+
+
+def explain(loss: Definition, request: Request, operands: Operands) -> str:
+    """The text is a constant, so asking for it fixes the sizes of the graph."""
+    tensors = _as_tensors(loss, operands)
+    layouts = [
+        None if x is None else (tuple(map(operator.index, x.shape)), x.dtype) for x in tensors
+    ]
+    return _explain(loss._spec.key, request, layouts, tensors[0].device)
+
+
+def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
     device = operands[0].device
     count = len(loss.inputs)
     if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in operands):
@@ -35,9 +55,18 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
             traceable = type(x) in _TRACEABLE
             array = np.asarray(x) if traceable else as_numpy(x, loss._spec.operand_names[index])
             tensors[index] = torch.as_tensor(array, device=device)
-    return _opaque(loss._spec.key, request, *tensors)
+    return tensors
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def _opaque(key: str, request: Request, *operands: Any) -> tuple[Array, ...]:
-    return run_tensors(getattr(SPECS, key), tuple(request), operands)
+def _opaque(key: str, request: Request, kernels: bool, *operands: Array) -> tuple[Array, ...]:
+    """`kernels` is given only so that a change of the switch compiles anew."""
+    return run_tensors(Spec.find(key).keep(), tuple(request), operands)
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _explain(key: str, request: Request, layouts: list[Any], device: torch.device) -> str:
+    arrays = tuple(x and ArrayInfo.contiguous(x[0], name_of(x[1]), x[1].itemsize) for x in layouts)
+    pred, elements = torch.empty(0, device=device), math.prod(layouts[0][0])
+    found = custom_op.choose_for(Spec.find(key), tuple(request), arrays, pred, elements, False)
+    return describe(found, "compiled torch")

@@ -14,14 +14,14 @@ from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.cpu.ir import Function, Words
 from xploss._kernels.cpu.jit import Code
 from xploss._kernels.cpu.threads import Threads
-from xploss._kernels.executable import Word
+from xploss._kernels.executable import Executable, Word
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _has_storage = torch._C._has_storage
 # What Inductor's own code allocates with. It takes a third of the time of `torch.empty_strided`.
-_empty = torch._C._dynamo.guards._empty_strided_cpu
+_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -36,7 +36,7 @@ def holds_data(x: Tensor) -> bool:
 class TensorMemory(Memory):
     """On the CPU. A layout is a tensor's shape, dtype and strides."""
 
-    device = CpuExecutable
+    device: type[Executable] = CpuExecutable
 
     def __init__(self, default_float: torch.dtype) -> None:
         self.default_float = name_of(default_float)

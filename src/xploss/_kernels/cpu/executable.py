@@ -4,7 +4,7 @@ import copy
 import ctypes
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
@@ -54,7 +54,7 @@ class CpuExecutable(Executable):
     flags_faults = True
 
     @classmethod
-    def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
+    def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], Executable]:
         sweeps = plan_sweeps(plan, given)
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         finals = [name for sweep in sweeps for name in sweep.schedule.final_results]
@@ -64,7 +64,8 @@ class CpuExecutable(Executable):
         index = {name: position for position, name in enumerate(order)}
 
         signatures = [Signature.of(sweep) for sweep in sweeps]
-        launches, formats, threads = [], "", 1
+        launches: list[Word] = []
+        formats, threads = "", 1
         for sweep, signature in zip(sweeps, signatures, strict=True):
             names, block = [access.name for access in signature.arrays], Block(signature)
             chunks, size = _chunks(sweep, signature)
@@ -89,8 +90,9 @@ class CpuExecutable(Executable):
             len(cells),
             f"a fused CPU kernel in {main.schedule.dtype}, with vectors {_LANES[main.lanes]}",
         )
-        arrays = (tuple(made[name] for name in names) for names in (plan.outputs, scratch))
-        return partial(cls, program, *arrays, launches, threads, math.prod(plan.stages[-1].space))
+        outputs, temporaries = (tuple(map(made.__getitem__, x)) for x in (plan.outputs, scratch))
+        elements = math.prod(plan.stages[-1].space)
+        return partial(cls, program, outputs, temporaries, launches, threads, elements)
 
     def __init__(
         self,
@@ -102,6 +104,7 @@ class CpuExecutable(Executable):
         elements: int,
     ) -> None:
         self.program, self.outputs, self.scratch = program, outputs, scratch
+        self.summary = program.summary
         self._launches, self._elements = program.launches.pack(*launches), elements
         self._write_table(threads, (1, 1, 1), [0] * (program.operands + len(outputs + scratch)))
 
@@ -145,7 +148,7 @@ class CpuExecutable(Executable):
 
     def describe(self, context: Threads) -> str:
         *_, count = context(self._threads)
-        return f"{self.program.summary}, on {count} thread{'s' * (count > 1)}"
+        return f"{self.summary}, on {count} thread{'s' * (count > 1)}"
 
 
 def _bytes(array: ArrayInfo) -> int:

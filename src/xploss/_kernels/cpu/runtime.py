@@ -137,7 +137,8 @@ def _share() -> Function:
         f.each(chunks, lambda chunk: f.invoke(kernel, block, chunk))
     with f.only_if(address.compare("ne", 0)):
         job = Words(address, _JOB)
-        for name, value in zip(_JOB, [1, 1, 0, kernel, block, chunks, threads], strict=True):
+        start: list[Value | int] = [1, 1, 0, kernel, block, chunks, threads]
+        for name, value in zip(_JOB, start, strict=True):
             job.put(name, value)
         f.invoke(call["recruit"], call["context"], address, threads)
         f.invoke("work", address, 0, 1)

@@ -78,7 +78,7 @@ class CudaExecutable(Executable):
         summary: str,
     ) -> None:
         self.outputs, self.scratch = outputs, scratch
-        self._launches, self._constants, self._summary = launches, constants, summary
+        self._launches, self._constants, self.summary = launches, constants, summary
 
     def run(self, words: Sequence[Word], context: int) -> bool:
         # The caller frees the scratch at once. A pool gives it only to later work on this stream.
@@ -88,9 +88,6 @@ class CudaExecutable(Executable):
             for kernel, blocks, threads in kernels:
                 kernel(blocks, threads, packed, context)
         return False
-
-    def describe(self, context: int) -> str:
-        return self._summary
 
 
 @cache
