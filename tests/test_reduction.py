@@ -169,6 +169,12 @@ def test_sums_and_weights_of_batches_give_the_exact_mean(xp, case, reduction):
     assert_close(total / count, loss(*inputs, sample_weight=[5, 0, 1]))
 
 
+def test_an_rmse_is_not_accumulated_over_batches_unasked():
+    with pytest.raises(ValueError, match="accumulate MSELoss and take the root"):
+        xploss.RMSELoss().sum_and_weight([3.0], [0.0])
+    assert xploss.RMSELoss(axis=0).sum_and_weight([3.0], [0.0]) == (3, 1)
+
+
 @pytest.mark.parametrize("column", [0, 1000, -1])
 @pytest.mark.parametrize("cls", [xploss.NLLLoss, xploss.CrossEntropyLoss])
 def test_a_nan_anywhere_in_a_long_row_is_found(xp, cls, column):

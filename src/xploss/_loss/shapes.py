@@ -1,9 +1,10 @@
 """The shapes of loss: the base classes that a formula is written against."""
 
-from typing import ClassVar
+from typing import Any, ClassVar, cast
 
 from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
+from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.domains import BINARY_LABEL, PROBABILITY
 from xploss._plan.request import HESSIAN, VALUE, gradient_of
@@ -102,7 +103,6 @@ class Multiclass(Rowwise):
     """A `Rowwise` loss over classes, whose target is dense or integer labels.
 
     Its hooks receive the target as a `ClassTarget`. A row whose label is `ignore_index` is masked.
-    If a subclass has a parameter `class_weight`, a row counts in the mean with its target's weight.
     """
 
     ignore_index: int | None = option(default=None, convert=optional_integer, kw_only=True)
@@ -115,6 +115,12 @@ class Multiclass(Rowwise):
     """For a loss that compares the classes: what to use in its place for one score per sample."""
 
     _takes_class_target: ClassVar[bool] = True
+    # Without an annotation, which would fix its place among a subclass's fields.
+    class_weight = cast(Any, None)
+
+    def denominator(self, xp: Namespace, target: ClassTarget, *others: Array) -> Array | None:
+        """A row counts with its target's `class_weight`, if the loss has that parameter."""
+        return None if self.class_weight is None else target.expect(self.class_weight)
 
 
 class Pooled(Loss):
@@ -137,6 +143,15 @@ class Pooled(Loss):
     _has_rows: ClassVar[bool] = True
     _masks_elements: ClassVar[bool] = True
     _pools: ClassVar[bool] = True
+
+    def sum_and_weight(self, *inputs: Array, **keywords: Array) -> tuple[Array, Array]:
+        if self.pools_samples and self.axis is None:
+            raise ValueError(
+                f"{type(self).__name__} pools the whole batch, so sums over batches do not give "
+                "its value for all the data. For the RMSE, accumulate MSELoss and take the root. "
+                "For a mean of one value per batch, give `axis`."
+            )
+        return super().sum_and_weight(*inputs, **keywords)
 
     def _row_axes(self, ndim: int) -> tuple[int, ...]:
         if self.axis is None:

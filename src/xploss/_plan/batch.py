@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from xploss._plan.class_target import ClassTarget, Labels
+from xploss._plan.components import Components
 from xploss._plan.domains import FLAG, NON_NEGATIVE, Domain
 from xploss._plan.layout import MASK, VECTOR, WEIGHT
 from xploss._plan.nan_flow import formula_carries_nan
@@ -30,8 +31,8 @@ class Traits(NamedTuple):
     """The parameters that may have been traced or changed since the constructor saw them."""
     rounding: tuple[tuple[str, float], ...]
     """How far each input may overshoot its domain."""
-    counts_classes: bool
-    """Whether class weights enter the mean's denominator."""
+    counted: frozenset[str] | None
+    """What the hook `denominator` reads, or None if each unit counts 1."""
 
 
 class _Violation(NamedTuple):
@@ -152,8 +153,9 @@ class Batch:
             value = xp.reshape(values, (-1,))[xp.reshape(bad, (-1,))][0]
             if domain is None:
                 count = int(self._operands[CLASS_COUNT])
+                label = f"{float(value):.16g}" if self._is_float(value) else int(value)
                 problem = (
-                    f"the label {float(value):.16g}, but {count} classes have whole-number labels "
+                    f"the label {label}, but {count} classes have whole-number labels "
                     f"in [0, {count})"
                 )
             else:
@@ -186,7 +188,9 @@ class Batch:
                 stays = counted
                 if self._element_weight is not None and self._scope.detach is not None:
                     stays = counted | all_of([kept, xp.isfinite(x)])
-                self._operands[name] = xp.where(stays, x, value)
+                self._operands[name] = xp.where(
+                    stays, x, value if self._is_float(x) else int(value)
+                )
         self._element_weight = weight
         return xp.any(counted, axis=-1, keepdims=True)
 
@@ -232,9 +236,12 @@ class Batch:
         return inside & (labels == self._xp.floor(labels)) if self._is_float(labels) else inside
 
     def _is_float(self, x: Array) -> bool:
-        return x.dtype in (self._xp.float32, self._xp.float64)
+        return x.dtype in (self._dtype, self._xp.float32, self._xp.float64)
 
     def _as_argument(self, declared: Any, x: Array) -> Any:
+        if declared.components:
+            places = self._xp.astype(self._operands[CLASSES], self._dtype)
+            return Components(self._xp, declared.components, x, places)
         xp, wrapped = self._xp, declared.classes and self._template._takes_class_target
         if declared.name != self._traits.labels:
             return ClassTarget(xp, x) if wrapped else x

@@ -21,6 +21,10 @@ class Input:
         classes: Whether integer labels, with the class axis left out, may stand for it.
         broadcasts: Whether it may lack trailing axes or have axes of length 1. The name of a
             parameter allows that only while the parameter is an array.
+        integer: Whether it holds integers, such as the ids of groups. The hooks get them as
+            integers, so they keep every digit, and they have no gradient.
+        components: For a `Rowwise` loss, the names of the numbers in each row, such as a mean and
+            a scale. The hooks get them as attributes, and may return a derivative as a tuple.
     """
 
     name: str
@@ -30,6 +34,8 @@ class Input:
     per_row: bool = False
     classes: bool = False
     broadcasts: bool | str = False
+    integer: bool = False
+    components: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -36,6 +36,13 @@ class Definition:
         """A hook: the domains, by input, that this loss's options set in place of the class's."""
         return {}
 
+    def denominator(self, xp: Namespace, *inputs: Any, **_: Any) -> Array | None:
+        """A hook: what each unit counts in the mean's denominator, before its weight. None is 1.
+
+        It takes the inputs that are not predicted, and then a `Pooled` loss's `weight`.
+        """
+        return None
+
     # How a plan reaches the hooks. The shapes of loss fill these in.
 
     _has_rows: ClassVar[bool] = False
@@ -49,8 +56,7 @@ class Definition:
     weights_inside: ClassVar[bool] = False
     binary_form: ClassVar[str | None] = None
     class_term_count: ClassVar[int] = 0
-    # Without annotations, which would fix their place among a subclass's fields.
-    class_weight = cast(Any, None)
+    # Without an annotation, which would fix its place among a subclass's fields.
     ignore_index = cast(Any, None)
 
     def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
@@ -85,10 +91,6 @@ class Definition:
         It saves the core a search of that input. None says that none is needed.
         """
         return {}
-
-    def _counts_class_weights(self, labels: bool) -> bool:
-        """Whether `class_weight` enters the mean's denominator."""
-        return True
 
     def _assemble(self, spec: "Spec", parameters: tuple[Any, ...]) -> Self:
         is_scalar = tuple([type(value) is float for value in parameters])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from xploss._plan.batch import Batch, Traits, all_of
 from xploss._plan.request import TOTAL_WEIGHT
 from xploss._plan.stage import Scope
+from xploss.special import row_sum
 from xploss.typing import Array, Namespace
 
 REPEATS = "_repeats"
@@ -32,9 +33,12 @@ class TotalWeight:
             self.traits, scope, operands, repeats.dtype, by_rows=True, checks_parameters=False
         )
         count = xp.ones_like(repeats) if batch.weight is None else batch.weight
-        if self.traits.counts_classes:
-            loss, (target,), _ = batch.arguments(batch.active)
-            share = target.expect(loss.class_weight)
+        if self.traits.counted is not None:
+            loss, inputs, _ = batch.arguments(batch.active)
+            share = loss.denominator(xp, *inputs)
+            if loss._masks_elements and not loss._has_rows:  # its hooks see one element
+                kept = batch.kept_elements
+                share = row_sum(xp, share if kept is None else xp.where(kept, share, 0.0))
             if batch.active is not None:
                 share = xp.where(batch.active | xp.isfinite(share), share, 0.0)
             count = count * share

@@ -33,7 +33,7 @@ class Domain:
         if self.lt is not None:
             tests.append(x >= self.lt)
         if self.le is not None:
-            tests.append(x > self.le + (rounding if self.overshoots else 0.0))
+            tests.append(x > (self.le + rounding if self.overshoots else self.le))
         return tests[0] | tests[-1] if len(tests) > 1 else next(iter(tests), None)
 
     @property

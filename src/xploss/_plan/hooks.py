@@ -10,6 +10,7 @@ from xploss._graph.primitives import copy_into
 from xploss._graph.replay import Replay
 from xploss._graph.symbolic import FORGETS_KEEPDIMS, Symbol, SymbolicNamespace
 from xploss._plan.class_target import ClassTarget, Labels
+from xploss._plan.components import Components
 from xploss._plan.definition import Definition
 from xploss._plan.layout import VECTOR
 from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from xploss._plan.spec import Spec
 
 _IS_LABEL = "_is_label"
+_PLACES = "_places"
 
 _Arguments = dict[str, Array]
 """What the hooks see: the parameters by name, their own arguments by position, and the vector."""
@@ -68,21 +70,33 @@ def derive(
     return _through_graph(loss, xp, arguments, on_symbols)
 
 
+def denominator(loss: Definition, xp: Namespace, *inputs: Array) -> Array | None:
+    """The hook of that name, given the arguments of the others."""
+    pairs = itertools.zip_longest(inputs[1:], loss.inputs[1:])
+    return loss.denominator(xp, *(x for x, item in pairs if not (item and item.predicted)))
+
+
 class Hooks:
     """The hooks of one spec. They are traced together, so they all read the same constants."""
 
     def __init__(self, spec: "Spec") -> None:
         self._spec = spec
         self._traced: dict[_Signature, _Traced] = {}
+        self._counted: dict[tuple[bool, tuple[str, ...]], frozenset[str] | None] = {}
 
     def call(self, output: str, xp: Namespace, arguments: _Arguments) -> Array:
         """The result of a hook's own code."""
         loss, inputs = _unflatten(self._spec, xp, arguments)
-        pred, hook = inputs[0], f"{self._spec.name}.{loss._hook_name(output)}"
+        pred, hook = arguments["0"], f"{self._spec.name}.{loss._hook_name(output)}"
+        if output == HVP:
+            vector = arguments[VECTOR]
+            inputs.append(inputs[0]._like(vector) if loss.inputs[0].components else vector)
         try:
-            x = loss._evaluate(output, xp, *inputs, *([arguments[VECTOR]] if output == HVP else []))
+            x = loss._evaluate(output, xp, *inputs)
         except FormulaError as error:
             raise FormulaError(f"{hook} {error}") from None
+        if isinstance(x, tuple):
+            x = next(row for row in inputs if isinstance(row, Components))._join(x)
         if isinstance(x, int | float):
             return xp.asarray(x, dtype=pred.dtype, device=getattr(pred, "device", None))
         if output == VALUE and loss._has_rows:
@@ -123,6 +137,25 @@ class Hooks:
         if output in (HESSIAN, HVP) and loss._writes(self._spec.first_gradient[0]):
             return self._traces(self._spec.first_gradient[0])
         return self._traces(VALUE)
+
+    def counted(self, labels: bool, parameters: tuple[str, ...]) -> frozenset[str] | None:
+        """The operands that `denominator` reads in such a call, or None if it returns None."""
+        if (labels, parameters) not in self._counted:
+            spec = self._spec
+            xp, arguments = _symbols(spec, _declared_signature(spec, labels, parameters))
+            loss, inputs = _unflatten(spec, xp, arguments)
+            names = {str(index): name for index, name in enumerate(spec.input_names)}
+            names |= {name: name for name in parameters}
+            try:
+                count = denominator(loss, xp, *inputs)
+                nodes = ancestry([xp.asarray(0 if count is None else count).node])
+                read = [node.detail for node in nodes if node.op == "operand"]
+            except Exception:  # it cannot be traced, so it may read any that it is given
+                predicted = [str(index) for index, x in enumerate(loss.inputs) if x.predicted]
+                count, read = 1, list(names.keys() - {"0", *predicted})
+            found = frozenset(names[name] for name in read if name in names)
+            self._counted[labels, parameters] = None if count is None else found
+        return self._counted[labels, parameters]
 
     def _traces(self, output: str) -> bool:
         signatures = _typical_signatures(self._spec)
@@ -176,10 +209,12 @@ def _flatten(loss: Definition, xp: Namespace, inputs: Sequence[Array], vector: A
     for index, (x, declared) in enumerate(itertools.zip_longest(inputs, loss.inputs)):
         if isinstance(x, Labels):
             x, arguments[_IS_LABEL] = x.labels, x.is_label
+        elif isinstance(x, Components):
+            x, arguments[_PLACES] = x.dense, x._places
         elif isinstance(x, ClassTarget):
             x = x.dense
         elif loss._has_rows and declared and declared.broadcasts and not declared.per_row:
-            x = xp.broadcast_arrays(x, inputs[0])[0]
+            x = xp.broadcast_arrays(x, arguments["0"])[0]
         arguments[str(index)] = x
     return {name: x for name, x in (*arguments.items(), (VECTOR, vector)) if x is not None}
 
@@ -190,8 +225,10 @@ def _unflatten(
     loss = spec.bind(map(arguments.get, spec.parameters))
     inputs = [x for name, x in arguments.items() if name.isdigit()]
     for index, declared in enumerate(loss.inputs):
-        if declared.classes and loss._takes_class_target:
-            x, marks, dtype = inputs[index], arguments.get(_IS_LABEL), inputs[0].dtype
+        if declared.components:
+            inputs[index] = Components(xp, declared.components, inputs[index], arguments[_PLACES])
+        elif declared.classes and loss._takes_class_target:
+            x, marks, dtype = inputs[index], arguments.get(_IS_LABEL), arguments["0"].dtype
             inputs[index] = ClassTarget(xp, x) if marks is None else Labels(xp, x, marks, dtype)
     return loss, inputs
 
@@ -211,21 +248,26 @@ def _signature(spec: "Spec", arguments: _Arguments) -> _Signature:
 
 def _typical_signatures(spec: "Spec") -> set[_Signature]:
     """Those with a dense target and with labels, with and without the optional parameters."""
-    loss, found = spec.template, set()
+    required = [name for name, x in spec.parameters.items() if not x.optional and x.neutral is None]
+    kinds = itertools.product((False, True), (required, spec.parameters))
+    return {_declared_signature(spec, *kind) for kind in kinds}
+
+
+def _declared_signature(spec: "Spec", labels: bool, parameters: Iterable[str]) -> _Signature:
+    loss = spec.template
     row = Level.ELEMENT if loss._has_rows else Level.UNIT
-    for labels, optional in itertools.product({False, loss._takes_class_target}, (False, True)):
-        signature = [
-            (name, "float32", row if declared.per_class else Level.UNIT)
-            for name, declared in spec.parameters.items()
-            if optional or not (declared.optional or declared.neutral is not None)
-        ]
-        for index, declared in enumerate(loss.inputs):
-            if labels and declared.classes:
-                signature += [(_IS_LABEL, "bool", row), (str(index), "int64", Level.UNIT)]
-            else:
-                signature.append((str(index), "float32", Level.UNIT if declared.per_row else row))
-        found.add((*signature, *[(str(len(loss.inputs)), "float32", row)] * loss._pools))
-    return found
+    signature = [
+        (name, "float32", row if spec.parameters[name].per_class else Level.UNIT)
+        for name in parameters
+    ]
+    for index, declared in enumerate(loss.inputs):
+        if labels and declared.classes and loss._takes_class_target:
+            signature += [(_IS_LABEL, "bool", row), (str(index), "int64", Level.UNIT)]
+        else:
+            dtype = "int64" if declared.integer else "float32"
+            signature.append((str(index), dtype, Level.UNIT if declared.per_row else row))
+        signature += [(_PLACES, "float32", row)] * bool(declared.components)
+    return (*signature, *[(str(len(loss.inputs)), "float32", row)] * loss._pools)
 
 
 def _symbols(spec: "Spec", signature: _Signature) -> tuple[SymbolicNamespace, _Arguments]:

@@ -108,6 +108,15 @@ class Layout:
         name = declared.name
         shape = self._given[name].shape
         axes = self.unit_axes if declared.per_row else self._all_axes
+        if declared.integer and is_floating(self._given[name].dtype) and 0 not in shape:
+            raise self._error(f"{name} holds floats, but must hold integers.", TypeError)
+        if declared.components and self.shape_of(self.row_axes or ()) != (
+            len(declared.components),
+        ):
+            raise self._error(
+                f"{self._first} has shape {self.space}, but each of its rows must hold "
+                f"{len(declared.components)} numbers: {', '.join(declared.components)}."
+            )
         if shape == self.shape_of(axes):
             ignored = self._loss.ignore_index
             if declared.classes and ignored is not None and ignored >= 0:

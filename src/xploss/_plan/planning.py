@@ -49,6 +49,7 @@ class _Planner:
         self.layout = layout = Layout(loss, given)
         self.first = loss.inputs[0].name
         self.dtype = working_dtype(given[self.first].dtype, default_float)
+        self.integers = [item.name for item in loss.inputs if item.integer]
         self.constants: dict[str, float] = {}
         self.stages: list[Stage] = []
         # Where a sample is one unit, the batchmean is the mean.
@@ -64,24 +65,21 @@ class _Planner:
             self.add_constant(CLASS_COUNT, count, self._read_as(layout.labels))
             narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
+        elif layout.row_axes and any(item.components for item in loss.inputs):
+            self.arrays[CLASSES] = (layout.shape_of(layout.row_axes), layout.row_axes, "int32")
 
+        parameters = tuple(name for name in loss._spec.parameters if name in given)
+        counted = loss._spec.hooks.counted(layout.labels is not None, parameters)
         self.traits = Traits(
             spec=loss._spec,
             labels=layout.labels,
             within_units=frozenset(name for name in layout.axes if layout.within_units(name)),
-            unchecked=tuple(
-                name
-                for name in loss._spec.parameters
-                if name in given and given[name].dtype != SCALAR
-            ),
+            unchecked=tuple(name for name in parameters if given[name].dtype != SCALAR),
             rounding=tuple(
                 (item.name, _ROUNDING.get(given[item.name].dtype, _FLOAT32_ROUNDING))
                 for item in loss.inputs
             ),
-            counts_classes="class_weight" in given
-            and loss._takes_class_target
-            and not self.counts_samples
-            and loss._counts_class_weights(layout.labels is not None),
+            counted=None if self.counts_samples else counted,
         )
 
     def plan(self, request: Request) -> Plan:
@@ -99,7 +97,7 @@ class _Planner:
             if self.loss.class_term_count:
                 self._plan_class_sums()
             self._plan_evaluation(results)
-        positions = (CLASSES,) if layout.labels else ()
+        positions = (CLASSES,) if CLASSES in self.arrays else ()
         return Plan(tuple(self.stages), self.constants, positions, request, self.dtype)
 
     def add_constant(self, name: str, value: float, dtype: str) -> None:
@@ -139,6 +137,8 @@ class _Planner:
         if name == self.layout.labels:
             stored = self.given[name].dtype  # labels are floats where some are missing
             return self.dtype if stored == SCALAR else stored if is_floating(stored) else "int64"
+        if name in self.integers:
+            return "int64"
         return "bool" if name == MASK and self.given[name].dtype == "bool" else self.dtype
 
     def _input_of(self, output: str) -> str | None:
@@ -157,6 +157,8 @@ class _Planner:
             )
         if owner is not None and owner == self.layout.labels:
             raise ValueError(f"{name}: {owner} holds class labels, which have no gradient.")
+        if owner in self.integers:
+            raise ValueError(f"{name}: {owner} holds integers, which have no gradient.")
         if output == HVP and VECTOR not in self.given:
             raise TypeError(f"{name}: vector is None, but must be an array.")
 
@@ -171,25 +173,27 @@ class _Planner:
         """The mean's denominator: a sweep over the axes along which it varies, if there are any."""
         layout = self.layout
         names = [name for name in (WEIGHT, MASK) if name in self.given]
-        if self.traits.counts_classes:
-            names += [self.loss.inputs[1].name, "class_weight"]
+        if (counted := self.traits.counted) is not None:
+            names += [item.name for item in self.loss.inputs[1:] if not item.predicted]
+            names += [name for name in self.loss._spec.parameters if name in counted]
+            names += [CLASSES] * (CLASSES in self.arrays)
         elif layout.labels and self.loss.ignore_index is not None:
             names.append(layout.labels)
         if layout.labels in names:
-            names += [CLASS_COUNT, CLASSES] if self.traits.counts_classes else [CLASS_COUNT]
+            names.append(CLASS_COUNT)
 
         program: Program = TotalWeight(self.traits)
-        counted, row_axes = layout.unit_axes, layout.row_axes
+        summed, row_axes = layout.unit_axes, layout.row_axes
         if self.counts_samples:
-            counted = layout.unit_axes[:1]
-            row_axes = tuple(axis for axis in range(len(layout.space)) if axis not in counted)
+            summed = layout.unit_axes[:1]
+            row_axes = tuple(axis for axis in range(len(layout.space)) if axis not in summed)
             weighs = WEIGHT in self.given and layout.is_per_sample(WEIGHT)
             program = TotalSampleWeight(self.traits, weighs)
 
         varying = {axis for name in names for axis in self.arrays[name][1]}
         space = tuple(size if axis in varying else 1 for axis, size in enumerate(layout.space))
-        repeats = math.prod(layout.space[axis] for axis in counted if axis not in varying)
-        if names or always:
+        repeats = math.prod(layout.space[axis] for axis in summed if axis not in varying)
+        if names or always or counted is not None:
             self.add_constant(REPEATS, repeats, self.dtype)
             results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
             self.add_stage(program, row_axes, [*names, REPEATS], results, space)
@@ -225,9 +229,9 @@ class _Planner:
             fault = {FAULT: ((), (), "bool")} if self.flag_faults else {}
             self.add_stage(program, row_axes, operands, {**results, **fault})
 
-        # Class weights make the mean's denominator depend on a dense target, through the value.
-        weighs_target = self.traits.counts_classes and TOTAL_WEIGHT in self.arrays
-        if weighs_target and gradient_of(loss.inputs[1].name) in results:
+        # The gradient for an operand of the mean's denominator needs the value first.
+        counted = map(gradient_of, self.traits.counted or ())
+        if TOTAL_WEIGHT in self.arrays and not results.keys().isdisjoint(counted):
             evaluate({VALUE: results.pop(VALUE, self._result(VALUE))})
 
         # The gradient of an input that was broadcast is computed in full, and then summed.

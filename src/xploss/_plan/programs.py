@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from xploss._plan.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
 from xploss._plan.denominators import as_divisor
-from xploss._plan.hooks import evaluate
+from xploss._plan.hooks import denominator, derive, evaluate
 from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
@@ -96,9 +96,9 @@ class Evaluate:
                 continue
             if scope.detach is not None:
                 x = batch.spoil(x)  # XLA would turn `astype(condition) * NaN` into a selection
-            if VALUE in operands and output == gradient_of(spec.input_names[1]):
-                # The quotient rule, for a target that also weighs in the denominator.
-                x = x - loss.class_weight * operands[VALUE]
+            owner = output.removeprefix(gradient_of(""))
+            if VALUE in operands and owner in (self.traits.counted or ()):  # the quotient rule
+                x = x - derive(loss, denominator, owner, xp, inputs) * operands[VALUE]
             usable = batch.active | (keep & xp.isfinite(x)) if sees_zero_weights else keep
             results[name] = _masked(xp, usable, x) * scale
             if batch.kept_elements is not None:

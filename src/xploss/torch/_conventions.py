@@ -7,6 +7,7 @@ docstring becomes a note in the module's.
 from xploss import losses
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
+from xploss._plan.class_target import ClassTarget
 from xploss.typing import Array, Namespace, Param
 
 
@@ -25,8 +26,8 @@ class BCEWithLogitsLoss(_Rescaled, losses.BCEWithLogitsLoss):
 class CrossEntropyLoss(losses.CrossEntropyLoss):
     """With a dense target, the mean is over the number of rows, whatever `weight` is."""
 
-    def _counts_class_weights(self, labels: bool) -> bool:
-        return labels
+    def denominator(self, xp: Namespace, target: ClassTarget, *others: Array) -> Array | None:
+        return None if target.is_label is None else super().denominator(xp, target)
 
 
 class MarginRankingLoss(losses.MarginRankingLoss):
@@ -39,5 +40,5 @@ class MarginRankingLoss(losses.MarginRankingLoss):
 class MultiMarginLoss(losses.MultiMarginLoss):
     """The mean is over the number of rows, whatever `weight` is."""
 
-    def _counts_class_weights(self, labels: bool) -> bool:
-        return False
+    def denominator(self, xp: Namespace, target: ClassTarget, *others: Array) -> None:
+        return None
