@@ -3,12 +3,12 @@
 import gc
 import os
 
+import jax
 import pytest
-import torch
 
 from tests.cases import CASES, FIRST_CASES
 from tests.support import xla
-from tests.support.backends import BACKENDS, why_no_gpu
+from tests.support.backends import BACKENDS, EmulatedCudaTorch
 
 
 def pytest_addoption(parser):
@@ -18,11 +18,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick-xla", action="store_true", help="let XLA optimise only for the jax-jit backend"
     )
-    parser.addoption(
-        "--gpu",
-        action="store_true",
-        help="run the suite on CuPy and CUDA torch, not the other backends; fail with no GPU",
-    )
 
 
 def pytest_configure(config):
@@ -31,29 +26,27 @@ def pytest_configure(config):
     )
     if config.getoption("quick_xla"):
         os.environ["XLA_FLAGS"] = xla.as_flags(xla.QUICK)
-    if config.getoption("gpu"):
-        if reason := why_no_gpu():
-            raise pytest.UsageError(f"--gpu: {reason}")
-        if not torch.cuda.is_available():
-            raise pytest.UsageError("--gpu: torch finds no GPU")
+    # JAX would take 75% of a GPU's memory in each worker, and in each process that a test starts.
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    jax.config.update("jax_platforms", "cpu")
 
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        params = item.callspec.params if hasattr(item, "callspec") else {}
-        if config.getoption("gpu") and not getattr(params.get("xp"), "needs_gpu", True):
-            return False
-        return config.getoption("matrix") or _runs_by_default(item, params)
+        return config.getoption("matrix") or _runs_by_default(item)
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
 
-def _runs_by_default(item, params):
+def _runs_by_default(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
     for mark in item.iter_markers("matrix"):
         if "unless" not in mark.kwargs or not mark.kwargs["unless"](**params):
             return False
     case, xp = params.get("case"), params.get("xp")
+    if isinstance(xp, EmulatedCudaTorch) and item.path.name != "test_gpu_training.py":
+        return False  # its kernels are those of the emulated CuPy
     if case in CASES and getattr(xp, "slow", False):
         return case.typical or (case in FIRST_CASES and params.get("dtype") != "float64")
     return True

@@ -1,10 +1,7 @@
-"""The example, and the two commands that need a GPU."""
+"""The example."""
 
-import os
 import re
 import runpy
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -24,15 +21,3 @@ def test_the_example_reports_the_mean_over_all_samples(cupy, capsys):
     x, labels = map(np.concatenate, zip(*example["load_batches"](centres, rng), strict=True))
     want = xploss.CrossEntropyLoss(ignore_index=-1)(x @ centres.T, labels)
     assert float(mean) == pytest.approx(want, abs=1e-4)
-
-
-@pytest.mark.parametrize(
-    "command",
-    [["-m", "pytest", "--gpu", "--collect-only", __file__], ["benchmarks/gpu.py"]],
-    ids=["suite", "benchmark"],
-)
-def test_a_gpu_command_fails_without_a_gpu(command):
-    hidden = {**os.environ, "CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run([sys.executable, *command], cwd=ROOT, env=hidden, capture_output=True)
-    assert done.returncode != 0
-    assert re.search(rb"--gpu: CuPy|needs a GPU", done.stderr)

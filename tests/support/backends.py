@@ -4,7 +4,6 @@ import contextlib
 import functools
 import importlib.util
 
-import array_api_strict
 import jax
 import ml_dtypes
 import numpy as np
@@ -14,6 +13,7 @@ import torch
 import xploss
 import xploss.jax
 from tests.cuda import emulator
+from tests.cuda.posing import posing
 from tests.support import xla
 
 
@@ -28,7 +28,6 @@ class Backend:
     raises_on_bad_values = True
     """If false, a target outside its domain gives NaN."""
     has_half_precision = True
-    needs_gpu = False
     slow = False
     """Whether a new loss costs it so much that the default run gives it only some cases."""
 
@@ -68,10 +67,10 @@ class Strict(Backend):
     has_half_precision = False
 
     def asarray(self, array):
-        return array_api_strict.asarray(array)
+        return importlib.import_module("array_api_strict").asarray(array)  # a GPU check lacks it
 
     def to_numpy(self, result):
-        assert result.__array_namespace__() is array_api_strict
+        assert result.__array_namespace__().__name__ == "array_api_strict"
         return np.from_dlpack(result)
 
 
@@ -117,9 +116,26 @@ def _jitted(loss, args, arrays, method, options):
     return _call(loss, method, *args, **arrays, **dict(options))
 
 
+def _span(array):
+    """The memory under a view as a flat array, and the view's offset in it, in elements.
+
+    An upload makes a view dense, so this is uploaded and the view is made again on the device. It
+    lies as far from an aligned address as the view does from the start of its base.
+    """
+    if not array.size or any(stride % array.itemsize for stride in array.strides):
+        return None
+    low, high = np.lib.array_utils.byte_bounds(array)
+    start = array.base.ctypes.data if isinstance(array.base, np.ndarray) else low
+    padding = (low - start) % 256 // array.itemsize
+    flat = np.zeros(padding + (high - low) // array.itemsize, array.dtype)
+    offset = padding + (array.ctypes.data - low) // array.itemsize
+    memory = flat.view("uint8"), offset * array.itemsize, array.strides
+    np.ndarray(array.shape, array.dtype, *memory)[...] = array
+    return flat, offset
+
+
 class CuPy(Backend):
     raises_on_bad_values = False
-    needs_gpu = True
 
     def activate(self, *, float64):
         if reason := why_no_gpu():
@@ -128,7 +144,11 @@ class CuPy(Backend):
         return super().activate(float64=float64)
 
     def asarray(self, array):
-        return self.cupy.asarray(array)
+        if not (span := _span(array)):
+            return self.cupy.asarray(array.copy())
+        flat, offset = span
+        start = self.cupy.asarray(flat)[offset:]
+        return self.cupy.lib.stride_tricks.as_strided(start, array.shape, array.strides)
 
     def to_numpy(self, result):
         assert isinstance(result, self.cupy.ndarray)
@@ -138,7 +158,6 @@ class CuPy(Backend):
 class EmulatedCuPy(CuPy):
     """The CuPy backend and its CUDA source, run on the CPU."""
 
-    needs_gpu = False
     slow = True
 
     @contextlib.contextmanager
@@ -149,7 +168,8 @@ class EmulatedCuPy(CuPy):
 
 class CudaTorch(Torch):
     raises_on_bad_values = False
-    needs_gpu = True
+    device = "cuda"
+    compile = staticmethod(torch.compile)
 
     def activate(self, *, float64):
         if not torch.cuda.is_available():
@@ -157,11 +177,28 @@ class CudaTorch(Torch):
         return super().activate(float64=float64)
 
     def asarray(self, array):
-        return super().asarray(array).cuda()
+        if min(array.strides, default=0) < 0 or not (span := _span(array)):
+            return super().asarray(array.copy()).to(self.device)
+        flat, offset = span
+        strides = [stride // array.itemsize for stride in array.strides]
+        return super().asarray(flat).to(self.device).as_strided(array.shape, strides, offset)
 
     def to_numpy(self, result):
         assert result.is_cuda
         return super().to_numpy(result)
+
+
+class EmulatedCudaTorch(CudaTorch):
+    """CPU tensors pose as CUDA tensors, and the emulator runs their kernels."""
+
+    slow = True
+    device = "cpu"
+    compile = staticmethod(functools.partial(torch.compile, backend="aot_eager"))
+
+    @contextlib.contextmanager
+    def activate(self, *, float64):
+        with posing(), xploss.use_kernels(self.kernels):
+            yield
 
 
 @functools.cache
@@ -183,4 +220,5 @@ BACKENDS = [
     EmulatedCuPy("cuda-emulated", kernels=True),
     CuPy("cupy", kernels=True),
     CudaTorch("torch-cuda", kernels=True),
+    EmulatedCudaTorch("torch-cuda-emulated", kernels=True),
 ]

@@ -1,0 +1,13 @@
+"""Everything that needs a GPU, as one command: `python -m tools.gpu_check`."""
+
+import os
+import sys
+
+REHEARSAL_VARIABLE = "XPLOSS_GPU_REHEARSAL"
+REHEARSAL = REHEARSAL_VARIABLE in os.environ
+"""Whether this process is a step of a rehearsal."""
+
+NOT_NEEDED = "array_api_strict dask distributed gmpy2 highfis keras lightgbm polars xgboost".split()  # noqa: SIM905
+
+if REHEARSAL:  # which then proves that the steps do without them
+    sys.modules.update(dict.fromkeys(NOT_NEEDED))
