@@ -19,7 +19,6 @@ from tests.support.backends import Jax, Torch
 EDGE_CASES = [
     pytest.param(entry, id=entry["id"])
     for entry in json.loads(Path(__file__).with_name("edge_cases.json").read_text())
-    if hasattr(xploss, entry["loss"])
 ]
 
 

@@ -1,3 +1,5 @@
+import heapq
+
 import numpy as np
 
 import xploss
@@ -7,14 +9,17 @@ CLASS_WEIGHT = [0.5, 2.0, 1.25, 3.0]
 
 
 def hinge(_, scores, target):
+    leaders = heapq.nlargest(2, range(len(scores)), scores.__getitem__)  # no other can be the rival
+
     def of_label(y):
-        return max(x + (j != y) for j, x in enumerate(scores)) - scores[y]
+        return max(scores[j] + (j != y) for j in (y, *leaders)) - scores[y]
 
     return sum(t * of_label(y) for y, t in enumerate(target))
 
 
 def perceptron(_, scores, target):
-    return sum(t * (max(scores) - x) for x, t in zip(scores, target, strict=True))
+    top = max(scores)
+    return sum(t * (top - x) for x, t in zip(scores, target, strict=True))
 
 
 def multi_margin(s, scores, target):

@@ -12,7 +12,8 @@ def margin_ranking(s, x1, x2, t):
 
 def listwise_softmax(s, scores, relevance):
     # Differences of scores, or a huge score would swallow the logarithm beside it.
-    shifted = [x - max(scores) for x in scores]
+    top = max(scores)
+    shifted = [x - top for x in scores]
     normaliser = log(sum(exp(x) for x in shifted))
     return sum(y * (normaliser - x) for x, y in zip(shifted, relevance, strict=True))
 

@@ -4,6 +4,7 @@ Derivatives are central differences at a precision far beyond float64, so they o
 closed forms under test. Exactly on a kink they say nothing, and kinks have tests of their own.
 """
 
+import collections
 import dataclasses
 import functools
 import hashlib
@@ -22,6 +23,9 @@ from xploss._plan.declarations import Parameter
 
 BOUND = 8
 """The contract's limit on an error, in units of (1 + κ) eps."""
+
+MOST_SKIPPED, MOST_SKIPPED_OF_ONE_CASE = 0.03, 1 / 3
+"""The shares of the results for hard inputs that may go unchecked, as the contract is silent."""
 
 _STEP_BITS = 100
 _CONDITION_STEP = mpf(2) ** -80
@@ -95,10 +99,36 @@ class Oracle:
         error, description = max(self.errors(name, got))
         assert error <= BOUND, f"{error:.3g} (1 + κ) eps: {description}"
 
+    def skipped(self, dtype):
+        """For each exact result, whether anything would pass for it."""
+        info = np.finfo(dtype)
+        return [
+            not (unit.promises(name, info) and _is_representable(value, info))
+            for unit in self.units
+            for name, results in unit.exact(info).items()
+            for value, _ in results
+        ]
+
+    def assert_long_row_within_contract(self, number, name, got):
+        """Checks one unit, at the first and last element whose prediction no other repeats."""
+        unit, info = self.units[number], np.finfo(got.dtype)
+        if name in self._per_row:
+            line, indices = got.reshape(-1, 1)[number], [0]
+        else:
+            lone = [group[0] for group in unit.equal_elements if len(group) == 1]
+            line, indices = self._by_unit(got)[number], [lone[0], lone[-1]]
+        for index in indices:
+            error, want = unit.error_in_long_row(name, index, line[index], info)
+            assert error <= BOUND, f"{error:.3g} (1 + κ) eps: {name} is {line[index]} for {want}"
+
+
+def _is_representable(value, info):
+    return abs(value) <= mpf(float(info.max)) * (1 - BOUND * float(info.eps))
+
 
 def _error(got, value, scale, info):
-    if abs(value) > mpf(float(info.max)) * (1 - BOUND * float(info.eps)):
-        return 0.0  # not representable, so nothing is promised
+    if not _is_representable(value, info):
+        return 0.0
     if abs(value) < float(info.tiny) and abs(got) <= info.tiny:
         return 0.0
     if not np.isfinite(got):
@@ -151,6 +181,47 @@ class _Unit:
             error = min([error, *map(worst, beside)])
         want = [mp.nstr(value, 17) for value, _ in self.exact(info)[name]]
         return error, f"{name} is {got.tolist()} for {want} at {self}"
+
+    def error_in_long_row(self, name, index, got, info):
+        """The error of one element, and its exact value.
+
+        All of κ would take an evaluation for each element. Equal elements have equal terms in it,
+        so they move together, and terms are added only until the error is within the bound.
+        """
+
+        def output(moved=None, group=()):
+            def compute():
+                values = list(self.numbers.get(moved, ()))
+                for i in group:
+                    values[i] *= 1 + _CONDITION_STEP
+                return self._output(self.numbers | ({moved: values} if moved else {}), name, index)
+
+            return stored((self._long_key, name, index, moved, group), compute)
+
+        with mp.workprec(5 * _STEP_BITS):
+            value = output()
+            scale = abs(value)
+            for moved, values in self.numbers.items():
+                for group in self.equal_elements if len(values) > 1 else [[0]]:
+                    wanting = _error(got, value, scale, info) > BOUND
+                    if wanting and not self._is_label(moved, values[group[0]]):
+                        scale += abs(output(moved, group) - value) / _CONDITION_STEP
+            if _error(got, value, scale, info) > BOUND and name in (terms := self._largest_terms()):
+                scale = max(scale, terms[name][index])
+            return _error(got, value, scale, info), mp.nstr(value, 17)
+
+    @functools.cached_property
+    def equal_elements(self):
+        """The row's indices, in groups within which every input and parameter is the same."""
+        groups = collections.defaultdict(list)
+        columns = zip(*(x for x in self.numbers.values() if len(x) > 1), strict=True)
+        for index, column in enumerate(columns):
+            groups[column].append(index)
+        return list(groups.values())
+
+    @functools.cached_property
+    def _long_key(self):
+        return hashlib.sha256(repr(self._key()).encode()).hexdigest()
 
     def _neighbours(self, info):
         """Units whose prediction and target differ from these by 2 ulp."""
@@ -225,27 +296,43 @@ class _Unit:
         size = abs(values[index]) or min(filter(None, map(abs, values)), default=1)
         return mp.ldexp(min(size, 1), -_STEP_BITS)
 
-    def _outputs(self, numbers):
+    def _slope(self, numbers, name, index):
+        step = self._step(name, index)
+        up, down = (self._value(_moved(numbers, name, index, h)) for h in (step, -step))
+        return _difference(up, down) / (2 * step)
+
+    def _curvature(self, numbers, i, j):
         first = self.names[0]
-        indices = range(len(numbers[first]))
+        a, b = self._step(first, i), self._step(first, j)
+        corners = [
+            self._value(_moved(_moved(numbers, first, i, da), first, j, db))
+            for da, db in ((a, b), (-a, -b), (a, -b), (-a, b))
+        ]
+        return _difference(sum(corners[:2]), sum(corners[2:])) / (4 * a * b)
 
-        def slope(name, index):
-            step = self._step(name, index)
-            up, down = (self._value(_moved(numbers, name, index, h)) for h in (step, -step))
-            return _difference(up, down) / (2 * step)
+    def _output(self, numbers, name, index):
+        """One element, at a cost that does not grow with the square of the row's length."""
+        first, step = self.names[0], mp.ldexp(1, -_STEP_BITS)
+        if name == "value":
+            return self._value(numbers)
+        if name == "hessian":
+            return self._curvature(numbers, index, index)
+        if name != "hvp":
+            return self._slope(numbers, name, index)
+        pairs = list(zip(numbers[first], numbers["vector"], strict=True))
+        up, down = (
+            self._slope(numbers | {first: [x + h * v for x, v in pairs]}, first, index)
+            for h in (step, -step)
+        )
+        return mp.chop(up - down, mp.ldexp(1, -3 * _STEP_BITS)) / (2 * step)
 
-        def curvature(i, j):
-            a, b = self._step(first, i), self._step(first, j)
-            corners = [
-                self._value(_moved(_moved(numbers, first, i, da), first, j, db))
-                for da, db in ((a, b), (-a, -b), (a, -b), (-a, b))
-            ]
-            return _difference(sum(corners[:2]), sum(corners[2:])) / (4 * a * b)
-
+    def _outputs(self, numbers):
+        indices = range(len(numbers[self.names[0]]))
         outputs = {"value": [self._value(numbers)]}
         for name in self.case.real_inputs:
-            outputs[name] = [slope(name, index) for index in range(len(numbers[name]))]
-        hessian = {(i, j): curvature(i, j) for i in indices for j in indices if i <= j}
+            outputs[name] = [self._slope(numbers, name, i) for i in range(len(numbers[name]))]
+        pairs = itertools.combinations_with_replacement(indices, 2)
+        hessian = {(i, j): self._curvature(numbers, i, j) for i, j in pairs}
         outputs["hessian"] = [hessian[i, i] for i in indices]
         outputs["hvp"] = [
             sum(hessian[min(i, j), max(i, j)] * numbers["vector"][j] for j in indices)

@@ -18,9 +18,10 @@ def _every_method(loss, *inputs, vector, wrt):
     return *first, *loss.grad_and_hessian(*inputs), loss.hvp(*inputs, vector=vector)
 
 
-def outputs_of(xp, case, inputs):
+def outputs_of(xp, case, inputs, vector=None):
     """What a backend computes, as (name, array) pairs with an oracle's names."""
-    loss, vector = case.loss.replace(reduction="none"), vector_for(inputs[0])
+    loss = case.loss.replace(reduction="none")
+    vector = vector_for(inputs[0]) if vector is None else vector
     value, grads, grad, hessian, hvp = xp.run(
         loss, _every_method, *inputs, vector=vector, wrt=case.real_inputs
     )
