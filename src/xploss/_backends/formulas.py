@@ -1,15 +1,29 @@
-"""Runs a plan as plain array code, one operation at a time, in any array library."""
+"""Runs a plan as plain array code, one operation at a time, in any array library.
+
+Each stage is traced, and its graph replayed, so that shared work is done once and unused work not
+at all. A stage that cannot be traced runs its Python, as does every stage in `_STEPPED`.
+"""
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from xploss._graph.nodes import Level
+import numpy as np
+
+from xploss._cache import cached
+from xploss._graph.composites import STANDARD
+from xploss._graph.nodes import Level, NotFusableError
+from xploss._graph.replay import Replay
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Shape, Slot, Stage
+from xploss._plan.tracing import Outline
 from xploss.typing import Array, Namespace
+
+_STEPPED = ("numpy", "array_api_strict")
+"""The libraries in which people step through a formula, or check it against the standard."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +60,7 @@ def run_formulas(
     spec: Spec, request: Request, operands: Operands, library: Library, flag_faults: bool = False
 ) -> tuple[Array, ...]:
     """The outputs. With `flag_faults`, one more says whether an input was outside its domain."""
-    plan = plan_for(spec, request, operands, library, flag_faults)
+    plan = plan_for(spec, request, operands, library, flag_faults or library.concrete)
     arrays = run_stages(plan, named(spec, operands), library)
     outputs = tuple(arrays[name] for name in plan.outputs)
     return (*outputs, arrays.get(FAULT, False)) if flag_faults else outputs
@@ -56,31 +70,60 @@ def run_stages(plan: Plan, given: Mapping[str, Any], library: Library) -> dict[s
     """The given arrays, and the results of every stage."""
     arrays = {**given, **plan.constants}
     for stage in plan.stages:
-        scope = _PlainScope(library, stage)
-        inputs = {
-            slot.name: scope.positions(slot)
-            if slot.name in plan.positions
-            else scope.read(slot, arrays[slot.name])
-            for slot in stage.operands
-        }
-        results = stage.program(scope, inputs)
+        scope = _PlainScope(library, stage, plan.positions, arrays)
+        # Positions, and so labels, are in the library's own integer type.
+        slots = [
+            x._replace(dtype="int64") if x.name in plan.positions else x for x in stage.operands
+        ]
+        results = scope.run(Outline.of(stage._replace(operands=tuple(slots)), plan.dtype))
         arrays |= {slot.name: scope.write(slot, results[slot.name]) for slot in stage.results}
     return arrays
+
+
+@cached(lambda replay: 2**10 + 500 * len(replay.nodes if replay else ()))
+def _replay(outline: Outline, differentiable: bool, natives: tuple[str, ...]) -> Replay | None:
+    try:
+        return Replay(outline.trace(differentiable), natives)
+    except NotFusableError:
+        return None
 
 
 class _PlainScope:
     """Moves a stage's row axes last for its program, and back again for its results."""
 
-    def __init__(self, library: Library, stage: Stage) -> None:
-        self.xp = library.xp
+    def __init__(
+        self, library: Library, stage: Stage, positions: tuple[str, ...], arrays: Mapping[str, Any]
+    ) -> None:
+        self.xp = xp = library.xp
         self.concrete = library.concrete
         self.detach = library.detach
+        self.device = library.device
+        self.natives = {name: getattr(xp, name) for name in STANDARD} | getattr(xp, "natives", {})
         self._library = library
+        self._slots = {slot.name: slot for slot in stage.operands}
+        self._positions = positions
+        self._arrays = arrays
         self._space = stage.space
         self._row_axes = stage.row_axes
         self._order = stage.unit_axes + (stage.row_axes or ())
         self._units = tuple(stage.space[axis] for axis in stage.unit_axes)
         self._row = tuple(stage.space[axis] for axis in stage.row_axes or ())
+        self.length = math.prod(self._row)
+
+    def run(self, outline: Outline) -> Mapping[str, Array]:
+        if getattr(self.xp, "__name__", None) not in _STEPPED:
+            replay = _replay(outline, self.detach is not None, tuple(self.natives))
+            results = replay and replay(self, self._read_lazily)
+            # After a fault, the program's own Python names the value.
+            if results and not (self.concrete and results.get(FAULT, False)):
+                return results
+        program = partial(outline.program, self)
+        inputs = {name: self._read(slot) for name, slot in self._slots.items()}
+        watch = self.detach is None and getattr(self.xp, "without_trained_tensors", None)
+        return watch(program, inputs) if watch else program(inputs)
+
+    def dtype_named(self, name: str) -> Any:
+        return self._library.dtype_named(name)
 
     def total(self, x: Array) -> Array:
         return self.xp.sum(self._in_c_order(self.xp.broadcast_to(x, self._seen_shape(Level.UNIT))))
@@ -88,16 +131,22 @@ class _PlainScope:
     def anywhere(self, x: Array) -> Array:
         return self.xp.any(x)
 
-    def positions(self, slot: Slot) -> Array:
-        # In the library's own integer type, which is the one that it can index with.
-        return self._align(slot, self.xp.arange(slot.shape[0], device=self._library.device))
+    def _read_lazily(self, name: str) -> Array:
+        """As `_read`, but a Python number stays one, rounded to its dtype."""
+        slot, x = self._slots[name], self._arrays.get(name)
+        if type(x) not in (int, float):
+            return self._read(slot)
+        with np.errstate(over="ignore"):
+            return np.array(x, slot.dtype).item()
 
-    def read(self, slot: Slot, x: Any) -> Array:
-        dtype = self._library.dtype_named(slot.dtype)
+    def _read(self, slot: Slot) -> Array:
+        if slot.name in self._positions:
+            return self._align(slot, self.xp.arange(slot.shape[0], device=self.device))
+        x, dtype = self._arrays[slot.name], self.dtype_named(slot.dtype)
         if hasattr(x, "shape"):
             x = self.xp.astype(x, dtype, copy=False)
         else:
-            x = self.xp.full((), x, dtype=dtype, device=self._library.device)
+            x = self.xp.full((), x, dtype=dtype, device=self.device)
         return x if slot.level == Level.UNIFORM else self._align(slot, x)
 
     def write(self, slot: Slot, x: Array) -> Array:

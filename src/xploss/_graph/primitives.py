@@ -17,7 +17,7 @@ class primitive:
     """Decorates a function of a namespace and arrays, which returns an array or a tuple of them.
 
     On symbols, each output is one node whose `op` is `"primitive"` and whose `args` are the inputs.
-    An array library's namespace may have its own version, under the function's name.
+    A device or an array library may have its own version, which it finds by the function's name.
     """
 
     def __init__(self, function: Callable[..., Array]) -> None:

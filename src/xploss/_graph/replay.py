@@ -1,21 +1,39 @@
 """Runs a graph on the arrays of any library."""
 
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Container, Mapping
+from typing import Any, Protocol
+
+import numpy as np
 
 from xploss._graph.nodes import ROW_REDUCTIONS, Level, Node, ancestry
 from xploss._graph.operations import OPERATIONS
 from xploss._graph.primitives import expand
 from xploss.typing import Array, Namespace
 
+_NUMBERS = (bool, int, float)
+
+
+class Arrays(Protocol):
+    """Where a graph is replayed. It has a method for each operation that the standard lacks."""
+
+    xp: Namespace
+    device: Any
+    length: int
+    """That of a row."""
+    natives: Mapping[str, Callable[..., Array]]
+    """The library's own versions of primitives."""
+
+    def dtype_named(self, name: str) -> Any:
+        """The library's own dtype."""
+
 
 class Replay:
     """The operations behind some results, each done once and dropped after its last use.
 
-    `native` names the primitives that the library's namespace has its own version of.
+    `native` names the primitives that stay whole, for the library's own version.
     """
 
-    def __init__(self, results: Mapping[str, Node], native: frozenset[str] = frozenset()) -> None:
+    def __init__(self, results: Mapping[str, Node], native: Container[str] = ()) -> None:
         self._results = expand(results, kept=native)
         self.nodes = ancestry(self._results.values())
         last_use = {arg: node for node in self.nodes for arg in node.args}
@@ -23,69 +41,87 @@ class Replay:
         for arg in last_use.keys() - self._results.values():
             self._dropped[last_use[arg]].append(arg)
 
-    def __call__(
-        self,
-        xp: Namespace,
-        operand: Callable[[str], Array],
-        length: int,
-        dtype_named: Callable[[str], Any],
-        device: Any,
-        **others: Callable[[Array], Array],
-    ) -> dict[str, Array]:
-        """The results, as fresh arrays. `others` does the operations that the standard lacks."""
-        values: dict[Node, Any] = {}
-        calls: dict[tuple[str, tuple[Node, ...]], dict[int, Array]] = {}
-
-        def full(shape: tuple[int, ...], value: Any, node: Node) -> Array:
-            return xp.full(shape, value, dtype=dtype_named(node.dtype), device=device)
-
-        def is_number(node: Node) -> bool:
-            return node.op == "constant" and node.level != Level.ELEMENT
-
-        def array(node: Node) -> Array:
-            return full((), node.detail, node) if is_number(node) else values[node]
-
-        def compute(node: Node) -> Any:
-            op, args = node.op, node.args
-            if op == "operand":
-                return operand(node.detail)
-            if op == "constant":
-                return node.detail if is_number(node) else full((length,), node.detail, node)
-            if op == "length":
-                return full((), length, node)
-            if op == "cast":
-                return xp.astype(array(args[0]), dtype_named(node.dtype))
-            if op == "where":
-                if_true = array(args[1]) if is_number(args[2]) else values[args[1]]
-                return xp.where(array(args[0]), if_true, values[args[2]])
-            if op in ROW_REDUCTIONS:
-                return getattr(xp, op)(values[args[0]], axis=-1, keepdims=True)
-            if op == "pick":
-                x, index = map(array, args)
-                return xp.take_along_axis(
-                    xp.broadcast_to(x, (*index.shape[:-1], length)), index, axis=-1
-                )
-            if op == "primitive":
-                name, position = node.detail.primitive.name, node.detail.position
-                if (name, args) not in calls:
-                    found = getattr(xp, name)(*map(array, args))
-                    calls[name, args] = dict(enumerate(found if type(found) is tuple else [found]))
-                return calls[name, args].pop(position)
-            if op not in OPERATIONS:
-                return others[op](array(args[0]))
-            operation = OPERATIONS[op]
-            if operation.operator and not all(map(is_number, args)):
-                return operation.operator(*(values[arg] for arg in args))
-            return getattr(xp, operation.standard)(*map(array, args))
-
+    def __call__(self, arrays: Arrays, operand: Callable[[str], Array]) -> dict[str, Array]:
+        """The results, as fresh arrays. An operand may be a Python number."""
+        run = _Run(arrays)
         for node in self.nodes:
-            values[node] = compute(node)
+            run.values[node] = operand(node.detail) if node.op == "operand" else run.compute(node)
             for dropped in self._dropped[node]:
-                del values[dropped]
-
+                del run.values[dropped]
         results: dict[str, Array] = {}
         for name, node in self._results.items():
-            x = array(node)
+            x = run.array(node)
             shared = node.op == "operand" or any(x is other for other in results.values())
-            results[name] = xp.astype(x, x.dtype, copy=True) if shared else x
+            results[name] = arrays.xp.astype(x, x.dtype, copy=True) if shared else x
         return results
+
+
+class _Run:
+    """The values of one replay. What follows from Python numbers alone stays a Python number."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._arrays = arrays
+        self._calls: dict[tuple[str, tuple[Node, ...]], dict[int, Array]] = {}
+        self.values: dict[Node, Any] = {}
+
+    def array(self, node: Node) -> Array:
+        return (
+            self._full((), self.values[node], node) if self._is_number(node) else self.values[node]
+        )
+
+    def compute(self, node: Node) -> Any:
+        arrays, xp, op, args = self._arrays, self._arrays.xp, node.op, node.args
+        if op == "constant":
+            fills_row = node.level == Level.ELEMENT or type(node.detail) not in _NUMBERS
+            shape = (arrays.length,) * (node.level == Level.ELEMENT)
+            return self._full(shape, node.detail, node) if fills_row else node.detail
+        if op == "length":
+            n = arrays.length
+            return float(n) if type(n) is int else self._full((), n, node)
+        if op in (*OPERATIONS, "where", "cast"):
+            if all(map(self._is_number, args)) and node.dtype != "float128":
+                return self._on_host(node)
+            return self._elementwise(node)
+        if op in ROW_REDUCTIONS:
+            return getattr(xp, op)(self.values[args[0]], axis=-1, keepdims=True)
+        if op == "pick":
+            x, index = map(self.array, args)
+            rows = xp.broadcast_to(x, (*index.shape[:-1], arrays.length))
+            return xp.take_along_axis(rows, index, axis=-1)
+        if op == "primitive":
+            call = node.detail.primitive.name, args
+            if call not in self._calls:
+                found = arrays.natives[call[0]](*map(self.array, args))
+                self._calls[call] = dict(enumerate(found if type(found) is tuple else [found]))
+            return self._calls[call].pop(node.detail.position)
+        return getattr(arrays, op)(self.array(args[0]))
+
+    def _elementwise(self, node: Node) -> Array:
+        xp, args = self._arrays.xp, node.args
+        if node.op == "cast":
+            return xp.astype(self.array(args[0]), self._arrays.dtype_named(node.dtype))
+        if node.op == "where":
+            if_true = self.array(args[1]) if self._is_number(args[2]) else self.values[args[1]]
+            return xp.where(self.array(args[0]), if_true, self.values[args[2]])
+        operation, values = OPERATIONS[node.op], [self.values[arg] for arg in args]
+        # torch would divide a number by way of the reciprocal, which may overflow.
+        if operation.operator and not (node.op == "div" and self._is_number(args[0])):
+            return operation.operator(*values)
+        return getattr(xp, operation.standard)(*map(self.array, args))
+
+    def _on_host(self, node: Node) -> Any:
+        with np.errstate(all="ignore"):
+            args = [np.array(self.values[arg], arg.dtype) for arg in node.args]
+            if node.op == "cast":
+                return args[0].astype(node.dtype).item()
+            name = "where" if node.op == "where" else OPERATIONS[node.op].standard
+            return getattr(np, name)(*args).item()
+
+    def _is_number(self, node: Node) -> bool:
+        return type(self.values[node]) in _NUMBERS
+
+    def _full(self, shape: tuple[int, ...], value: Any, like: Node) -> Array:
+        arrays = self._arrays
+        return arrays.xp.full(
+            shape, value, dtype=arrays.dtype_named(like.dtype), device=arrays.device
+        )

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, cast
 
+from xploss._graph.nans import keep_nan
 from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
 from xploss._plan.class_target import ClassTarget
@@ -51,12 +52,9 @@ class Residual(_OneVariable):
     Its hooks `formula`, `derivative` and `second_derivative` take `(self, xp, r)`.
     """
 
-    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
-        return {self.inputs[0].name: inputs[0] - inputs[1], self.inputs[1].name: None}
-
     def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        pred, target = inputs
-        result = super()._evaluate(output, xp, pred - target)
+        r = inputs[0] - inputs[1]  # which is NaN for equal infinities too
+        result = keep_nan(xp, super()._evaluate(output, xp, r), r)
         return -result if output == gradient_of(self.inputs[1].name) else result
 
 

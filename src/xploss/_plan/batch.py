@@ -2,15 +2,15 @@
 
 import math
 import operator
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
+from xploss._graph.nans import carries_nan
 from xploss._plan.class_target import ClassTarget, Labels
 from xploss._plan.components import Components
 from xploss._plan.domains import FLAG, NON_NEGATIVE, Domain
 from xploss._plan.layout import MASK, VECTOR, WEIGHT
-from xploss._plan.nan_flow import formula_carries_nan
 from xploss._plan.stage import Scope
 from xploss.typing import Array
 
@@ -88,7 +88,8 @@ class Batch:
         self._operands = dict(operands)
         self._template = traits.spec.template
         self._violations: list[_Violation] = []
-        self._bounds_predictions = False
+        self._nans: list[tuple[Array, Array]] = []
+        self._outside: list[Array] = []
 
         mask, weight = self._operands.get(MASK), self._operands.get(WEIGHT)
         bad_mask = None
@@ -112,8 +113,8 @@ class Batch:
 
         if bad_mask is not None:
             self._violations.append(_Violation(MASK, bad_mask, FLAG))
-        spoiled = self._find_spoiled(traits.unchecked if checks_parameters else ())
-        self.spoiled = None if spoiled is None else all_of([spoiled, self.active])
+        self._inspect(traits.unchecked if checks_parameters else ())
+        self.spoiled = self._spoiled_beside(())
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
         """The loss bound to its parameters, the arguments of its hooks, and the vector.
@@ -198,38 +199,38 @@ class Batch:
         labels, ignored = self._operands.get(self._traits.labels or ""), self._template.ignore_index
         return None if labels is None or ignored is None else labels != ignored
 
-    def _find_spoiled(self, parameters: tuple[str, ...]) -> Array | None:
+    def _inspect(self, parameters: tuple[str, ...]) -> None:
+        """Finds the NaNs, the predictions outside their domain, and the violations."""
         xp, traits = self._xp, self._traits
         inputs = self._template.inputs
         predicted = {item.name for item in inputs if item.predicted} | {inputs[0].name}
         domains = {item.name: item.domain for item in inputs} | {WEIGHT: NON_NEGATIVE}
         domains |= {name: traits.spec.parameters[name].domain for name in parameters}
-
-        has_pred = inputs[0].name in self._operands
-        given = [self._operands.get(item.name) for item in inputs]
-        witnesses = self._template._nan_witnesses(xp, *given) if has_pred else {}
-        spoiled = []
         for name, domain in domains.items():
             if (x := self._operands.get(name)) is None:
                 continue
+            if name != traits.labels or self._is_float(x):
+                self._nans.append((x, self._per_unit(name, xp.isnan(x))))
             if name == traits.labels:
                 outside = ~self._in_range(x)
-                if self._is_float(x):
-                    spoiled.append(xp.isnan(x))
-                    outside = outside & ~xp.isnan(x)
+                outside = outside & ~xp.isnan(x) if self._is_float(x) else outside
                 self._violations.append(_Violation(name, outside, None))
                 continue
-            if name not in witnesses:
-                spoiled.append(self._per_unit(name, xp.isnan(x)))
-            elif witnesses[name] is not None:
-                spoiled.append(xp.isnan(witnesses[name]))
             outside = domain.outside(x, dict(traits.rounding).get(name, 0.0))
             if outside is not None and name in predicted:
-                spoiled.append(self._per_unit(name, outside))
-                self._bounds_predictions = True
+                self._outside.append(self._per_unit(name, outside))
             elif outside is not None:
                 self._violations.append(_Violation(name, outside, domain))
-        return any_of([*spoiled, self.fault()])
+
+    def _spoiled_beside(self, carriers: Sequence[Array]) -> Array | None:
+        """The spoiled units, less those in which one of `carriers` is certain to be NaN."""
+        nans = [
+            found
+            for x, found in self._nans
+            if not any(carries_nan(y, x, across_row=self._by_rows) for y in carriers)
+        ]
+        spoiled = any_of([*nans, *self._outside, self.fault()])
+        return None if spoiled is None else all_of([spoiled, self.active])
 
     def _in_range(self, labels: Array) -> Array:
         inside = (labels >= 0) & (labels < self._operands[CLASS_COUNT])
@@ -250,13 +251,7 @@ class Batch:
         labels = Labels(xp, x, classes == x, self._dtype)
         return labels if wrapped else labels.dense
 
-    def spoil(self, x: Array) -> Array:
-        """`x`, with NaN for the spoiled units."""
-        return x if self.spoiled is None else self._xp.where(self.spoiled, math.nan, x)
-
-    def spoil_value(self, x: Array) -> Array:
-        """As `spoil`, for the result of `formula`, which may be NaN in those units already."""
-        spec = self._traits.spec
-        given = frozenset({*spec.input_names, *spec.parameters} & self._operands.keys())
-        only_nan = not self._violations and not self._bounds_predictions
-        return x if only_nan and formula_carries_nan(spec, given) else self.spoil(x)
+    def spoil(self, x: Array, *factors: Array) -> Array:
+        """`x`, with NaN for the spoiled units, unless it or what will multiply it has that."""
+        spoiled = self._spoiled_beside((x, *factors))
+        return x if spoiled is None else self._xp.where(spoiled, math.nan, x)

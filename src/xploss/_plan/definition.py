@@ -85,13 +85,6 @@ class Definition:
         """One output for each unit, from its hook."""
         return getattr(self, self._hook_name(output))(xp, *inputs)
 
-    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
-        """For an input, a per-unit value of the formula's own that is NaN whenever the input is.
-
-        It saves the core a search of that input. None says that none is needed.
-        """
-        return {}
-
     def _assemble(self, spec: "Spec", parameters: tuple[Any, ...]) -> Self:
         is_scalar = tuple([type(value) is float for value in parameters])
         described = list(zip(parameters, is_scalar, spec.parameters.values(), strict=True))

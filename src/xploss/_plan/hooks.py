@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from xploss._graph.derive import along, derivative
@@ -292,6 +293,10 @@ def _through_graph(
         return name, kind, Level.ELEMENT if is_row else Level.UNIT
 
     traced = function(*_symbols(loss._spec, tuple(itertools.starmap(describe, arrays.items()))))
-    length, device = pred.shape[-1] if loss._has_rows else 1, getattr(pred, "device", None)
-    replay = Replay({VALUE: traced.node})
-    return replay(xp, arrays.__getitem__, length, lambda name: getattr(xp, name), device)[VALUE]
+    place = SimpleNamespace(
+        xp=xp,
+        device=getattr(pred, "device", None),
+        length=pred.shape[-1] if loss._has_rows else 1,
+        dtype_named=lambda name: getattr(xp, name),
+    )
+    return Replay({VALUE: traced.node})(place, arrays.__getitem__)[VALUE]

@@ -12,14 +12,10 @@ from xploss._plan.hooks import denominator, derive, evaluate
 from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
-from xploss.typing import Array, Namespace
+from xploss.typing import Array
 
 IN_FULL = "_in_full"
 """Ends the name of a broadcast input's gradient before it is summed."""
-
-
-def _masked(xp: Namespace, keep: Array | None, x: Array) -> Array:
-    return x if keep is None else xp.where(keep, x, 0.0)
 
 
 @dataclass(frozen=True)
@@ -59,63 +55,87 @@ class Evaluate:
     """Whether a pointwise formula is to be summed over each row."""
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        xp, spec = scope.xp, self.traits.spec
-        pred = operands[spec.input_names[0]]
-        batch = Batch(self.traits, scope, operands, pred.dtype, by_rows=spec.cls._has_rows)
+        sweep = _Evaluation(self, scope, operands)
+        results = {
+            name: sweep.value() if name == VALUE else sweep.derivative(name.removesuffix(IN_FULL))
+            for name in self.outputs
+        }
+        return {**results, FAULT: sweep.fault()} if self.flag_faults else results
+
+
+class _Evaluation:
+    """One run of `Evaluate`, with what its outputs share."""
+
+    def __init__(self, program: Evaluate, scope: Scope, operands: Mapping[str, Array]) -> None:
+        self._scope, self._operands, self._sums_rows = scope, operands, program.sums_rows
+        self._xp = xp = scope.xp
+        self._counted = program.traits.counted or ()
+        self._spec = spec = program.traits.spec
+        self._pred = pred = operands[spec.input_names[0]]
+        self._batch = batch = Batch(program.traits, scope, operands, pred.dtype, spec.cls._has_rows)
         if scope.concrete:
             batch.raise_on_fault()
+        total = operands.get(TOTAL_WEIGHT)
+        self._divisor = None if total is None else as_divisor(xp, total)
 
         # Autodiff must see the loss of a unit of weight 0: it is the derivative by that weight.
-        keep = batch.active
-        sees_zero_weights = scope.detach is not None and batch.weight is not None
-        if sees_zero_weights:
+        self._kept = batch.active
+        self._keeps_zero_weights = scope.detach is not None and batch.weight is not None
+        if self._keeps_zero_weights:
             loss, inputs, _ = batch.arguments()
             finite = xp.isfinite(evaluate(loss, VALUE, xp, inputs))
-            keep = all_of([batch.unmasked, batch.active | finite])
-        loss, inputs, vector = batch.arguments(keep)
+            self._kept = all_of([batch.unmasked, batch.active | finite])
+        self._loss, self._inputs, self._vector = batch.arguments(self._kept)
 
-        weight, divisor = batch.weight, operands.get(TOTAL_WEIGHT)
-        if divisor is not None:
-            divisor = as_divisor(xp, divisor)
-            scale = (1 if weight is None else weight) / divisor
+    def value(self) -> Array:
+        xp, weight = self._xp, self._batch.weight
+        x = evaluate(self._loss, VALUE, xp, self._inputs)
+        x = xp.broadcast_arrays(x, self._pred)[0] if self._sums_rows else x
+        if weight is None:
+            x = self._masked(self._batch.spoil(x))
         else:
-            scale = xp.ones_like(batch.spoiled, dtype=pred.dtype) if weight is None else weight
-        scale = _masked(xp, keep, batch.spoil(scale))
-        if UPSTREAM in operands:
-            scale = scale * _masked(xp, keep, operands[UPSTREAM])
+            x = self._masked(self._batch.spoil(x, weight)) * self._masked(weight)
+        if self._spec.options["reduction"] == "none":
+            return row_sum(xp, x) if self._sums_rows else x
+        total = self._scope.total(x)
+        return total if self._divisor is None else total / self._divisor
 
-        results = {}
-        for name in self.outputs:
-            output = name.removesuffix(IN_FULL)
-            x = evaluate(loss, output, xp, inputs, vector)
-            if output == VALUE:
-                x = xp.broadcast_arrays(x, pred)[0] if self.sums_rows else x
-                values = _masked(xp, keep, batch.spoil_value(x))
-                values = values if weight is None else values * _masked(xp, keep, weight)
-                results[name] = self._reduce(scope, values, divisor)
-                continue
-            if scope.detach is not None:
-                x = batch.spoil(x)  # XLA would turn `astype(condition) * NaN` into a selection
-            owner = output.removeprefix(gradient_of(""))
-            if VALUE in operands and owner in (self.traits.counted or ()):  # the quotient rule
-                x = x - derive(loss, denominator, owner, xp, inputs) * operands[VALUE]
-            usable = batch.active | (keep & xp.isfinite(x)) if sees_zero_weights else keep
-            results[name] = _masked(xp, usable, x) * scale
-            if batch.kept_elements is not None:
-                results[name] = xp.where(batch.kept_elements, results[name], 0.0)
-        if self.flag_faults:
-            fault = batch.fault()
-            if fault is None:
-                fault = xp.asarray(False)
-            elif self.sums_rows:
-                fault = xp.any(fault & batch.spoiled, axis=-1, keepdims=True)
-            results[FAULT] = scope.anywhere(fault)
-        return results
+    def derivative(self, output: str) -> Array:
+        xp, batch, operands = self._xp, self._batch, self._operands
+        x = evaluate(self._loss, output, xp, self._inputs, self._vector)
+        owner = output.removeprefix(gradient_of(""))
+        if VALUE in operands and owner in self._counted:  # the quotient rule
+            x = x - derive(self._loss, denominator, owner, xp, self._inputs) * operands[VALUE]
+        scale = self._scale(x)
+        if self._keeps_zero_weights:
+            x = xp.where(batch.active | (self._kept & xp.isfinite(x)), x, 0.0) * scale
+        else:
+            x = self._masked(x) * scale
+        return x if batch.kept_elements is None else xp.where(batch.kept_elements, x, 0.0)
 
-    def _reduce(self, scope: Scope, values: Array, divisor: Array | None) -> Array:
-        if self.traits.spec.options["reduction"] == "none":
-            return row_sum(scope.xp, values) if self.sums_rows else values
-        return scope.total(values) if divisor is None else scope.total(values) / divisor
+    def fault(self) -> Array:
+        xp, fault = self._xp, self._batch.fault()
+        if fault is None:
+            fault = xp.asarray(False)
+        elif self._sums_rows:
+            fault = xp.any(xp.broadcast_arrays(fault, self._pred)[0], axis=-1, keepdims=True)
+        return self._scope.anywhere(fault)
+
+    def _scale(self, derivative: Array) -> Array:
+        """The derivative of the result for each unit's loss. It is NaN for a spoiled unit."""
+        weight = self._batch.weight
+        if self._divisor is not None:
+            scale = (1 if weight is None else weight) / self._divisor
+        elif weight is None:
+            scale = self._xp.ones_like(self._batch.spoiled, dtype=self._pred.dtype)
+        else:
+            scale = weight
+        scale = self._masked(self._batch.spoil(scale, derivative))
+        upstream = self._operands.get(UPSTREAM)
+        return scale if upstream is None else scale * self._masked(upstream)
+
+    def _masked(self, x: Array) -> Array:
+        return x if self._kept is None else self._xp.where(self._kept, x, 0.0)
 
 
 @dataclass(frozen=True)

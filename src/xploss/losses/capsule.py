@@ -141,9 +141,6 @@ class CapsuleMarginLoss(_Margins, Rowwise):
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return self._target_slope(xp, Direction(xp, pred).length)
 
-    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
-        return {"pred": None}  # the length carries it into every result
-
     def _curvatures(self, xp: Namespace, length: Array, target: Array) -> tuple[Array, Array]:
         """The Hessian's eigenvalues along the vector and at right angles to it."""
         along, slope = self._curvature(xp, length, target), self._slope(xp, length, target)

@@ -98,9 +98,6 @@ class CrossEntropyLoss(Multiclass):
         """The probability of each class, with the class weights and smoothing undone."""
         return class_probabilities(xp, raw, self.class_weight, self.label_smoothing)
 
-    def _nan_witnesses(self, xp: Namespace, *inputs: Array) -> dict[str, Array | None]:
-        return {"pred": None}  # the softmax carries it into every result
-
     def _surprisal(self, xp: Namespace, pred: Array) -> Array:
         surprisal = -Softmax(xp, pred).log_probability
         return surprisal if self.class_weight is None else times(xp, self.class_weight, surprisal)

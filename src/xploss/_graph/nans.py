@@ -1,0 +1,68 @@
+"""Finds the results that pass on a NaN by themselves, so that nothing need search for it."""
+
+import math
+
+from xploss._graph.nodes import Level, Node, ancestry
+from xploss._graph.symbolic import Symbol
+from xploss.typing import Array, Namespace
+
+_NAN = "nan"
+
+_Fact = bool | str | None
+"""What is certain of a value: that it is true, false or NaN. None if nothing is."""
+
+
+def carries_nan(y: Array, x: Array, *, across_row: bool = False) -> bool:
+    """Whether `y` is certain to be NaN where `x` is, or else in all of any row in which `x` is.
+
+    Nothing is certain of real arrays, which do not say how they were computed.
+    """
+    if not isinstance(y, Symbol):
+        return False
+    # Each node's fact at the place of the NaN, and its fact at every place in that row.
+    facts: dict[Node, tuple[_Fact, ...]] = {
+        x.node: (_NAN, None if x.node.level == Level.ELEMENT else _NAN)
+    }
+
+    def facts_of(root: Node) -> tuple[_Fact, ...]:
+        for node in ancestry([root], facts):
+            here, everywhere = ([facts[arg][place] for arg in node.args] for place in (0, 1))
+            if node.op == "primitive":
+                facts[node] = facts_of(node.detail.body)
+            elif node.op in ("sum", "max", "any"):
+                facts[node] = (here[0] or None,) * 2
+            elif node.op == "pick":
+                facts[node] = (everywhere[0],) * 2
+            else:
+                facts[node] = _fact(node, here), _fact(node, everywhere)
+        return facts[root]
+
+    return facts_of(y.node)[across_row] == _NAN
+
+
+def keep_nan(xp: Namespace, y: Array, x: Array) -> Array:
+    """`y`, but NaN where `x` is."""
+    return y if carries_nan(y, x) else xp.where(xp.isnan(x), xp.full_like(x, math.nan), y)
+
+
+def _fact(node: Node, args: list[_Fact]) -> _Fact:
+    op = node.op
+    if op == "constant":
+        return node.detail if node.dtype == "bool" else _NAN if node.detail != node.detail else None
+    if op == "where":
+        condition, if_true, if_false = args
+        if condition is None:
+            return if_true if if_true == if_false else None
+        return if_true if condition else if_false
+    if op in ("and", "or"):
+        decisive = op == "or"
+        return decisive if decisive in args else None if None in args else not decisive
+    if op == "not":
+        return None if args[0] is None else not args[0]
+    if _NAN not in (args[:1] if op == "copysign" else args):
+        return None
+    if op in ("lt", "le", "eq", "ne"):
+        return op == "ne"
+    if op == "pow":  # any number to the power of 0 is 1, and so is 1 to any power
+        return _NAN if node.args[1].op == "constant" and node.args[1].detail != 0 else None
+    return _NAN if node.dtype.startswith("float") and op != "hypot" else None
