@@ -1,7 +1,9 @@
 """A user's loss gets all that a built-in one does."""
 
+import jax
 import numpy as np
 import pytest
+import torch
 
 import xploss
 from tests.support.compare import assert_close
@@ -119,3 +121,149 @@ def test_a_choice_between_two_floats_keeps_their_digits(xp, dtype):
     assert xp.run(Tilted(), "__call__", np.ones(1, dtype), np.zeros(1, dtype)) == np.array(
         0.1, dtype
     )
+
+
+ONE, ZERO = np.ones(1, "float32"), np.zeros(1, "float32")
+
+
+class Steeper(xploss.MSELoss):
+    def formula(self, xp, r):
+        return 10 * r * r
+
+
+def test_a_new_formula_inherits_no_derivative(xp):
+    assert xp.run(Steeper(), "grad_and_hessian", ONE, ZERO) == (20, 20)
+    assert xp.run(Steeper(), "grad", ONE, ZERO, wrt="target") == -20
+
+    class Doubled(xploss.CrossEntropyLoss):
+        def formula(self, xp, pred, target):
+            return 2 * super().formula(xp, pred, target)
+
+    want = xploss.CrossEntropyLoss().hvp(PRED, [0, 2], vector=TARGET)
+    got = xp.run(Doubled(), "hvp", PRED, np.array([0, 2]), vector=TARGET)
+    np.testing.assert_allclose(got, 2 * want, rtol=1e-5)
+
+
+def test_autodiff_follows_a_new_formula():
+    pred = torch.ones(1, requires_grad=True)
+    Steeper()(pred, ZERO).backward()
+    assert pred.grad == jax.grad(lambda x: Steeper()(x, ZERO))(jax.numpy.ones(1))[0].item() == 20
+
+
+def test_a_new_derivative_inherits_no_second_derivative():
+    class Pulled(CauchyLoss):
+        def second_derivative(self, xp, r):
+            return 0.0
+
+    class Harder(Pulled):
+        def derivative(self, xp, r):
+            return 3 * r
+
+    assert Harder().grad_and_hessian(ONE, ZERO) == (3, 3)
+
+
+def reading(settings, written):
+    """A loss whose hooks read a dict."""
+    body = {"formula": lambda self, xp, r: settings["scale"] * r * r}
+    if written:
+        body["derivative"] = lambda self, xp, r: settings["scale"] * 2 * r
+    return type("Scaled", (xploss.Residual,), body)
+
+
+@pytest.mark.parametrize("written", [False, True])
+def test_all_methods_read_the_same_constant(xp, written):
+    settings = {"scale": 1.0}
+    cls = reading(settings, written)
+    xp.run(cls(), "__call__", ONE, ZERO)
+    settings["scale"] = 10.0
+    value = xp.run(cls(), "__call__", ONE, ZERO)
+    assert xp.run(cls(), "grad_and_hessian", ONE, ZERO) == (2 * value, 2 * value)
+    assert xp.run(cls(), "sum_and_weight", ONE, ZERO, sample_weight=ONE) == (value, 1)
+
+
+def test_a_constant_that_has_changed_is_not_read_again():
+    settings = {"scale": 1.0}
+    loss = reading(settings, written=False)()
+    loss(ONE, ZERO)
+    settings["scale"] = 10.0
+    with pytest.raises(TypeError, match=r"Scaled\.formula reads something that has changed.*param"):
+        loss([1.0], [0.0])
+
+
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda xp, r, scale: scale * r * r,
+        lambda xp, r, scale: r * r * scale.exp(),
+        lambda xp, r, scale: xp.sort(r) * scale,
+    ],
+)
+@pytest.mark.parametrize("tracked", [False, True])
+def test_a_trained_tensor_that_a_formula_reads_is_refused(formula, tracked):
+    scale = torch.tensor(2.0, requires_grad=True)
+    loss = type("Own", (xploss.Residual,), {"formula": lambda _, *args: formula(*args, scale)})()
+    with pytest.raises(TypeError, match=r"xploss\.param"):
+        loss(torch.ones(3, requires_grad=tracked), torch.zeros(3))
+
+
+def test_a_tensor_that_is_not_trained_is_a_constant():
+    class Weighted(xploss.Residual):
+        def formula(self, xp, r):
+            return torch.tensor([1.0, 2.0]) * r * r
+
+    pred = torch.ones(2, requires_grad=True)
+    Weighted(reduction="sum")(pred, torch.zeros(2)).backward()
+    assert pred.grad.tolist() == [2, 4]
+
+
+@pytest.mark.parametrize(
+    ("formula", "problem"),
+    [
+        (lambda _, xp, x, t: xp.sum(x * t, axis=-1), "drops the row's axis.*keepdims=True"),
+        (lambda _, xp, x, t: xp.sum(xp.sort(x), axis=-1), "drops the row's axis.*keepdims=True"),
+        (lambda _, xp, x, t: x * t, "gives a value for each element"),
+    ],
+)
+def test_a_formula_of_the_wrong_shape_is_named(xp, formula, problem):
+    loss, square = type("Own", (xploss.Rowwise,), {"formula": formula})(), PRED[:, :2]
+    with pytest.raises(TypeError, match=rf"Own\.formula {problem}"):
+        xp.run(loss, "__call__", square, square)
+
+
+def test_a_derivative_that_forgets_keepdims_is_named():
+    class Centered(xploss.Rowwise):
+        def formula(self, xp, pred, target):
+            return xp.sum(pred, axis=-1, keepdims=True) ** 2 / 2
+
+        def derivative(self, xp, pred, target):
+            return xp.sum(pred, axis=-1) * xp.ones_like(pred)
+
+    with pytest.raises(TypeError, match=r"Centered\.derivative drops"):
+        Centered().grad(PRED[:, :2], PRED[:, :2])
+
+
+@pytest.mark.parametrize("assign", [setattr, object.__setattr__])
+@pytest.mark.parametrize("name", ["width", "factor", "scale"])
+def test_an_attribute_set_after_construction_is_refused(assign, name):
+    class Wide(CauchyLoss):
+        factor = 1.0
+
+        def __post_init__(self):
+            super().__post_init__()
+            assign(self, name, 2 * self.scale)
+
+    with pytest.raises(TypeError, match=f"Wide.__post_init__ sets '{name}'.*property"):
+        Wide()
+
+
+def test_kernels_off_runs_a_formula_on_the_numpy_arrays_themselves():
+    seen = []
+
+    class Watched(xploss.Residual):
+        def formula(self, xp, r):
+            seen.append(r)
+            return r * r
+
+    with xploss.use_kernels(False):
+        Watched()(PRED, TARGET)
+    np.testing.assert_array_equal(seen, [PRED - TARGET])

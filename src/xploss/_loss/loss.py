@@ -11,7 +11,7 @@ from xploss._backends.labelled import axes_of, source_of
 from xploss._loss.fields import clean, declarations, inherit_declarations, option, param
 from xploss._loss.out import run_into
 from xploss._plan.declarations import Parameter
-from xploss._plan.definition import Definition
+from xploss._plan.definition import Definition, keeping_only_fields
 from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
 from xploss._plan.spec import Spec
 from xploss.typing import Array, Reduction
@@ -201,6 +201,8 @@ class Loss(_Declarative):
     def __init_subclass__(cls) -> None:
         super().__init_subclass__()
         cls._declared = declarations(cls)
+        if "__post_init__" in vars(cls):
+            cls.__post_init__ = keeping_only_fields(cls.__post_init__)  # type: ignore[assignment, method-assign]
         for observer in _subclass_observers:
             observer(cls)
 

@@ -1,6 +1,7 @@
 """The part of a loss that a plan reads: its declarations, and the way to its hooks."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
@@ -104,3 +105,30 @@ class Definition:
             )
             object.__setattr__(self, "inputs", tuple(inputs))
         return self
+
+
+def keeping_only_fields(post_init: Callable[[Definition], None]) -> Callable[[Definition], None]:
+    """Wraps a subclass's `__post_init__`. The hooks would not see anything that it set."""
+
+    def checked(loss: Definition) -> None:
+        try:
+            post_init(loss)
+        except dataclasses.FrozenInstanceError as error:
+            raise _lost(loss, str(error).split()[-1]) from None
+        if loss._spec is None:
+            raise TypeError(
+                f"{type(loss).__name__}.__post_init__ must call super().__post_init__()."
+            )
+        rebuilt = vars(loss._spec.bind(loss._parameters))
+        for name, value in vars(loss).items():
+            if name not in rebuilt or (name in loss._declared and value is not rebuilt[name]):
+                raise _lost(loss, repr(name))
+
+    return checked
+
+
+def _lost(loss: Definition, name: str) -> TypeError:
+    return TypeError(
+        f"{type(loss).__name__}.__post_init__ sets {name}, which the formula would not see, since "
+        "a loss is rebuilt from its fields alone. Compute it in a property."
+    )

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from types import SimpleNamespace
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.custom_derivatives import SymbolicZero
 
 from xploss._backends.formulas import Library, run_formulas
+from xploss._backends.jax.namespace import xp
 from xploss._backends.jax.primitives import Kernel, Linear
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Executable, Unfused, compile_call
@@ -24,19 +23,9 @@ FEWEST_IN_EXAMPLE = 2**8
 """With fewer elements the formulas are quicker, however many examples a `vmap` adds."""
 
 
-def _log1p(x: Array) -> Array:
-    """XLA's float64 `log1p` is off by up to 120 eps near −0.41."""
-    if x.dtype != np.float64:
-        return jnp.log1p(x)
-    return jnp.where(x < -0.25, jnp.log(1 + x), jnp.log1p(x))
-
-
-_XP = SimpleNamespace(**{**vars(jnp), "log1p": _log1p})
-
-
 def library(*, concrete: bool = False) -> Library:
     return Library(
-        _XP,
+        xp,
         lambda name: jax.dtypes.canonicalize_dtype(jnp.dtype(name)),
         str,
         str(jax.dtypes.canonicalize_dtype(float)),

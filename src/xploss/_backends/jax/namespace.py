@@ -1,0 +1,27 @@
+"""The array API namespace for JAX: `jax.numpy`, less the faults of XLA's compiler."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from xploss.typing import Array
+
+
+def _log1p(x: Array) -> Array:
+    """XLA's float64 `log1p` is off by up to 120 eps near −0.41."""
+    if x.dtype != np.float64:
+        return jnp.log1p(x)
+    return jnp.where(x < -0.25, jnp.log(1 + x), jnp.log1p(x))
+
+
+def _astype(x: Array, dtype: Any, **options: Any) -> Array:
+    """XLA turns a product with a converted condition into a selection, which would drop a NaN."""
+    x = jnp.asarray(x)
+    if x.dtype == bool and jnp.issubdtype(dtype, jnp.floating):
+        return jnp.where(x, jnp.ones((), dtype), jnp.zeros((), dtype))
+    return jnp.astype(x, dtype, **options)
+
+
+xp = SimpleNamespace(**{**vars(jnp), "log1p": _log1p, "astype": _astype})
