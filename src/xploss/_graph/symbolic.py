@@ -157,6 +157,10 @@ class SymbolicNamespace:
         if op in ("and", "or", "not"):
             if dtype != "bool":
                 raise NotFusableError("the formula uses a bitwise operation on numbers")
+        elif op in ("abs", "floor", "rint") and dtype.startswith("int"):
+            return self.where(args[0] < 0, -args[0], args[0]) if op == "abs" else args[0]
+        elif op in ("fmod", "pow") and dtype.startswith("int"):
+            raise NotFusableError("the formula takes a remainder or a power of integers")
         elif op not in _COMPARISONS and not dtype.startswith("float"):
             stays_integer = op in _INTEGER_ARITHMETIC and dtype != "bool"
             dtype = dtype if stays_integer else self._float

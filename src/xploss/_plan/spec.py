@@ -52,7 +52,8 @@ class Spec:
         self.first_gradient = (gradient_of(self.input_names[0]),)
         self.template = self.bind([None] * len(self.parameters))
         """The loss without values, for what depends on its options alone."""
-        self.hooks = Hooks(self)
+        self.hooks: Hooks = Hooks(self) if options["reduction"] == "sum" else self.summing().hooks
+        """Shared, since `sum_and_weight` must read the same constants as the other methods."""
         _by_key[self.key] = self
 
     @cached_property
