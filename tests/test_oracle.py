@@ -1,4 +1,4 @@
-"""The oracle itself: it must fail what is wrong."""
+"""The oracle and the comparison themselves: they must fail what is wrong."""
 
 import numpy as np
 import pytest
@@ -6,6 +6,7 @@ import pytest
 import xploss
 from tests.support import oracle, stored
 from tests.support.case import Case
+from tests.support.compare import assert_close
 from tests.support.oracle import Oracle
 
 PRED, TARGET = np.array([3.0]), np.array([1.0])
@@ -39,3 +40,17 @@ def test_no_stored_result_outlives_its_inputs_settings_or_definition(monkeypatch
     check_slope(1.0, factor=2)
     monkeypatch.setattr(oracle, "_sources", lambda reference: "edited")
     assert check_slope(0.5) == afresh
+
+
+def test_a_result_that_the_dtype_cannot_hold_counts_as_skipped():
+    case = Case(xploss.MSELoss(), lambda s, x, t: (x - t) ** 2, shape=(1,))
+    exact = Oracle(case, [np.array([1e30]), TARGET], TARGET)
+    assert (sum(exact.skipped("float32")), sum(exact.skipped("float64"))) == (1, 0)
+
+
+@pytest.mark.parametrize("wrong", [1.001, np.nan, np.inf])
+def test_a_large_element_hides_no_error_in_the_others(wrong):
+    want = np.array([1e9, 1, 1, np.inf, np.nan], "float32")
+    assert_close(want, want)
+    with pytest.raises(AssertionError, match=r"at \[\[1\]\]"):
+        assert_close(want * np.array([1, wrong, 1, 1, 1], "float32"), want)

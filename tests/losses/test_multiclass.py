@@ -70,7 +70,7 @@ def test_autodiff_of_saturated_rows(loss, target):
     by_jax = jax.jvp(jax.grad(lambda x: loss(x, target)), [pred], [vector])[1]
     tensors = torch.tensor(pred), torch.tensor(vector)
     by_torch = torch.autograd.functional.vhp(lambda x: loss(x, target), *tensors)[1]
-    assert_close((by_jax, by_torch.numpy()), (want, want))
+    assert_close((by_jax, by_torch.numpy()), (want, want), terms=1)  # autodiff forms 1 − p
 
     def by_parameters(x):
         return jax.grad(lambda loss: loss(jax.numpy.asarray(x), target))(loss)
