@@ -83,13 +83,15 @@ def run_stages(plan: Plan, given: Mapping[str, Any], library: Library) -> dict[s
 @cached(lambda replay: 2**10 + 500 * len(replay.nodes if replay else ()))
 def _replay(outline: Outline, differentiable: bool, natives: tuple[str, ...]) -> Replay | None:
     try:
-        return Replay(outline.trace(differentiable), natives)
+        return Replay(outline.trace(fused=False, differentiable=differentiable), natives)
     except NotFusableError:
         return None
 
 
 class _PlainScope:
     """Moves a stage's row axes last for its program, and back again for its results."""
+
+    fused = False
 
     def __init__(
         self, library: Library, stage: Stage, positions: tuple[str, ...], arrays: Mapping[str, Any]
@@ -109,6 +111,8 @@ class _PlainScope:
         self._units = tuple(stage.space[axis] for axis in stage.unit_axes)
         self._row = tuple(stage.space[axis] for axis in stage.row_axes or ())
         self.length = math.prod(self._row)
+        overwrites = self.concrete and getattr(xp, "takes_out", False)
+        self.reusable = self._seen_shape(Level.ELEMENT) if overwrites else None
 
     def run(self, outline: Outline) -> Mapping[str, Array]:
         if getattr(self.xp, "__name__", None) not in _STEPPED:
@@ -119,7 +123,7 @@ class _PlainScope:
                 return results
         program = partial(outline.program, self)
         inputs = {name: self._read(slot) for name, slot in self._slots.items()}
-        watch = self.detach is None and getattr(self.xp, "without_trained_tensors", None)
+        watch = getattr(self.xp, "without_trained_tensors", None)
         return watch(program, inputs) if watch else program(inputs)
 
     def dtype_named(self, name: str) -> Any:

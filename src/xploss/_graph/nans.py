@@ -2,6 +2,7 @@
 
 import math
 
+from xploss._graph.composites import sum_of_others
 from xploss._graph.nodes import Level, Node, ancestry
 from xploss._graph.symbolic import Symbol
 from xploss.typing import Array, Namespace
@@ -27,9 +28,9 @@ def carries_nan(y: Array, x: Array, *, across_row: bool = False) -> bool:
     def facts_of(root: Node) -> tuple[_Fact, ...]:
         for node in ancestry([root], facts):
             here, everywhere = ([facts[arg][place] for arg in node.args] for place in (0, 1))
-            if node.op == "primitive":
+            if node.op == "primitive" and node.detail.primitive is not sum_of_others:
                 facts[node] = facts_of(node.detail.body)
-            elif node.op in ("sum", "max", "any"):
+            elif node.op in ("sum", "max", "any", "primitive"):
                 facts[node] = (here[0] or None,) * 2
             elif node.op == "pick":
                 facts[node] = (everywhere[0],) * 2

@@ -1,16 +1,20 @@
 """Runs a graph on the arrays of any library."""
 
 from collections.abc import Callable, Container, Mapping
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
 
-from xploss._graph.nodes import ROW_REDUCTIONS, Level, Node, ancestry
+from xploss._graph.nodes import ROW_REDUCTIONS, Graph, Level, Node, ancestry
 from xploss._graph.operations import OPERATIONS
-from xploss._graph.primitives import expand
+from xploss._graph.primitives import copy_into, expand
 from xploss.typing import Array, Namespace
 
 _NUMBERS = (bool, int, float)
+_ELEMENTWISE = {"where": "where", "cast": "astype"} | {
+    op: x.standard for op, x in OPERATIONS.items()
+}
 
 
 class Arrays(Protocol):
@@ -20,6 +24,8 @@ class Arrays(Protocol):
     device: Any
     length: int
     """That of a row."""
+    reusable: tuple[int, ...] | None
+    """The shape of the intermediates that may be overwritten, if the namespace takes `out`."""
     natives: Mapping[str, Callable[..., Array]]
     """The library's own versions of primitives."""
 
@@ -34,7 +40,7 @@ class Replay:
     """
 
     def __init__(self, results: Mapping[str, Node], native: Container[str] = ()) -> None:
-        self._results = expand(results, kept=native)
+        self._results = _picking_first(expand(results, kept=native))
         self.nodes = ancestry(self._results.values())
         last_use = {arg: node for node in self.nodes for arg in node.args}
         self._dropped: dict[Node, list[Node]] = {node: [] for node in self.nodes}
@@ -45,6 +51,7 @@ class Replay:
         """The results, as fresh arrays. An operand may be a Python number."""
         run = _Run(arrays)
         for node in self.nodes:
+            run.release(self._dropped[node])
             run.values[node] = operand(node.detail) if node.op == "operand" else run.compute(node)
             for dropped in self._dropped[node]:
                 del run.values[dropped]
@@ -56,13 +63,42 @@ class Replay:
         return results
 
 
+def _picking_first(results: Mapping[str, Node]) -> Mapping[str, Node]:
+    """The same results, where what is needed at one place of a row is computed only there."""
+    graph = Graph()
+    copies: dict[Node, Node] = {}
+
+    @cache
+    def at(node: Node, index: Node) -> Node:
+        if node.level != Level.ELEMENT:
+            return node
+        if node.op == "primitive":
+            return at(node.detail.body, index)
+        if node.op in _ELEMENTWISE or node.op == "constant":
+            args = tuple(at(arg, index) for arg in node.args)
+            return graph.node(node.op, args, node.dtype, Level.UNIT, node.detail)
+        return graph.node("pick", (node, index), node.dtype, Level.UNIT)
+
+    for node in ancestry(results.values()):
+        if node.op == "pick":
+            copies[node] = at(*(copy_into(graph, arg, copies) for arg in node.args))
+    return {name: copy_into(graph, node, copies) for name, node in results.items()}
+
+
 class _Run:
     """The values of one replay. What follows from Python numbers alone stays a Python number."""
 
     def __init__(self, arrays: Arrays) -> None:
         self._arrays = arrays
         self._calls: dict[tuple[str, tuple[Node, ...]], dict[int, Array]] = {}
+        self._spare: dict[str, list[Array]] = {}
         self.values: dict[Node, Any] = {}
+
+    def release(self, nodes: list[Node]) -> None:
+        """Lets later results overwrite these, which saves the CPU faulting in fresh memory."""
+        for node in nodes:
+            if node.op in (*_ELEMENTWISE, "primitive") and self._is_reusable(node):
+                self._spare.setdefault(node.dtype, []).append(self.values[node])
 
     def array(self, node: Node) -> Array:
         return (
@@ -78,7 +114,7 @@ class _Run:
         if op == "length":
             n = arrays.length
             return float(n) if type(n) is int else self._full((), n, node)
-        if op in (*OPERATIONS, "where", "cast"):
+        if op in _ELEMENTWISE:
             if all(map(self._is_number, args)) and node.dtype != "float128":
                 return self._on_host(node)
             return self._elementwise(node)
@@ -100,6 +136,9 @@ class _Run:
         xp, args = self._arrays.xp, node.args
         if node.op == "cast":
             return xp.astype(self.array(args[0]), self._arrays.dtype_named(node.dtype))
+        if self._spare.get(node.dtype) and any(map(self._is_reusable, args)):
+            function = getattr(xp, _ELEMENTWISE[node.op])
+            return function(*map(self.array, args), out=self._spare[node.dtype].pop())
         if node.op == "where":
             if_true = self.array(args[1]) if self._is_number(args[2]) else self.values[args[1]]
             return xp.where(self.array(args[0]), if_true, self.values[args[2]])
@@ -114,8 +153,11 @@ class _Run:
             args = [np.array(self.values[arg], arg.dtype) for arg in node.args]
             if node.op == "cast":
                 return args[0].astype(node.dtype).item()
-            name = "where" if node.op == "where" else OPERATIONS[node.op].standard
-            return getattr(np, name)(*args).item()
+            return getattr(np, _ELEMENTWISE[node.op])(*args).item()
+
+    def _is_reusable(self, node: Node) -> bool:
+        shape = self._arrays.reusable
+        return shape is not None and getattr(self.values[node], "shape", None) == shape
 
     def _is_number(self, node: Node) -> bool:
         return type(self.values[node]) in _NUMBERS

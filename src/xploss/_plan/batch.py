@@ -141,8 +141,11 @@ class Batch:
         return loss, inputs, operands.get(VECTOR)
 
     def fault(self) -> Array | None:
-        """The active units with a target, weight or parameter outside its domain."""
-        outside = any_of(self._per_unit(found.name, found.outside) for found in self._violations)
+        """The active units with a target, weight or parameter outside its domain.
+
+        Some that hold a NaN may be among them. `raise_on_fault` tells those apart.
+        """
+        outside = any_of(map(self._units_with, self._violations))
         return None if outside is None else all_of([outside, self.active])
 
     def raise_on_fault(self) -> None:
@@ -163,6 +166,16 @@ class Batch:
                 value = value if self._scope.detach is None else self._scope.detach(value)
                 problem = f"{float(value):.8g}, but its values must be in {domain}"
             raise ValueError(f"{self._traits.spec.name}: {name} holds {problem}.")
+
+    def _units_with(self, found: _Violation) -> Array:
+        xp, (name, outside, domain) = self._xp, found
+        along_row = self._by_rows and name in self._traits.within_units
+        if self._scope.fused or not along_row or domain is None or domain.among:
+            return self._per_unit(name, outside)
+        # A row's extremes are found without an array of comparisons. A NaN hides them.
+        low, high = (f(self._operands[name], axis=-1, keepdims=True) for f in (xp.min, xp.max))
+        rounding = dict(self._traits.rounding).get(name, 0.0)
+        return domain.outside(low, rounding) | domain.outside(high, rounding) | xp.isnan(high)
 
     def _per_unit(self, name: str, condition: Array) -> Array:
         if self._by_rows and name in self._traits.within_units:

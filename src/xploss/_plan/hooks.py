@@ -295,6 +295,7 @@ def _through_graph(
     traced = function(*_symbols(loss._spec, tuple(itertools.starmap(describe, arrays.items()))))
     place = SimpleNamespace(
         xp=xp,
+        reusable=None,
         device=getattr(pred, "device", None),
         length=pred.shape[-1] if loss._has_rows else 1,
         dtype_named=lambda name: getattr(xp, name),

@@ -64,6 +64,8 @@ class Scope(Protocol):
     """What a program may use beside its operands."""
 
     xp: Namespace
+    fused: bool
+    """Whether the program becomes one loop, which stores none of its intermediates."""
     concrete: bool
     """Whether values can be read at no cost, so that a bad one can raise."""
     detach: Callable[[Array], Array] | None

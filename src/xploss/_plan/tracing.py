@@ -25,12 +25,12 @@ class Outline(NamedTuple):
         row_rank = 0 if stage.row_axes is None else max(len(stage.row_axes), 1)
         return Outline(stage.program, operands, results, row_rank, dtype)
 
-    def trace(self, differentiable: bool = False) -> dict[str, Node]:
+    def trace(self, *, fused: bool = True, differentiable: bool = False) -> dict[str, Node]:
         """Its results. If a framework is to differentiate them, they may hold `detach`."""
         xp = SymbolicNamespace(self.dtype, self.row_rank)
         symbols = {name: xp.operand(name, dtype, level) for name, dtype, level in self.operands}
         try:
-            values = self.program(_TracingScope(xp, differentiable), symbols)
+            values = self.program(_TracingScope(xp, fused, differentiable), symbols)
         except (NotFusableError, FormulaError):
             raise
         except Exception as error:
@@ -41,8 +41,9 @@ class Outline(NamedTuple):
 class _TracingScope:
     concrete = False
 
-    def __init__(self, xp: SymbolicNamespace, differentiable: bool) -> None:
+    def __init__(self, xp: SymbolicNamespace, fused: bool, differentiable: bool) -> None:
         self.xp = xp
+        self.fused = fused
         self.detach: Callable[[Symbol], Symbol] | None = self._detach if differentiable else None
 
     def total(self, x: Symbol) -> Symbol:

@@ -12,7 +12,7 @@ from xploss._backends.fused import Call, Memory
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
 from xploss._backends.torch.memory import cpu_memory, holds_data, name_of
-from xploss._backends.torch.namespace import xp
+from xploss._backends.torch.namespace import eager_xp, xp
 from xploss._kernels.executable import Unfused, Word
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
@@ -115,7 +115,7 @@ def library_for(
             raise nested_error(spec, name)
     readable = not is_traced() and all(x.is_cpu and holds_data(x) for x in tensors.values())
     return Library(
-        xp,
+        xp if differentiable else eager_xp,
         lambda name: getattr(torch, name),
         name_of,
         name_of(torch.get_default_dtype()),

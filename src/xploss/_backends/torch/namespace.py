@@ -1,4 +1,4 @@
-"""The array API namespace for tensors: array-api-compat's, with three functions replaced."""
+"""The array API namespaces for tensors: array-api-compat's, with some functions replaced."""
 
 from collections.abc import Callable, Mapping
 from types import SimpleNamespace
@@ -17,11 +17,18 @@ def _sign(x: Tensor) -> Tensor:
     return torch.where(x.isnan(), x, torch.sign(x))
 
 
-def _where(condition: Tensor, x: Any, y: Any) -> Tensor:
+def _where(condition: Tensor, x: Any, y: Any, **out: Tensor) -> Tensor:
     """Between two Python floats, torch's would round to float32."""
     if float in (type(x), type(y)) and not (isinstance(x, Tensor) or isinstance(y, Tensor)):
         x = torch.full_like(condition, x, dtype=torch.float64)
-    return array_api_compat.torch.where(condition, x, y)
+    return torch.where(condition, x, y, **out)
+
+
+def _any(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
+    """On the CPU, torch's takes twenty times as long as the maximum of the same bytes."""
+    if not x.numel():
+        return array_api_compat.torch.any(x, axis=axis, keepdims=keepdims)
+    return x.view(torch.uint8).amax(() if axis is None else axis, keepdims).view(torch.bool)
 
 
 def _without_trained_tensors(
@@ -40,4 +47,17 @@ xp = SimpleNamespace(**vars(array_api_compat.torch))
 xp.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indices)
 xp.sign = _sign
 xp.where = _where
-xp.without_trained_tensors = _without_trained_tensors
+
+eager_xp = SimpleNamespace(**vars(xp))
+"""For code that nothing traces or differentiates."""
+eager_xp.any = _any
+eager_xp.takes_out = True
+eager_xp.without_trained_tensors = _without_trained_tensors
+# Each of these spares a selection, which the CPU makes with a branch for every element.
+eager_xp.natives = {
+    "relu": torch.relu,
+    "magnitude": torch.abs,
+    "clamp": lambda x, limit: torch.clamp(x, -limit, limit),
+    "sigmoid": torch.sigmoid,
+    "sigmoid_complement": lambda x: torch.neg(x).sigmoid_(),
+}
