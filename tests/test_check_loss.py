@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import xploss
-from tests.cases import CASES, over
+from tests.cases import FIRST_CASES, over
 from tests.support.user_losses import CauchyLoss, MedianGapLoss, ProductLoss
 from xploss.special import Softmax, row_sum
 from xploss.testing import check_loss
@@ -16,7 +16,7 @@ from xploss.testing import check_loss
 NUMBER = r"(-?[\d.]+(?:e[-+]\d+)?)"
 
 
-@over({type(case.loss): case for case in CASES}.values())
+@over(FIRST_CASES, by_default=lambda case: case.typical)
 def test_every_builtin_loss_passes(case):
     check_loss(case.loss)
 
@@ -31,6 +31,34 @@ class NaiveSoftplusLoss(xploss.Residual):
         return 1 - 1 / (1 + xp.exp(r))
 
 
+class StraightThroughLoss(xploss.Residual):
+    """It is capped, but pulls on beyond the cap."""
+
+    def formula(self, xp, r):
+        return xp.clip(r * r, None, 1.0)
+
+    def derivative(self, xp, r):
+        return 2 * r
+
+    def surrogate_regions(self, xp, pred, target):
+        return dict.fromkeys(("pred", "target"), xp.abs(pred - target) >= 1)
+
+
+class GroupedGaussianLoss(xploss.Rowwise):
+    inputs: ClassVar = (
+        xploss.Input("pred", components=("mean", "log_scale")),
+        xploss.Input("target", per_row=True),
+        xploss.Input("group", xploss.Domain(ge=1), per_row=True, integer=True),
+    )
+
+    def formula(self, xp, pred, target, group):
+        return xp.where(group == 1, pred.log_scale, (pred.mean - target) ** 2)
+
+    def derivative(self, xp, pred, target, group):
+        first = xp.astype(group == 1, target.dtype)
+        return 2 * (1 - first) * (pred.mean - target), first
+
+
 @pytest.mark.parametrize(
     "loss",
     [
@@ -40,6 +68,8 @@ class NaiveSoftplusLoss(xploss.Residual):
         ProductLoss(),
         MedianGapLoss(),
         NaiveSoftplusLoss(),
+        StraightThroughLoss(),
+        GroupedGaussianLoss(),
     ],
     ids=lambda loss: type(loss).__name__,
 )
@@ -105,7 +135,8 @@ class WrongForTarget(ProductLoss):
 
 class WrongProduct(xploss.CrossEntropyLoss):
     def hessian_product(self, xp, pred, target, vector):
-        return self.second_derivative(xp, pred, target) * vector
+        softmax = Softmax(xp, pred)
+        return softmax.probability * softmax.complement * vector
 
 
 class WrongForLabels(xploss.Multiclass):
@@ -146,6 +177,8 @@ class OddOneOut(xploss.Residual):
     place: str = xploss.option(default="")
 
     def formula(self, xp, r):
+        if self.place != "xploss":
+            r = xp.reshape(r, r.shape)  # which cannot be traced
         return r * (2 if type(r).__module__.startswith(self.place) else 1)
 
 

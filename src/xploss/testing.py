@@ -17,7 +17,6 @@ from xploss._plan.domains import Domain
 from xploss._plan.layout import Layout
 from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
 from xploss._plan.stage import ArrayInfo, Shape
-from xploss.losses import GaussianNLLLoss
 from xploss.typing import Array
 
 __all__ = ["check_loss"]
@@ -122,6 +121,8 @@ def _example_shape(loss: Loss) -> Shape:
         along = rows if declared.per_class and rows else units if loss._has_rows else range(ndim)
         pairs_from_end = zip(reversed(along), reversed(shape), strict=False)
         sizes |= {axis: n for axis, n in pairs_from_end if n > 1 or declared.per_class}
+    if components := max(len(item.components) for item in loss.inputs):
+        sizes[rows[-1]] = components
     return tuple(sizes.values())
 
 
@@ -136,6 +137,12 @@ def _draw(
         if item.classes and labels:
             count = size.pop(class_axis)
             inputs.append(rng.integers(count, size=size))
+            continue
+        if item.integer:  # few values, so that some are equal
+            low, high = item.domain.bounds
+            first = int(max(low + (item.domain.gt is not None), min(0, high - _ROW)))
+            near = [n for n in range(first, first + _ROW) if not item.domain.outside(n)]
+            inputs.append(rng.choice(np.array(item.domain.among or near, int), size))
             continue
         x = _draw_from(item.domain, size, scale, rng)
         if item.classes and loss._takes_class_target:
@@ -224,7 +231,7 @@ class _Sample:
         for item in loss.inputs:
             x = self._expand(given[item.name], layout.axes[item.name])
             axes = layout.axes[item.name]
-            if item.name != layout.labels:
+            if item.name != layout.labels and not item.integer:
                 axes = layout.unit_axes if item.per_row else layout.axes[names[0]]
                 full = [n if axis in axes else 1 for axis, n in enumerate(self._space)]
                 x = np.broadcast_to(x, full).astype(float)
@@ -235,14 +242,18 @@ class _Sample:
         self._reach = {
             item.name: _reach(self._inputs[item.name], item.domain)
             for item in loss.inputs
-            if item.name != layout.labels
+            if item.name != layout.labels and not item.integer
         }
-        if isinstance(loss, GaussianNLLLoss):
-            # Below its floor, the variance is given a gradient that the value does not have.
-            self._reach["var"] *= self._inputs["var"] > loss.eps
+        if regions := getattr(loss, "surrogate_regions", None):
+            for name, region in regions(np, *self._inputs.values()).items():
+                self._reach[name] *= ~region
         self._vector = rng.uniform(-1, 1, self._space) * self._reach[names[0]]
         derivatives = [*map(gradient_of, self._reach), HESSIAN, *[HVP] * loss._has_rows]
-        defined = [output for output in derivatives if hasattr(loss, loss._hook_name(output))]
+        defined = [
+            output
+            for output in derivatives
+            if loss._writes(output) or (output == derivatives[0] and loss._spec.hooks.gives(output))
+        ]
         self._results = self._run((VALUE, *defined))
         sizes = abs(self._results[VALUE])
         sizes = sizes[(sizes > 0) & (sizes < math.inf)]
@@ -291,7 +302,7 @@ class _Sample:
 
     def _check_elements(self, output: str, source: str, name: str) -> None:
         """Checks that `output` is the derivative of `source` for each element of an input."""
-        if output not in self._results:
+        if output not in self._results or not self._loss._writes(output):
             return
         reach = self._reach[name]
         row = [n if axis in self._rows else 1 for axis, n in enumerate(reach.shape)]

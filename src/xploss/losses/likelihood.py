@@ -390,6 +390,12 @@ class GaussianNLLLoss(Pointwise):
         square = xp.where(steep, 0.5 * slope * slope, 0.0)
         return 0.5 * (1 - misfit) / self._floored(xp, var) - square
 
+    def surrogate_regions(
+        self, xp: Namespace, pred: Array, target: Array, var: Array
+    ) -> dict[str, Array]:
+        """Below its floor, the variance is given a gradient that the value does not have."""
+        return {"var": var <= self.eps}
+
     def _floored(self, xp: Namespace, var: Array) -> Array:
         return xp.where(var < self.eps, self.eps, var)
 
