@@ -70,6 +70,10 @@ def test_rows_across_memory_with_weights_and_ignored_labels(device, reduction):
     run_halves(device, loss, inputs, sample_weight=normal(3, 9) ** 2)
 
 
+def test_class_weights_that_both_the_mean_and_the_gradient_look_up(device):
+    run_halves(device, weighted(40, ignore_index=3), classes(9, 40)[0])
+
+
 def test_a_broadcast_input_is_summed_in_the_backward_half(device):
     inputs = [normal(5, 40), normal(5, 40, seed=1), normal(5, seed=2) ** 2]
     run_halves(device, xploss.GaussianNLLLoss(), inputs, ("pred", "var"), where=np.arange(5) > 0)

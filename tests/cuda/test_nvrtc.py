@@ -8,6 +8,7 @@ import sys
 import ml_dtypes
 import numpy as np
 import pytest
+import torch
 
 import xploss
 from tests.cases import CASES, over
@@ -20,8 +21,10 @@ from tests.cuda.layouts import (
     EveryOperation,
     classes,
     pair,
+    weighted,
     with_long_rows,
 )
+from tests.cuda.posing import posing
 from tests.cuda.toolchain import without_prelude
 from tests.support.user_losses import CauchyLoss, MedianGapLoss
 from xploss._kernels.cuda import emit
@@ -63,6 +66,15 @@ def test_every_layout_compiles_without_spills_or_atomics(layout, arch):
     compiled = nvrtc.compile_for(arch, kernel_source(layout.loss, *inputs, **keywords))
     assert set(compiled.spilled_bytes) == {0}
     assert not re.search(r"\b(atom|red)\.", compiled.ptx)
+
+
+@every_arch
+def test_the_halves_of_a_training_step_compile_without_spills(arch):
+    logits = torch.zeros(2, 2100, dtype=torch.bfloat16, requires_grad=True)
+    with posing(), emulator.recording() as record:
+        weighted(2100, ignore_index=-1)(logits, torch.tensor([0, 1])).backward()
+    for source in {launch.source for launch in record.launches}:
+        assert set(nvrtc.compile_for(arch, source).spilled_bytes) == {0}
 
 
 def test_every_operation_compiles(dtype):

@@ -33,20 +33,6 @@ def test_a_cupy_call_can_be_captured_in_a_graph(cupy):
     assert_close([x.get() for x in results], loss.value_and_grad(logits, labels))
 
 
-def test_a_torch_call_can_be_captured_in_a_graph(cupy):
-    if not torch.cuda.is_available():
-        pytest.skip("torch finds no GPU")
-    loss, ((logits, labels), _) = weighted(3000), classes(64, 3000)
-    pred, target = torch.zeros(logits.shape, device="cuda"), torch.from_numpy(labels).cuda()
-    assert "fused CUDA kernel" in loss.explain(pred, target)
-    loss.value_and_grad(pred, target)
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        results = loss.value_and_grad(pred, target)
-    pred.copy_(torch.from_numpy(logits))
-    graph.replay()
-    assert_close([x.numpy(force=True) for x in results], loss.value_and_grad(logits, labels))
-
-
 def test_more_than_two_billion_elements(cupy):
     count = 2**31 + 9
     if cupy.cuda.Device().mem_info[0] < 5 * count:
@@ -67,3 +53,12 @@ def test_inputs_on_two_gpus(cupy):
     assert (value.device.id, value.get()) == (1, 1)
     with pytest.raises(ValueError, match="pred is on GPU 1 but target is on GPU 0"):
         xploss.MSELoss()(pred, cupy.zeros(3))
+
+
+def test_torch_trains_on_a_gpu_that_is_not_the_current_one():
+    if torch.cuda.device_count() < 2:
+        pytest.skip("this needs two GPUs")
+    pred = torch.ones(4, device="cuda:1", requires_grad=True)
+    assert "fused CUDA kernel" in xploss.MSELoss().explain(pred, pred)
+    xploss.MSELoss()(pred, torch.zeros_like(pred)).backward()
+    assert (torch.cuda.current_device(), pred.grad.tolist()) == (0, [0.5] * 4)

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from xploss._graph.nodes import ROW_REDUCTIONS, Level, Node, NotFusableError, ancestry
+from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol
 from xploss._kernels.sweeps import as_given
 from xploss._kernels.trace import trace
@@ -53,6 +54,16 @@ def cut(
     return plan._replace(stages=(stage, *after), outputs=outputs), given
 
 
+def saved_slots(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Slot]:
+    """What the forward half saves, if the plan has one."""
+    try:
+        half, _ = cut(FORWARD, plan, given, ())
+    except NotFusableError:
+        return []
+    slots = {slot.name: slot for stage in half.stages for slot in stage.results}
+    return [slots[name] for name in half.outputs[1:]]
+
+
 def _names(slots: Iterable[Slot]) -> tuple[str, ...]:
     return tuple(slot.name for slot in slots)
 
@@ -84,7 +95,8 @@ def _last_reductions(roots: Iterable[Node]) -> list[Node]:
 
 def _reduces(node: Node) -> bool:
     if node.op == "primitive":
-        return node.level == Level.UNIT and any(arg.level == Level.ELEMENT for arg in node.args)
+        within = ancestry([node.detail.body], node.args)
+        return node.level == Level.UNIT and any(x.op in ROW_REDUCTIONS for x in within)
     return node.op in ROW_REDUCTIONS
 
 
@@ -123,16 +135,8 @@ class _Restoring:
         # As the forward half ran it. A graph merges equal nodes, so the second run meets the same.
         saved = self.reductions.among(program(scope, {k: own[k] for k in own if k != UPSTREAM}))
         results = program(scope, own)
-        copies = {node: operands[name] for node, name in saved.items()}
-
-        def copy(root: Node) -> Symbol:
-            for node in ancestry([root], copies):
-                args = tuple(copies[arg] for arg in node.args)
-                copies[node] = (
-                    copy(node.detail.body)
-                    if node.op == "primitive"
-                    else scope.xp.symbol(node.op, args, node.dtype, node.level, node.detail)
-                )
-            return copies[root]
-
-        return {name: copy(results[name].node) for name in self.reductions.gradients}
+        copies = {node: operands[name].node for node, name in saved.items()}
+        return {
+            name: Symbol(scope.xp, copy_into(scope.xp.graph, results[name].node, copies, kept=()))
+            for name in self.reductions.gradients
+        }

@@ -4,54 +4,56 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xploss._graph.nodes import Level, ancestry
+from xploss._graph.primitives import copy_into
+from xploss._graph.symbolic import Symbol
+from xploss._kernels.schedule import Schedule
 from xploss._kernels.sweeps import as_given
 from xploss._kernels.trace import trace
-from xploss._plan.stage import ArrayInfo, Plan, Program, Scope, Stage
+from xploss._plan.stage import ArrayInfo, Plan, Scope, Stage
 from xploss.typing import Array
 
 
 def merge_totals(plan: Plan, given: Mapping[str, ArrayInfo]) -> Plan:
     """A plan with the same outputs, whose first two stages are one if they can be."""
-    if len(plan.stages) < 2 or not _can_merge(plan.stages[0], plan.stages[1], given, plan.dtype):
+    if len(plan.stages) < 2:
         return plan
     first, second, *rest = plan.stages
-    totals = [slot.name for slot in first.results]
+    if any(slot.level != Level.FINAL for slot in first.results) or not _same_loops(first, second):
+        return plan
+    totals, user = (trace(as_given(stage, given), plan.dtype) for stage in (first, second))
+    stores = [node for name, node in user.results.items() if name not in user.final_results]
+    in_loop = ancestry([*stores, *user.totals])
+    if any(user.operands.get(name) in in_loop for name in totals.results):
+        return plan
     operands = {slot.name: slot for slot in second.operands + first.operands}
-    reads = (tuple(slot.name for slot in stage.operands) for stage in (first, second))
     merged = second._replace(
-        program=_InTurn(first.program, second.program, *reads),
-        operands=tuple(slot for name, slot in operands.items() if name not in totals),
+        program=_InTurn((totals, user)),
+        operands=tuple(slot for name, slot in operands.items() if name not in totals.results),
         results=second.results + first.results,
     )
     return plan._replace(stages=(merged, *rest))
 
 
-def _can_merge(first: Stage, second: Stage, given: Mapping[str, ArrayInfo], dtype: str) -> bool:
-    if first.row_axes != second.row_axes or any(x.level != Level.FINAL for x in first.results):
-        return False
+def _same_loops(first: Stage, second: Stage) -> bool:
+    """Whether the first stage can run over the space of the second."""
     walks_rows = any(slot.level == Level.ELEMENT for slot in first.operands)
     axes = range(len(first.space)) if walks_rows else first.unit_axes
-    if any(first.space[axis] != second.space[axis] for axis in axes):
-        return False
-    schedule = trace(as_given(second, given), dtype)
-    stores = [node for name, node in schedule.results.items() if name not in schedule.final_results]
-    in_loop = ancestry([*stores, *schedule.totals])
-    return not any(schedule.operands.get(slot.name) in in_loop for slot in first.results)
+    return first.row_axes == second.row_axes and all(
+        first.space[i] == second.space[i] for i in axes
+    )
 
 
 @dataclass(frozen=True)
 class _InTurn:
-    """Two programs, of which the second reads the results of the first."""
+    """The program of stages that were traced apart. Each may read the results of earlier ones."""
 
-    first: Program
-    second: Program
-    first_operands: tuple[str, ...]
-    second_operands: tuple[str, ...]
+    schedules: tuple[Schedule, ...]
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        totals = self.first(scope, {name: operands[name] for name in self.first_operands})
-        known = {**operands, **totals}
-        return {
-            **totals,
-            **self.second(scope, {name: known[name] for name in self.second_operands}),
-        }
+        known = {name: x.node for name, x in operands.items()}
+        for schedule in self.schedules:
+            nodes = ancestry(schedule.traced.values())
+            copies = {node: known[node.detail] for node in nodes if node.op == "operand"}
+            for name, node in schedule.traced.items():
+                known[name] = copy_into(scope.xp.graph, node, copies)
+        return {name: Symbol(scope.xp, node) for name, node in known.items()}

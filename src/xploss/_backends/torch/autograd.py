@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from xploss._backends.fused import Call, backward, describe
-from xploss._backends.torch import custom_op
+from xploss._backends.torch import custom_op, halves
 from xploss._backends.torch.execution import check, compute, is_traced, prepare, run_plain
 from xploss._backends.torch.memory import holds_data
 from xploss._cache import cached
@@ -107,15 +107,15 @@ def _early(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request:
     for index in wanted:
         if operands[index].dtype not in _FULL_PRECISION:
             return ()
-    return _closed_gradients(spec, wanted) if operands[0].is_cpu else ()
+    possible = operands[0].is_cpu and spec.options["reduction"] != "none"
+    return _closed_gradients(spec, wanted) if possible else ()
 
 
 @cached(500)
 def _closed_gradients(spec: Spec, wanted: tuple[int, ...]) -> Request:
-    """All of them if the value is one number and each has a closed form, or else none."""
+    """All of them if each has a closed form, or else none."""
     names = [spec.operand_names[index] for index in wanted]
-    possible = spec.options["reduction"] != "none" and spec.closed_forms.issuperset(names)
-    return tuple(map(gradient_of, names)) if possible else ()
+    return tuple(map(gradient_of, names)) if spec.closed_forms.issuperset(names) else ()
 
 
 def _run_traced(
@@ -125,6 +125,9 @@ def _run_traced(
         return run_plain(spec, request, operands, differentiable=True)
     traced, results = is_traced(), list[Tensor]()
     fused = not isinstance(_choose(spec, request, operands), Unfused)
+    on_gpu = fused and operands[0].is_cuda and custom_op.is_compiling()
+    if on_gpu and request == _VALUE_ONLY and _closed_gradients(spec, wanted):
+        return (_apply_eager((spec, operands, wanted, ()), *[operands[i] for i in wanted]),)
     if VALUE in request:
         # Under `vmap`, only the tensor within says whether it needs a gradient.
         within = wanted or _tracked(tuple(map(custom_op.unwrapped, operands)))
@@ -207,14 +210,18 @@ def _pull_back(
 
 
 class _EagerValue(torch.autograd.Function):
-    """The cheapest kind of Function to call. Transforms cannot use it."""
+    """The cheapest kind of Function to call. The transforms of `torch.func` cannot use it."""
 
     @staticmethod
     def forward(ctx: Any, call: tuple[Spec, Operands, Any, Request], *tracked: Tensor) -> Tensor:
         spec, operands, ctx.wanted, early = call
-        value, *grads = compute(spec, _VALUE_ONLY + early, operands)
-        ctx.early = len(grads)
-        ctx.save_for_backward(*grads, *_save(ctx, spec, operands))
+        ctx.late = () if early else _closed_gradients(spec, ctx.wanted)
+        if ctx.late:
+            value, *kept = halves.forward(spec, ctx.late, operands)
+        else:
+            value, *kept = compute(spec, _VALUE_ONLY + early, operands)
+        ctx.early, ctx.kept = len(early), len(kept)
+        ctx.save_for_backward(*kept, *_save(ctx, spec, operands))
         return _own(value)
 
     @staticmethod
@@ -225,7 +232,11 @@ class _EagerValue(torch.autograd.Function):
             if _keeps_graph():
                 return None, *[grad * scale for grad in saved[:early]]
             return None, *(saved[:early] if scale == 1 else [g.mul_(scale) for g in saved[:early]])
-        grads = _pull_back(*_restore(ctx, saved[early:]), ctx.wanted, upstream)
+        kept, (spec, operands) = saved[: ctx.kept], _restore(ctx, saved[ctx.kept :])
+        resumes = ctx.late and kept and not torch.is_grad_enabled()
+        if resumes and (late := halves.backward(spec, ctx.late, (*operands[:-1], upstream), kept)):
+            return None, *late
+        grads = _pull_back(spec, operands, ctx.wanted, upstream)
         return None, *[grads[index] for index in ctx.wanted]
 
 

@@ -77,10 +77,35 @@ def run(
     ticket: Tensor | None = None,
 ) -> list[Tensor]:
     """The outputs, and then a ticket if any gradient is `early`."""
+    return _run(*encode(spec, request, operands, early, ticket))
+
+
+def encode(
+    spec: Spec,
+    request: Request,
+    operands: Operands,
+    early: Request = (),
+    ticket: Tensor | None = None,
+) -> tuple[str, list[Tensor], list[float]]:
+    """A call as the arguments of an operator."""
     roles = "".join(["-" if x is None else "f" if type(x) is float else "t" for x in operands])
     tensors = [x for x in (*operands, ticket) if isinstance(x, Tensor)]
     call = _Call(spec.key, roles + "k" * (ticket is not None), request, early)
-    return _run(str(call), tensors, [x for x in operands if type(x) is float])
+    return str(call), tensors, [x for x in operands if type(x) is float]
+
+
+def decode(
+    text: str, tensors: list[Tensor], numbers: list[float]
+) -> tuple[Spec, Request, Operands]:
+    """The first three arguments of `encode`."""
+    call = _parse(text)
+    return Spec.find(call.key), call.request, tuple(call.operands(tensors, numbers))
+
+
+def is_compiling() -> bool:
+    """Whether `torch.compile` traces the call, with no transform within."""
+    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._guards.TracingContext.try_get() is not None and not transformed
 
 
 def choose(spec: Spec, request: Request, operands: Operands) -> str | Unfused:
@@ -202,9 +227,7 @@ def _execute(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Ten
         return grads
     request = call.request + call.early
     results = (_map_examples if "m" in call.roles else _compute)(spec, request, operands)
-    outputs = [
-        _laid_out(x, _model(spec, y, operands)) for x, y in zip(results, request, strict=True)
-    ]
+    outputs = as_declared(spec, request, operands, results)
     if not call.early:
         return outputs
     ticket = operands[0].new_empty(1)
@@ -255,8 +278,14 @@ def _map_examples(spec: Spec, request: Request, operands: list[Array]) -> tuple[
     )
 
 
+def as_declared(
+    spec: Spec, request: Request, operands: Sequence[Array], results: Sequence[Tensor]
+) -> list[Tensor]:
+    """The results, with the strides that `_declare` promised."""
+    return [_laid_out(x, _model(spec, y, operands)) for x, y in zip(results, request, strict=True)]
+
+
 def _laid_out(x: Tensor, model: Tensor | None) -> Tensor:
-    """A result with the strides that `_declare` promised."""
     if model is None or model.is_contiguous():
         return x.contiguous()
     like = torch.empty_like(model, dtype=x.dtype)

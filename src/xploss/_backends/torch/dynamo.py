@@ -43,13 +43,15 @@ def explain(loss: Definition, request: Request, operands: Operands) -> str:
 def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
     device = operands[0].device
     count = len(loss.inputs)
-    if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in operands):
-        operands = _paired(loss._spec, operands)
     tensors = list(operands)
-    for index, is_scalar in enumerate(loss._is_scalar):
-        if is_scalar:
+    for index, declared in enumerate(loss._spec.parameters.values()):
+        # On a GPU, the operator cannot read a setting to find that its kernel may leave it out.
+        decides_now = operands[0].is_cuda and declared.neutral is not None
+        if loss._is_scalar[index] and not (decides_now and operands[count + index] is None):
             # Without a look at the float, so that a new value is a new input and not a new graph.
             tensors[count + index] = torch.as_tensor(loss._scalars)[index].to(device)
+    if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in tensors):
+        tensors = list(_paired(loss._spec, tuple(tensors)))
     for index, x in enumerate(tensors):
         if x is not None and not isinstance(x, torch.Tensor):
             traceable = type(x) in _TRACEABLE
