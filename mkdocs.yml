@@ -25,6 +25,7 @@ nav:
       - porting.md
   - Your own loss:
       - own-loss.md
+      - declaring.md
       - checking.md
   - Reference:
       - api.md

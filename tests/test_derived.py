@@ -31,7 +31,7 @@ def test_each_closed_form_is_the_derivative_of_its_formula(case):
         return
     vector = np.random.default_rng(0).normal(size=inputs[0].shape)
     with xploss.use_kernels(False):
-        for name in case.real_inputs[: 1 if getattr(loss, "class_term_count", 0) else None]:
+        for name in case.real_inputs:
             assert_near(derived.grad(*inputs, wrt=name), loss.grad(*inputs, wrt=name))
         for twin in (derived, stripped(loss, "formula", "derivative")):
             assert_near(twin.grad_and_hessian(*inputs), loss.grad_and_hessian(*inputs))

@@ -3,6 +3,7 @@
 import pickle
 
 import dask.array as da
+import dask.dataframe as dd
 import jax
 import numpy as np
 import pandas as pd
@@ -79,8 +80,17 @@ def test_weights_and_masks_are_checked_beside_any_prediction(xp, keyword):
         ),
         lambda *inputs, **named: MSE.sum_and_weight([0, 0, 0], *inputs, **named),
         lambda *inputs, **named: MSE.grad(np.zeros(3), *inputs, **named, out=np.zeros(3)),
+        lambda y, **named: MSE(np.zeros(3), dd.from_pandas(y, npartitions=2), **named),
     ],
-    ids=["dask", "jax function", "torch module", "torch.compile", "sum_and_weight", "out"],
+    ids=[
+        "dask",
+        "jax function",
+        "torch module",
+        "torch.compile",
+        "sum_and_weight",
+        "out",
+        "dask series",
+    ],
 )
 def test_every_route_checks_the_order(call):
     with pytest.raises(ValueError, match="in another order"):

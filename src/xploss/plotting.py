@@ -11,7 +11,7 @@ from xploss import losses as builtin
 from xploss._backends import backend_of
 from xploss._extras import require
 from xploss._loss.loss import Loss
-from xploss._loss.shapes import Agreement, Grouped, Multiclass, Pooled, Residual
+from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual
 from xploss._plan.domains import Domain
 
 if TYPE_CHECKING:
@@ -124,7 +124,7 @@ def _trace(loss: Loss, path: _Path, others: Sequence[Any], x: np.ndarray) -> tup
     options: dict[str, Any] = {"axis": -1} if loss._has_rows else {}
     if isinstance(loss, Multiclass):
         options["ignore_index"] = None
-    if isinstance(loss, Grouped):
+    if "class_axis" in loss.named_axes:
         inputs, options = [array[:, None] for array in inputs], {"axis": 1, "class_axis": 2}
     loss = loss.replace(reduction="none", **options)
 

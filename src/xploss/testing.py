@@ -105,7 +105,7 @@ def _example_shape(loss: Loss) -> Shape:
     axes = [axis for x in named if x is not None for axis in np.ravel(x).tolist()]
     pairs = zip(loss._spec.parameters.values(), loss._parameters, strict=True)
     arrays = [(declared, np.shape(x)) for declared, x in pairs if np.ndim(x)]
-    nested = loss.class_term_count or any(item.per_row and item.classes for item in loss.inputs)
+    nested = len(loss.named_axes) > 1 or any(item.per_row and item.classes for item in loss.inputs)
     ndim = max(
         [3 if nested else 2, len(axes) + 1, *(max(axis + 1, -axis) for axis in axes)]
         + [len(shape) + 2 for declared, shape in arrays if not declared.per_class]

@@ -101,10 +101,13 @@ class _Call(NamedTuple):
 
 
 def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str, Any], _Call]:
-    operands = paired(spec, operands)
-    arrays = {
-        name: _convert(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
-    }
+    def convert(name: str, x: Any) -> Any:
+        return _convert(x, f"{spec.name}: {name}")
+
+    # The lazy ones go first, so that a dataframe among them is refused and not computed.
+    pairs = zip(spec.operand_names, operands, strict=True)
+    operands = tuple(convert(name, x) if is_dask_collection(x) else x for name, x in pairs)
+    arrays = {name: convert(name, x) for name, x in named(spec, paired(spec, operands)).items()}
     given = tuple((name, _describe(x)) for name, x in arrays.items())
     options = tuple(spec.options.values())
     return arrays, _Call(type(spec), spec.cls, options, request, given, switch.enabled)

@@ -63,10 +63,14 @@ def paired(spec: Spec, operands: Operands) -> Operands:
     """The operands, in a form that can be paired by position. A backend then converts them."""
     if not any(map(is_labelled, map(type, operands))):
         return operands
-    given = named(spec, operands)
+    # Only once a Dask dataframe has been computed is its index known.
+    given = {
+        name: x.compute() if is_labelled(type(x)) and hasattr(type(x), "npartitions") else x
+        for name, x in named(spec, operands).items()
+    }
     sources = {name: found for name, x in given.items() if (found := source_of(x)) is not None}
     if len(sources) < 2:
-        return operands
+        return tuple(map(given.get, spec.operand_names))
     arrays = {
         name: as_numpy(x, f"{spec.name}: {name}")
         if name in sources or not (type(x) is float or hasattr(x, "shape"))

@@ -8,8 +8,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from xploss._graph.composites import at_label, maximum, minimum, sum_of_others
-from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
+from xploss._graph.nodes import NAMED_REDUCTIONS, Level, Node, NotFusableError, ancestry
 from xploss._graph.operations import OPERATIONS
+from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol, SymbolicNamespace
 from xploss.typing import Array
 
@@ -27,18 +28,37 @@ def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
     if x.node.level != Level.ELEMENT:
         return along(y, x, xp.asarray(1, dtype=x.dtype), one_sided=one_sided)
     seed = xp.operand("_seed", x.dtype, Level.ELEMENT)
-    return _or_zero(_own_part(along(y, x, seed, one_sided=one_sided), seed), y)
+
+    pulls: dict[Node, Node] = {}
+
+    def direct(y: Symbol, x: Symbol) -> Symbol:
+        slope = _or_zero(_own_part(along(y, x, seed, one_sided=one_sided, held=True), seed), y)
+        return Symbol(xp, copy_into(xp.graph, slope.node, {**pulls})) if pulls else slope
+
+    # Named reductions are taken backward, each by adding a term that pulls on its argument.
+    for node in reversed(ancestry([y.node])):
+        if node.op in NAMED_REDUCTIONS and x.node in ancestry([node]):
+            if y.node.level == Level.ELEMENT:
+                raise NotFusableError("`second_derivative` must be written for such a reduction")
+            pull = xp.operand(f"_pull_{node.order}", x.dtype, Level.ELEMENT)  # so it is constant
+            total = xp.reduce_over("sum_over", direct(y, Symbol(xp, node)), node.detail)
+            pulls[pull.node] = total.node
+            y = y + _sum(pull * _shares(xp, node, Symbol(xp, node.args[0])))
+    return direct(y, x)
 
 
-def along(y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False) -> Symbol:
-    """The rate at which `y` changes as `x` moves in a direction."""
+def along(
+    y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False, held: bool = False
+) -> Symbol:
+    """The rate at which `y` changes as `x` moves in a direction, with named reductions `held`."""
     xp = x.xp
     changes: dict[Node, Change] = {x.node: direction}
 
     def change_of(root: Node) -> Change:
         for node in ancestry([root], changes):
             given = [changes[arg] for arg in node.args]
-            if not node.dtype.startswith("float") or all(t is None for t in given):
+            still = not node.dtype.startswith("float") or (held and node.op in NAMED_REDUCTIONS)
+            if still or all(t is None for t in given):
                 changes[node] = None
             elif node.op == "primitive" and (
                 not node.detail.primitive.rules
@@ -89,7 +109,17 @@ def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Chang
     if node.op == "max":  # which equal elements share
         top = args[0] == y
         return _sum(xp.where(top, filled[0], 0.0)) / _sum(xp.astype(top, node.dtype))
+    if node.op in NAMED_REDUCTIONS:
+        return xp.reduce_over("sum_over", _shares(xp, node, filled[0]), node.detail)
     return _sum(filled[0])
+
+
+def _shares(xp: SymbolicNamespace, node: Node, x: Symbol) -> Symbol:
+    """`x`, times each element's share in a named reduction. Equal elements share a maximum."""
+    if node.op == "sum_over":
+        return x
+    top = Symbol(xp, node.args[0]) == Symbol(xp, node)
+    return xp.where(top, x, 0.0) / xp.reduce_over("sum_over", top, node.detail)
 
 
 def _sum(x: Symbol) -> Symbol:

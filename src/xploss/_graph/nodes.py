@@ -6,6 +6,8 @@ from enum import IntEnum
 from typing import Any
 
 ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
+NAMED_REDUCTIONS = {"sum_over": "sum", "max_over": "max"}
+"""Each reduces over the axes of a row that its `detail` names, and fills them with the result."""
 FINAL_REDUCTIONS = frozenset({"total", "anywhere"})
 
 

@@ -325,6 +325,11 @@ class SymbolicNamespace:
     def all(self, x: Symbol, **options: Any) -> Symbol:
         return ~self.any(~self.astype(x, "bool"), **options)
 
+    def reduce_over(self, op: str, x: Any, name: str) -> Symbol:
+        """One of `NAMED_REDUCTIONS`."""
+        row = self._constant(1, self._float, Level.ELEMENT)
+        return self.symbol(op, (row * x,), self._float, Level.ELEMENT, name)
+
     def broadcast_arrays(self, *arrays: Symbol) -> list[Symbol]:
         widest = max(arrays, key=lambda x: x.node.level)
         return [self.spread(x, widest) for x in arrays]

@@ -3,6 +3,7 @@
 from typing import Any, ClassVar, cast
 
 from xploss._graph.nans import keep_nan
+from xploss._graph.nodes import FormulaError
 from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
 from xploss._plan.class_target import ClassTarget
@@ -137,6 +138,8 @@ class Pooled(Loss):
     """If true, a `sample_weight` or `where` that reaches a pooled axis goes into `weight`."""
     pools_samples: ClassVar[bool] = False
     """If true, `axis=None` pools the first axis too."""
+    named_axes: ClassVar[tuple[str, ...]] = ("axis",)
+    """The options that name the pooled axes. With several, a hook may reduce over each alone."""
 
     _has_rows: ClassVar[bool] = True
     _masks_elements: ClassVar[bool] = True
@@ -151,42 +154,31 @@ class Pooled(Loss):
             )
         return super().sum_and_weight(*inputs, **keywords)
 
-    def _row_axes(self, ndim: int) -> tuple[int, ...]:
+    def sum_over(self, xp: Namespace, x: Array, name: str) -> Array:
+        """For each element, the sum of `x` along the axes of one of `named_axes`."""
+        return self._reduce_over("sum_over", xp, x, name)
+
+    def max_over(self, xp: Namespace, x: Array, name: str) -> Array:
+        """For each element, the largest `x` along the axes of one of `named_axes`."""
+        return self._reduce_over("max_over", xp, x, name)
+
+    def _reduce_over(self, op: str, xp: Namespace, x: Array, name: str) -> Array:
+        if name not in self.named_axes or len(self.named_axes) < 2:
+            raise FormulaError(f"reduces over {name!r}, which is not one of several named_axes.")
+        return xp.reduce_over(op, x, name)
+
+    def _axes_by_name(self, ndim: int) -> dict[str, tuple[int, ...]]:
+        given = {name: axes(getattr(self, name)) for name in self.named_axes}
+        tuples = {name: (x,) if isinstance(x, int) else x or () for name, x in given.items()}
+        taken = _resolve_axes(self, sum(tuples.values(), ()), ndim)
+        found = {name: _resolve_axes(self, x, ndim) for name, x in tuples.items()}
         if self.axis is None:
-            whole = self.pools_samples or ndim == 1
-            return tuple(range(0 if whole else 1, ndim))
-        return _resolve_axes(
-            self, self.axis if isinstance(self.axis, tuple) else (self.axis,), ndim
-        )
-
-
-class Grouped(Pooled):
-    """A `Pooled` loss that also pools `class_axis`, and weighs each class by sums within it.
-
-    `class_terms(self, xp, pred, target)` returns `class_term_count` arrays. Each is summed over
-    `axis`, and `element_weight(self, xp, *sums)` turns the sums into a factor of `weight`.
-    `derivative_target` gets the sums too, after `weight`.
-    """
-
-    class_axis: int = option(default=-1, convert=integer, kw_only=True)
-
-    def _group_axes(self, ndim: int) -> tuple[int, ...]:
-        (classes,) = _resolve_axes(self, (self.class_axis,), ndim)
-        return tuple(axis for axis in self._row_axes(ndim) if axis != classes)
+            first = 0 if self.pools_samples or ndim == 1 else 1
+            found["axis"] = tuple(axis for axis in range(first, ndim) if axis not in taken)
+        return found
 
     def _row_axes(self, ndim: int) -> tuple[int, ...]:
-        (classes,) = _resolve_axes(self, (self.class_axis,), ndim)
-        pooled = [
-            axis for axis in super()._row_axes(ndim) if self.axis is not None or axis != classes
-        ]
-        return _resolve_axes(self, (*pooled, classes), ndim)
-
-    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
-        first, last = len(self.inputs), len(self.inputs) + 2 + self.class_term_count
-        kept, *sums, factor = inputs[first:last]
-        weight = kept * factor
-        extra = sums if output == gradient_of(self.inputs[1].name) else inputs[last:]
-        return super()._evaluate(output, xp, *inputs[:first], weight, *extra)
+        return tuple(sorted(sum(self._axes_by_name(ndim).values(), ())))
 
 
 def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:

@@ -16,7 +16,6 @@ from xploss.typing import Array
 
 CLASSES = "_classes"
 CLASS_COUNT = "_class_count"
-CLASS_FACTOR = "_class_factor"
 
 
 class Traits(NamedTuple):
@@ -40,11 +39,6 @@ class _Violation(NamedTuple):
     outside: Array
     domain: Domain | None
     """None for labels."""
-
-
-def class_sums(loss: Any) -> list[str]:
-    """The names of a `Grouped` loss's sums within each class."""
-    return [f"_class_sum_{index}" for index in range(loss.class_term_count)]
 
 
 def all_of(conditions: Iterable[Array | None]) -> Array | None:
@@ -119,7 +113,8 @@ class Batch:
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
         """The loss bound to its parameters, the arguments of its hooks, and the vector.
 
-        No gradient flows back through a unit outside `keep`, so its NaNs stay where they are.
+        An input that the stage lacks is None. No gradient flows back through a unit outside `keep`,
+        so its NaNs stay where they are.
         """
         xp, traits, detach = self._xp, self._traits, self._scope.detach
         operands = dict(self._operands)
@@ -130,14 +125,12 @@ class Batch:
 
         loss = traits.spec.bind([operands.get(name) for name in traits.spec.parameters])
         inputs = [
-            self._as_argument(declared, operands[declared.name])
-            for declared in loss.inputs
-            if declared.name in operands
+            self._as_argument(item, operands[item.name]) if item.name in operands else None
+            for item in loss.inputs
         ]
-        if loss._pools:
-            ones = xp.ones_like(inputs[0])
+        if loss._pools and (given := [x for x in inputs if x is not None]):
+            ones = xp.ones_like(given[0], dtype=self._dtype)
             inputs.append(ones if self._element_weight is None else self._element_weight * ones)
-        inputs += [operands[name] for name in (*class_sums(loss), CLASS_FACTOR) if name in operands]
         return loss, inputs, operands.get(VECTOR)
 
     def fault(self) -> Array | None:

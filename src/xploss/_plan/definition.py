@@ -56,7 +56,7 @@ class Definition:
     """Whether the hooks take the target as a `ClassTarget`."""
     weights_inside: ClassVar[bool] = False
     binary_form: ClassVar[str | None] = None
-    class_term_count: ClassVar[int] = 0
+    named_axes: ClassVar[tuple[str, ...]] = ()
     # Without an annotation, which would fix its place among a subclass's fields.
     ignore_index = cast(Any, None)
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xploss._plan.batch import Batch, Traits, all_of
+from xploss._plan.hooks import denominator
 from xploss._plan.request import TOTAL_WEIGHT
 from xploss._plan.stage import Scope
 from xploss.special import row_sum
@@ -35,7 +36,7 @@ class TotalWeight:
         count = xp.ones_like(repeats) if batch.weight is None else batch.weight
         if self.traits.counted is not None:
             loss, inputs, _ = batch.arguments(batch.active)
-            share = loss.denominator(xp, *inputs)
+            share = denominator(loss, xp, *inputs)
             if loss._masks_elements and not loss._has_rows:  # its hooks see one element
                 kept = batch.kept_elements
                 share = row_sum(xp, share if kept is None else xp.where(kept, share, 0.0))

@@ -14,7 +14,7 @@ from xploss._plan.class_target import ClassTarget, Labels
 from xploss._plan.components import Components
 from xploss._plan.definition import Definition
 from xploss._plan.layout import VECTOR
-from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
+from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
 from xploss.typing import Array, Namespace
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ def evaluate(
     """One output for each unit, before weights and reduction."""
     if output == HVP and not loss._has_rows:
         return evaluate(loss, HESSIAN, xp, inputs) * vector
-    hooks, arguments = loss._spec.hooks, _flatten(loss, xp, inputs, vector)
+    hooks, arguments = loss._spec.hooks, flatten(loss, xp, inputs, vector)
     if isinstance(xp, SymbolicNamespace):
         return hooks.on_symbols(output, xp, arguments)
     if loss._writes(output):
@@ -65,7 +65,7 @@ def derive(
         bound, inputs = _unflatten(loss._spec, xp, arguments)
         return derivative(function(bound, xp, *inputs), _variable(loss._spec, arguments, name))
 
-    arguments = _flatten(loss, xp, inputs, None)
+    arguments = flatten(loss, xp, inputs, None)
     if isinstance(xp, SymbolicNamespace):
         return on_symbols(xp, arguments)
     return _through_graph(loss, xp, arguments, on_symbols)
@@ -127,6 +127,13 @@ class Hooks:
             return derivative(gradient, pred, one_sided=True)
         x = _variable(spec, arguments, output.removeprefix(gradient_of("")))
         return derivative(self.on_symbols(VALUE, xp, arguments), x, one_sided=one_sided)
+
+    def graph_of(self, outputs: Request, parameters: Iterable[str], dtype: str) -> dict[str, Node]:
+        """Some outputs for a dense target, in a graph of their own."""
+        declared = _declared_signature(self._spec, False, parameters)
+        signature = [(name, kind.replace("float32", dtype), at) for name, kind, at in declared]
+        xp, arguments = _symbols(self._spec, (*signature, (VECTOR, dtype, Level.ELEMENT)))
+        return {output: self.on_symbols(output, xp, arguments).node for output in outputs}
 
     def gives(self, output: str) -> bool:
         """Whether an output is written, or can be derived for any kind of call."""
@@ -205,9 +212,12 @@ def _content(traced: object) -> list[str]:
     return [f"{node.op} {node.detail}" for node in nodes]
 
 
-def _flatten(loss: Definition, xp: Namespace, inputs: Sequence[Array], vector: Array) -> _Arguments:
+def flatten(loss: Definition, xp: Namespace, inputs: Sequence[Array], vector: Array) -> _Arguments:
+    """The arrays that the hooks see, by their names as operands of the hooks' graph."""
     arguments = dict(zip(loss._spec.parameters, loss._parameters, strict=True))
     for index, (x, declared) in enumerate(itertools.zip_longest(inputs, loss.inputs)):
+        if x is None:
+            continue
         if isinstance(x, Labels):
             x, arguments[_IS_LABEL] = x.labels, x.is_label
         elif isinstance(x, Components):

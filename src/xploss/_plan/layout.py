@@ -41,6 +41,7 @@ class Layout:
 
     Attributes:
         axes: For each array, the axis of the prediction that each of its own runs along.
+        named_axes: The axes within a unit, by the option that names them.
         labels: The input that was given as integer labels, if any.
         class_axis: The axis that those labels index.
     """
@@ -62,6 +63,9 @@ class Layout:
         self._all_axes = tuple(range(len(self.space)))
         self.row_axes: Shape | None = loss._row_axes(len(self.space))
         self.unit_axes = tuple(a for a in self._all_axes if a not in (self.row_axes or ()))
+        self.named_axes: Mapping[str, Shape] = (
+            loss._axes_by_name(len(self.space)) if loss.named_axes else {}
+        )
         self.labels: str | None = None
         self.class_axis = 0
         if 0 in self.shape_of(self.row_axes or ()) and not loss._masks_elements:
@@ -158,7 +162,7 @@ class Layout:
     def _place_labels(self, name: str, dense_axes: Shape) -> Shape:
         array = self._given[name]
         rows = self.row_axes if self._loss._takes_class_target else None
-        self.class_axis = rows[0] if rows else dense_axes[-1]
+        self.class_axis = (rows or self.named_axes.get("class_axis") or dense_axes)[-1]
         axes = tuple(axis for axis in dense_axes if axis != self.class_axis)
         if array.shape != self.shape_of(axes):
             fix = ""

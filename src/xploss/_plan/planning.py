@@ -6,11 +6,12 @@ from numbers import Integral
 from typing import Any
 
 from xploss._graph.nodes import Level
-from xploss._plan.batch import CLASS_COUNT, CLASS_FACTOR, CLASSES, Traits, class_sums
+from xploss._plan.batch import CLASS_COUNT, CLASSES, Traits
 from xploss._plan.denominators import REPEATS, TotalSampleWeight, TotalWeight
 from xploss._plan.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
-from xploss._plan.programs import IN_FULL, ClassFactor, ClassSums, Evaluate, SumRows, Zeros
-from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._plan.parts import ComputeParts, Parts, cut
+from xploss._plan.programs import IN_FULL, Evaluate, SumRows, Zeros
+from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Program, Shape, Slot, Stage
 
 # How far above 1 rounding can leave a probability. Wider types are often converted from float32.
@@ -94,8 +95,6 @@ class _Planner:
         else:
             if self.loss.reduction in ("mean", "batchmean"):
                 self._plan_total_weight(always=False)
-            if self.loss.class_term_count:
-                self._plan_class_sums()
             self._plan_evaluation(results)
         positions = (CLASSES,) if CLASSES in self.arrays else ()
         return Plan(tuple(self.stages), self.constants, positions, request, self.dtype)
@@ -200,17 +199,30 @@ class _Planner:
         else:
             self.add_constant(TOTAL_WEIGHT, repeats, self.dtype)
 
-    def _plan_class_sums(self) -> None:
-        space = self.layout.space
-        within = self.loss._group_axes(len(space))
-        axes = tuple(axis for axis in range(len(space)) if axis not in within)
-        per_class, sums = (self.layout.shape_of(axes), axes, self.dtype), class_sums(self.loss)
-        self.add_stage(
-            ClassSums(self.traits), within, self.layout.axes, dict.fromkeys(sums, per_class)
-        )
-        classes = tuple(size if axis in axes else 1 for axis, size in enumerate(space))
-        factor = {CLASS_FACTOR: per_class}
-        self.add_stage(ClassFactor(self.traits), self.layout.row_axes, sums, factor, classes)
+    def _plan_parts(self, request: Request) -> Parts:
+        """The stages for the reductions over named axes."""
+        layout, spec = self.layout, self.loss._spec
+        parameters = tuple(name for name in spec.parameters if name in self.given)
+        parts = cut(spec, tuple({VALUE: None, **dict.fromkeys(request)}), parameters, self.dtype)
+        whole = [name for name in self.arrays if name not in (REPEATS, TOTAL_WEIGHT, UPSTREAM)]
+        of_units = [name for name in whole if name in layout.axes and not layout.within_units(name)]
+
+        def axes_of(names: Iterable[str], others: Shape = ()) -> Shape:
+            return tuple(sorted(sum((layout.named_axes[name] for name in names), others)))
+
+        for name, names in parts.sizes.items():
+            self.add_constant(name, math.prod(layout.shape_of(axes_of(names))), self.dtype)
+        for step, nodes in parts.steps.items():
+            spanned = axes_of(step.spans, layout.unit_axes)
+            space = tuple(n if axis in spanned else 1 for axis, n in enumerate(layout.space))
+            axes = axes_of(step.spans - step.reduces, layout.unit_axes)
+            results = {n: (layout.shape_of(axes), axes, x.dtype) for n, (_, x) in nodes.items()}
+            given = whole if len(step.spans) == len(layout.named_axes) else of_units
+            program, operands = ComputeParts(self.traits, parts, step), [*given, *parts.reads(step)]
+            self.add_stage(program, axes_of(step.reduces), operands, results, space)
+        for name in {name for nodes in parts.steps.values() for name in nodes} - {*parts.reads()}:
+            del self.arrays[name]
+        return parts
 
     def _plan_evaluation(self, results: dict[str, tuple[Shape, Shape, str]]) -> None:
         layout, loss = self.layout, self.loss
@@ -222,9 +234,10 @@ class _Planner:
             and not loss._has_rows
         )
         row_axes = layout.row_axes if loss._has_rows or sums_rows else None
+        parts = self._plan_parts(tuple(results)) if len(layout.named_axes) > 1 else None
 
         def evaluate(results: Mapping[str, tuple[Shape, Shape, str]]) -> None:
-            program = Evaluate(self.traits, tuple(results), self.flag_faults, sums_rows)
+            program = Evaluate(self.traits, tuple(results), self.flag_faults, sums_rows, parts)
             operands = [name for name in self.arrays if name != REPEATS and name != FAULT]
             fault = {FAULT: ((), (), "bool")} if self.flag_faults else {}
             self.add_stage(program, row_axes, operands, {**results, **fault})

@@ -6,9 +6,11 @@ This is array API code like the formulas, and is traced into the same kernel wit
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xploss._plan.batch import CLASS_FACTOR, Batch, Traits, all_of, class_sums
+from xploss._plan.batch import Batch, Traits, all_of
+from xploss._plan.definition import Definition
 from xploss._plan.denominators import as_divisor
 from xploss._plan.hooks import denominator, derive, evaluate
+from xploss._plan.parts import Parts, run
 from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
@@ -16,32 +18,6 @@ from xploss.typing import Array
 
 IN_FULL = "_in_full"
 """Ends the name of a broadcast input's gradient before it is summed."""
-
-
-@dataclass(frozen=True)
-class ClassSums:
-    """The sums within each class that a `Grouped` loss needs."""
-
-    traits: Traits
-
-    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        xp, pred = scope.xp, operands[self.traits.spec.input_names[0]]
-        batch = Batch(self.traits, scope, operands, pred.dtype, by_rows=True)
-        loss, (*inputs, weight), _ = batch.arguments(batch.active)
-        sums = [row_sum(xp, weight * term) for term in loss.class_terms(xp, *inputs)]
-        return dict(zip(class_sums(loss), sums, strict=True))
-
-
-@dataclass(frozen=True)
-class ClassFactor:
-    """The weight of each class of a `Grouped` loss. Its rows hold one element for each class."""
-
-    traits: Traits
-
-    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        loss = self.traits.spec.template
-        sums = (operands[name] for name in class_sums(loss))
-        return {CLASS_FACTOR: loss.element_weight(scope.xp, *sums)}
 
 
 @dataclass(frozen=True)
@@ -53,6 +29,8 @@ class Evaluate:
     flag_faults: bool
     sums_rows: bool
     """Whether a pointwise formula is to be summed over each row."""
+    parts: Parts | None
+    """The hooks' graph, for a loss with named axes."""
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
         sweep = _Evaluation(self, scope, operands)
@@ -69,6 +47,7 @@ class _Evaluation:
     def __init__(self, program: Evaluate, scope: Scope, operands: Mapping[str, Array]) -> None:
         self._scope, self._operands, self._sums_rows = scope, operands, program.sums_rows
         self._xp = xp = scope.xp
+        self._parts = program.parts
         self._counted = program.traits.counted or ()
         self._spec = spec = program.traits.spec
         self._pred = pred = operands[spec.input_names[0]]
@@ -82,14 +61,13 @@ class _Evaluation:
         self._kept = batch.active
         self._keeps_zero_weights = scope.detach is not None and batch.weight is not None
         if self._keeps_zero_weights:
-            loss, inputs, _ = batch.arguments()
-            finite = xp.isfinite(evaluate(loss, VALUE, xp, inputs))
+            finite = xp.isfinite(self._evaluate(VALUE, *batch.arguments()))
             self._kept = all_of([batch.unmasked, batch.active | finite])
         self._loss, self._inputs, self._vector = batch.arguments(self._kept)
 
     def value(self) -> Array:
         xp, weight = self._xp, self._batch.weight
-        x = evaluate(self._loss, VALUE, xp, self._inputs)
+        x = self._evaluate(VALUE, self._loss, self._inputs, None)
         x = xp.broadcast_arrays(x, self._pred)[0] if self._sums_rows else x
         if weight is None:
             x = self._masked(self._batch.spoil(x))
@@ -102,7 +80,7 @@ class _Evaluation:
 
     def derivative(self, output: str) -> Array:
         xp, batch, operands = self._xp, self._batch, self._operands
-        x = evaluate(self._loss, output, xp, self._inputs, self._vector)
+        x = self._evaluate(output, self._loss, self._inputs, self._vector)
         owner = output.removeprefix(gradient_of(""))
         if VALUE in operands and owner in self._counted:  # the quotient rule
             x = x - derive(self._loss, denominator, owner, xp, self._inputs) * operands[VALUE]
@@ -120,6 +98,12 @@ class _Evaluation:
         elif self._sums_rows:
             fault = xp.any(xp.broadcast_arrays(fault, self._pred)[0], axis=-1, keepdims=True)
         return self._scope.anywhere(fault)
+
+    def _evaluate(self, output: str, loss: Definition, inputs: list[Array], vector: Array) -> Array:
+        if self._parts is None:
+            return evaluate(loss, output, self._xp, inputs, vector)
+        roots = {output: self._parts.outputs[output]}
+        return run(roots, self._scope, self._operands, (loss, inputs, vector))[output]
 
     def _scale(self, derivative: Array) -> Array:
         """The derivative of the result for each unit's loss. It is NaN for a spoiled unit."""

@@ -3,8 +3,8 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Grouped, Pooled
+from xploss._loss.fields import integer, option, param
+from xploss._loss.shapes import Pooled
 from xploss._plan.declarations import Input
 from xploss._plan.domains import PROBABILITY
 from xploss.special import row_sum
@@ -19,7 +19,7 @@ class _Overlap:
     def __init__(
         self, xp: Namespace, loss: "TverskyLoss", pred: Array, target: Array, weight: Array
     ) -> None:
-        self._xp, self._weight = xp, weight
+        self.weight = weight = loss._weights(xp, target, weight)
         hit, miss = loss._hit_and_miss(pred, target)
         hits, misses = row_sum(xp, weight * hit) + loss.smooth, row_sum(xp, weight * miss)
         total = hits + misses
@@ -28,11 +28,11 @@ class _Overlap:
 
     def change(self, hit: Array, miss: Array) -> Array:
         """The change in the value when each element's hit and miss change by this much."""
-        return self._weight * (miss * self.index - hit * self.value) / self.total
+        return self.weight * (miss * self.index - hit * self.value) / self.total
 
     def growth(self, hit: Array, miss: Array) -> Array:
         """The relative change in the denominator."""
-        return self._weight * (hit + miss) / self.total
+        return self.weight * (hit + miss) / self.total
 
 
 class TverskyLoss(Pooled):
@@ -66,6 +66,9 @@ class TverskyLoss(Pooled):
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred", PROBABILITY), Input("target", PROBABILITY))
 
+    def _weights(self, xp: Namespace, target: Array, weight: Array) -> Array:
+        return weight
+
     def _hit_and_miss(self, pred: Array, target: Array) -> tuple[Array, Array]:
         return pred * target, self.alpha * pred * (1 - target) + self.beta * (1 - pred) * target
 
@@ -87,7 +90,7 @@ class TverskyLoss(Pooled):
     ) -> Array:
         overlap, (hit, miss) = _Overlap(xp, self, pred, target, weight), self._slopes(target)
         # Regrouped, because the terms of the quotient rule cancel for a near-perfect fit.
-        growth, gain = overlap.growth(hit, miss), weight * hit / overlap.total
+        growth, gain = overlap.growth(hit, miss), overlap.weight * hit / overlap.total
         bend = overlap.change(hit, hit + 2 * miss)
         return growth * row_sum(xp, gain * vector) - bend * row_sum(xp, growth * vector)
 
@@ -145,7 +148,7 @@ class JaccardLoss(TverskyLoss):
     beta: ClassVar[float] = 1.0  # type: ignore[misc]
 
 
-class GeneralizedDiceLoss(Grouped, DiceLoss):
+class GeneralizedDiceLoss(DiceLoss):
     r"""`DiceLoss` over all classes at once, each weighted by the inverse square of its volume.
 
     Use it for segmentation into classes of very different sizes. Both inputs are probabilities.
@@ -170,40 +173,32 @@ class GeneralizedDiceLoss(Grouped, DiceLoss):
         unbalanced segmentations.
     """
 
-    class_term_count: ClassVar[int] = 3
+    class_axis: int = option(default=-1, convert=integer, kw_only=True)
 
-    def class_terms(self, xp: Namespace, pred: Array, target: Array) -> tuple[Array, ...]:
-        return target, *self._hit_and_miss(pred, target)
+    named_axes: ClassVar[tuple[str, ...]] = ("axis", "class_axis")
 
-    def element_weight(self, xp: Namespace, volume: Array, hits: Array, misses: Array) -> Array:
-        return _ratio(xp, volume) ** 2
+    def _weights(self, xp: Namespace, target: Array, weight: Array) -> Array:
+        return weight * self._volumes(xp, weight * target)[2] ** 2
 
-    def derivative_target(
-        self, xp: Namespace, pred: Array, target: Array, weight: Array, *sums: Array
-    ) -> Array:
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         # Beside its direct effect, the target sets the weights. A class's volume lowers its own,
         # but the rarest class's raises all the others.
-        volume, hits, misses = sums
-        overlap, least = _Overlap(xp, self, pred, target, weight), _least(xp, volume)
+        overlap, terms = _Overlap(xp, self, pred, target, weight), self._hit_and_miss(pred, target)
+        volume, least, ratio = self._volumes(xp, weight * target)
+        hits, misses = (self.sum_over(xp, weight * term, "axis") for term in terms)
         scaled = volume > least
         pull = (hits * overlap.value - misses * overlap.index) / xp.where(scaled, volume, 1.0)
-        ratio = _ratio(xp, volume)
         own = 2 * pull / overlap.total * ratio * ratio  # in turn, since the weight may underflow
-        shares = overlap.change(*self._hit_and_miss(pred, target))
-        rarest_volumes = row_sum(xp, xp.where(volume == least, weight * target, 0.0))
-        others = row_sum(xp, xp.where(scaled, 2 * shares, 0.0))
+        rarest_volumes = self.sum_over(xp, xp.where(volume == least, volume, 0.0), "class_axis")
+        others = row_sum(xp, xp.where(scaled, 2 * overlap.change(*terms), 0.0))
         rarest = others / xp.where(rarest_volumes == 0, 1.0, rarest_volumes)
         through_weights = xp.where(scaled, own, xp.where(volume == least, rarest, 0.0))
         return super().derivative_target(xp, pred, target, weight) + through_weights
 
-
-def _least(xp: Namespace, volume: Array) -> Array:
-    """The volume of the rarest class that is present, or 1 if none is."""
-    least = xp.min(xp.where(volume > 0, volume, math.inf), axis=-1, keepdims=True)
-    return xp.where(least == math.inf, 1.0, least)
-
-
-def _ratio(xp: Namespace, volume: Array) -> Array:
-    """The square root of each class's weight."""
-    least = _least(xp, volume)
-    return xp.where(volume > least, least / xp.where(volume > least, volume, 1.0), 1.0)
+    def _volumes(self, xp: Namespace, present: Array) -> tuple[Array, Array, Array]:
+        """Each class's volume, the rarest one's or else 1, and the root of each class's weight."""
+        volume = self.sum_over(xp, present, "axis")
+        least = -self.max_over(xp, xp.where(volume > 0, -volume, -math.inf), "class_axis")
+        least = xp.where(least == math.inf, 1.0, least)
+        scaled = volume > least
+        return volume, least, xp.where(scaled, least / xp.where(scaled, volume, 1.0), 1.0)
