@@ -12,6 +12,7 @@ nav:
   - Which loss?: which-loss.md
   - Gallery: gallery.md
   - Conventions: conventions.md
+  - Adding losses: sums.md
   - Frameworks:
       - numpy.md
       - torch.md

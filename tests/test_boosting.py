@@ -170,6 +170,8 @@ def test_the_unit_of_the_targets_does_not_matter(booster, scale):
         (xploss.SumSquaredErrorLoss(), SMOOTH),
         (CauchyLoss(5), SMOOTH),
         (NoLongerSquaredLoss(), SMOOTH),
+        (xploss.L1Loss() + 0.1 * xploss.MSELoss(), SMOOTH),
+        (xploss.CrossEntropyLoss() + 0.5 * xploss.MultiMarginLoss(), WINE),
         (xploss.QuantileLoss([0.1, 0.9]), SMOOTH),
         (xploss.PeriodicLoss(400), (SMOOTH[0], SMOOTH[1] + 400 * (np.arange(3000) % 5))),
     ],
@@ -383,6 +385,9 @@ def test_a_metric_that_xgboost_would_round_away_warns():
     model = xgboost.XGBRegressor(n_estimators=1, eval_metric=metric, n_jobs=1)
     with pytest.warns(UserWarning, match="six decimals"):
         model.fit(x, y / 1e6, eval_set=[(x, y / 1e6)], verbose=False)
+    model.set_params(eval_metric=boosting.xgboost(1e12 * xploss.MSELoss()).sklearn_metric)
+    model.fit(x, y / 1e6, eval_set=[(x, y / 1e6)], verbose=False)
+    assert model.evals_result_["validation_0"]["Sum"][0] > 1000
 
 
 # Gradients, starts and metrics
@@ -553,6 +558,17 @@ def test_estimators_clone_pickle_and_honour_weights(booster, loss, data):
 def test_a_loss_that_cannot_be_boosted_is_refused_by_name(booster, loss, reason):
     with pytest.raises(ValueError, match=f"{name_of(loss)} cannot be boosted: .*{reason}"):
         adapt(booster, loss)
+
+
+def test_a_sum_is_refused_what_its_terms_do_not_share():
+    plain, weighted = xploss.FocalLoss(), xploss.CrossEntropyLoss(class_weight=[1, 2])
+    with pytest.raises(ValueError, match="denominators differ"):
+        boosting.lightgbm(plain + weighted)
+    with pytest.raises(ValueError, match="RMSELoss cannot be boosted"):
+        boosting.lightgbm(xploss.L1Loss() + xploss.RMSELoss())
+    with pytest.raises(ValueError, match="link of a sum"):
+        boosting.lightgbm(plain + xploss.CrossEntropyLoss()).inverse_link([[0.0, 1.0]])
+    assert boosting.lightgbm(2 * xploss.GammaLoss()).inverse_link([0.0]) == 1
 
 
 def test_a_class_in_place_of_a_loss_is_refused(booster):

@@ -6,6 +6,7 @@ from xploss._kernels.switch import use_kernels
 from xploss._loss.fields import option, param
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Agreement, Multiclass, Pointwise, Pooled, Residual, Rowwise
+from xploss._loss.sums import Sum
 from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.domains import Domain
@@ -25,6 +26,7 @@ __all__ = [
     "Pooled",
     "Residual",
     "Rowwise",
+    "Sum",
     "boosting",
     "option",
     "param",
@@ -36,5 +38,5 @@ __all__ = [
 __all__ += _losses.__all__
 
 # A pickle then holds the public name, which stays when a class moves to another file.
-for _name in _losses.__all__:
+for _name in (*_losses.__all__, "Sum"):
     globals()[_name].__module__ = __name__

@@ -8,6 +8,7 @@ from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._loss.loss import Loss
+from xploss._loss.sums import Sum, operands_of
 from xploss._plan.request import VALUE
 from xploss._plan.spec import named
 from xploss._plan.stage import SCALAR, ArrayInfo
@@ -46,8 +47,13 @@ def kernel_source(
     """
     if not isinstance(loss, Loss):
         raise TypeError(f"kernel_source needs a loss such as xploss.MSELoss(), not {loss!r}.")
-    spec: Any = loss._spec
     operands = loss._operands(inputs, named_inputs, sample_weight, where)
+    if isinstance(loss, Sum):
+        if len(loss._passes) > 1 or len(loss.terms) == 1:
+            raise ValueError("Sum combines the results of its terms' kernels. Ask for each term.")
+        loss = loss._passes[0][1]
+        operands = operands_of(loss, operands)
+    spec: Any = loss._spec
     given = {
         name: _describe(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
     }

@@ -1,6 +1,7 @@
 """Draws a loss and its derivative along one path through its inputs."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -12,6 +13,7 @@ from xploss._backends import backend_of
 from xploss._extras import require
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual
+from xploss._loss.sums import Sum, terms_of
 from xploss._plan.domains import Domain
 
 if TYPE_CHECKING:
@@ -62,7 +64,7 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
         raise TypeError(f"plot needs losses such as xploss.MSELoss(), but was given {given}.")
     groups: dict[str, list[tuple[Loss, _Path, str]]] = {}
     for index, loss in enumerate(single for each in losses for single in _with_scalars(each)):
-        path = _path(loss)
+        path = _path(terms_of(loss)[0])
         groups.setdefault(path.label, []).append((loss, path, f"C{index}"))
 
     figure: Figure = require("matplotlib.figure", extra="plot").Figure(
@@ -87,6 +89,10 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
 
 def _with_scalars(loss: Loss) -> Iterator[Loss]:
     """The loss once for each element of its array parameters. Class weights stay whole."""
+    if isinstance(loss, Sum):
+        for terms in itertools.product(*map(_with_scalars, loss.terms)):
+            yield Sum(terms, [float(x) for x in loss.coefficients])
+        return
     arrays: dict[str, Any] = {}
     whole: dict[str, Any] = {}
     for (name, declared), x in zip(loss._spec.parameters.items(), loss._parameters, strict=True):
@@ -99,6 +105,9 @@ def _with_scalars(loss: Loss) -> Iterator[Loss]:
 
 def _title(loss: Loss) -> str:
     """The class, with the settings that shape the curve and differ from their defaults."""
+    if isinstance(loss, Sum):
+        pairs = zip(loss.coefficients, loss.terms, strict=True)
+        return " + ".join(f"{_number(x)} × " * (x != 1) + _title(term) for x, term in pairs)
     state, unseen = loss.__getstate__(), ("reduction", "axis", "class_axis", "ignore_index")
     settings = ", ".join(
         f"{field.name}={_number(state[field.name])}"
@@ -121,15 +130,16 @@ def _trace(loss: Loss, path: _Path, others: Sequence[Any], x: np.ndarray) -> tup
         return np.stack(np.broadcast_arrays(*path.pred(x)), axis=-1)
 
     inputs = [pred_at(x), *(np.broadcast_to(unit, (len(x), *np.shape(unit))) for unit in others)]
-    options: dict[str, Any] = {"axis": -1} if loss._has_rows else {}
-    if isinstance(loss, Multiclass):
+    terms = terms_of(loss)
+    options: dict[str, Any] = {"axis": -1} if terms[0]._has_rows else {}
+    if isinstance(terms[0], Multiclass):
         options["ignore_index"] = None
-    if "class_axis" in loss.named_axes:
+    if "class_axis" in terms[0].named_axes:
         inputs, options = [array[:, None] for array in inputs], {"axis": 1, "class_axis": 2}
     loss = loss.replace(reduction="none", **options)
 
     value = loss(*inputs).reshape(len(x), -1)[:, 0]
-    if loss.inputs[0].name not in loss._spec.closed_forms:
+    if any(loss.inputs[0].name not in term._spec.closed_forms for term in terms):
         return value, np.full_like(x, math.nan)
     step = 1e-6 * np.ptp(x)
     velocity = (pred_at(x + step) - pred_at(x - step)) / (2 * step)

@@ -13,6 +13,7 @@ from xploss._backends import backend_of
 from xploss._backends.host import as_numpy
 from xploss._kernels.switch import use_kernels
 from xploss._loss.loss import Loss
+from xploss._loss.sums import Sum
 from xploss._plan.domains import Domain
 from xploss._plan.layout import Layout
 from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
@@ -53,6 +54,10 @@ def check_loss(loss: Loss, *inputs: Array) -> None:
     """
     if not isinstance(loss, Loss):
         raise TypeError(f"check_loss needs a loss such as xploss.MSELoss(), not {loss!r}.")
+    if isinstance(loss, Sum):
+        for term in loss.terms:
+            check_loss(term, *inputs)
+        return
     loss = loss.replace(reduction="none", **_host_parameters(loss))
     rng = np.random.default_rng(0)
     with np.errstate(all="ignore"), use_kernels(False):

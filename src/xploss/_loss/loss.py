@@ -2,19 +2,23 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, Self, dataclass_transform, get_args
+from typing import TYPE_CHECKING, Any, Self, dataclass_transform, get_args
 
 import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends.labelled import axes_of, source_of
+from xploss._backends.protocol import Backend
 from xploss._loss.fields import clean, declarations, inherit_declarations, option, param
 from xploss._loss.out import run_into
 from xploss._plan.declarations import Parameter
 from xploss._plan.definition import Definition, keeping_only_fields
-from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Request, gradient_of
+from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import Spec
 from xploss.typing import Array, Reduction
+
+if TYPE_CHECKING:
+    from xploss._loss.sums import Sum
 
 _subclass_observers: list[Callable[[type["Loss"]], None]] = []
 
@@ -38,6 +42,7 @@ class Loss(_Declarative):
     - `where`: a mask aligned in the same way. A unit where it is false adds nothing.
 
     Derivatives are those of the reduced value, or of the sum if `reduction` is `"none"`.
+    Losses can be added and scaled, as in `a + 0.5 * b`, which gives a `Sum`.
     To write a loss, subclass `Residual`, `Agreement`, `Pointwise`, `Rowwise`, `Multiclass` or
     `Pooled`.
     """
@@ -150,6 +155,30 @@ class Loss(_Declarative):
         """A copy with some parameters or options changed."""
         return dataclasses.replace(self, **changes)
 
+    def __add__(self, other: "Loss") -> "Sum":
+        return _sum((self, other), (1.0, 1.0)) if isinstance(other, Loss) else NotImplemented
+
+    def __radd__(self, other: int) -> Self:
+        return self if type(other) is int and other == 0 else NotImplemented  # where `sum` starts
+
+    def __sub__(self, other: "Loss") -> "Sum":
+        return _sum((self, other), (1.0, -1.0)) if isinstance(other, Loss) else NotImplemented
+
+    def __mul__(self, coefficient: Array) -> "Sum":
+        return NotImplemented if isinstance(coefficient, Loss) else _sum((self,), (coefficient,))
+
+    __rmul__ = __mul__
+    __array_ufunc__ = None  # or an array on the left would make an array of losses
+
+    def __truediv__(self, divisor: Array) -> "Sum":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "Sum":
+        return self * -1.0
+
+    def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
+        return backend.run(self, request, operands)
+
     def _run(self, request: Request, operands: tuple[Any, ...], out: Any) -> tuple[Array, ...]:
         if out is None:
             return backend_of(operands[0]).run(self, request, operands)
@@ -244,6 +273,12 @@ class Loss(_Declarative):
         fields = sorted(dataclasses.fields(self), key=lambda field: bool(field.kw_only))
         settings = ", ".join(f"{field.name}={state[field.name]!r}" for field in fields)
         return f"{type(self).__name__}({settings})"
+
+
+def _sum(terms: Sequence[Loss], coefficients: Sequence[Array]) -> "Sum":
+    from xploss._loss.sums import Sum  # a subclass, so it cannot be imported sooner
+
+    return Sum(terms, coefficients)
 
 
 def _label_key(value: Any) -> list[tuple[Any, ...]]:

@@ -14,7 +14,7 @@ from xploss.typing import Array
 
 def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple[Array, ...]:
     """The outputs, of which the derivatives are the arrays in `out`."""
-    label, backend = f"{loss._spec.name}: out", backend_of(operands[0])
+    label, backend = f"{type(loss).__name__}: out", backend_of(operands[0])
     derivatives = [output for output in request if output != VALUE]
     arrays = out if isinstance(out, tuple) else (out,)
     if len(arrays) != len(derivatives):
@@ -22,7 +22,9 @@ def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple
     if any(_overlap(a, b) for a, b in itertools.combinations(arrays, 2)):
         raise ValueError(f"{label} has the same memory for two derivatives. Give each its own.")
     given = dict(zip(derivatives, arrays, strict=True))
-    if backend is numpy_backend:
+    if loss._spec is None:  # a sum of several passes
+        results = loss._run_on(backend, request, operands)
+    elif backend is numpy_backend:
         results = numpy_backend.run_reusing(loss, request, operands, given)
     else:
         results = backend.run(loss, request, operands)

@@ -1,7 +1,7 @@
 """The part of a loss that a plan reads: its declarations, and the way to its hooks."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
@@ -85,6 +85,13 @@ class Definition:
     def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         """One output for each unit, from its hook."""
         return getattr(self, self._hook_name(output))(xp, *inputs)
+
+    @classmethod
+    def _operands_for(
+        cls, options: Mapping[str, Any]
+    ) -> tuple[tuple[Input, ...], dict[str, Parameter]]:
+        """The inputs and the parameters that it has with these options."""
+        return cls.inputs, {k: v for k, v in cls._declared.items() if isinstance(v, Parameter)}
 
     def _assemble(self, spec: "Spec", parameters: tuple[Any, ...]) -> Self:
         is_scalar = tuple([type(value) is float for value in parameters])

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
-from xploss._plan.declarations import Option, Parameter
+from xploss._plan.declarations import Option
 from xploss._plan.definition import Definition
 from xploss._plan.hooks import Hooks
 from xploss._plan.layout import MASK, VECTOR, WEIGHT
@@ -42,12 +42,8 @@ class Spec:
         while self.key in _by_key:  # the class was defined again
             self.key += "_"
         self.options = options
-        self.parameters = {
-            name: declared
-            for name, declared in cls._declared.items()
-            if isinstance(declared, Parameter)
-        }
-        self.input_names = tuple(declared.name for declared in cls.inputs)
+        self.inputs, self.parameters = cls._operands_for(options)
+        self.input_names = tuple(declared.name for declared in self.inputs)
         self.operand_names = (*self.input_names, *self.parameters, WEIGHT, MASK, VECTOR, UPSTREAM)
         self.first_gradient = (gradient_of(self.input_names[0]),)
         self.template = self.bind([None] * len(self.parameters))

@@ -7,6 +7,8 @@ import numpy as np
 
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Multiclass
+from xploss._loss.sums import terms_of
+from xploss.boosting._curvature import is_all
 from xploss.typing import Array
 
 _CANDIDATES = 33
@@ -17,9 +19,10 @@ _UNDERFLOWING = 1e-200
 
 def best_constant(loss: Loss, target: Array, weight: Array) -> Array:
     """One score for each output or class. The reduction of `loss` must be the sum."""
-    if isinstance(loss, Multiclass):
+    if is_all(loss, Multiclass):
         return _best_class_scores(loss, target, weight)
-    vectors = [np.shape(value) for value in loss._parameters if loss.inputs[1].broadcasts]
+    broadcasting = (term for term in terms_of(loss) if term.inputs[1].broadcasts)
+    vectors = [np.shape(value) for term in broadcasting for value in term._parameters]
     total = _Total(loss, target, weight)
     scores = np.zeros(np.broadcast_shapes(target.shape[1:], *vectors))
     total.check(scores)
@@ -33,7 +36,7 @@ def best_constant(loss: Loss, target: Array, weight: Array) -> Array:
     return scores
 
 
-def _best_class_scores(loss: Multiclass, target: Array, weight: Array) -> Array:
+def _best_class_scores(loss: Loss, target: Array, weight: Array) -> Array:
     """Descends one class at a time, from even scores and from the classes' log frequencies."""
     if target.ndim == 1:  # one row for each label stands for all that have it
         classes = _class_count(loss, target[weight > 0])
@@ -56,8 +59,9 @@ def _best_class_scores(loss: Multiclass, target: Array, weight: Array) -> Array:
     return scores
 
 
-def _class_count(loss: Multiclass, labels: Array) -> int:
-    return int(labels.max(initial=0)) + 1 if loss.class_weight is None else len(loss.class_weight)
+def _class_count(loss: Loss, labels: Array) -> int:
+    weights = getattr(terms_of(loss)[0], "class_weight", None)
+    return int(labels.max(initial=0)) + 1 if weights is None else len(weights)
 
 
 class _Total:

@@ -4,6 +4,7 @@ A leaf moves by −Σ slope / Σ curvature. The slope is always the loss's own, 
 all samples on all workers, so the curvature decides how fast a booster goes and not where it stops.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Multiclass, Residual
+from xploss._loss.sums import terms_of
 from xploss.typing import Array
 
 _LEAST_CURVATURE = 1e-16
@@ -27,7 +29,7 @@ def slope_and_curvature(
     limit = _longest_newton_step(loss)
     if limit is None:
         slope = _finite(loss, raw, target, loss.grad(raw, target, sample_weight=weight))
-        secant = _secant_to_target if isinstance(loss, Residual) else _secant_downhill
+        secant = _secant_to_target if is_all(loss, Residual) else _secant_downhill
         curvature = secant(loss, raw, target, weight, slope)
     else:
         slope, exact = loss.grad_and_hessian(raw, target, sample_weight=weight)
@@ -42,7 +44,7 @@ def slope_and_curvature(
     # A booster's regularisation is made for the halved squared error, whose curvature is 1.
     if limit is None:
         unit = unit_of(slope, curvature, weight)
-    elif isinstance(loss, Residual):
+    elif is_all(loss, Residual):
         origin = np.zeros((1, *raw.shape[1:]))
         unit = ratio_or_one(loss.grad_and_hessian(origin, origin)[1], 1.0)
     else:
@@ -52,8 +54,13 @@ def slope_and_curvature(
 
 def classifies(loss: Loss) -> bool:
     """Whether the target is a label or a probability, so that scores have no unit."""
-    low, high = loss.inputs[1].domain.bounds
-    return isinstance(loss, Multiclass) or (low >= -1 and high <= 1)
+    bounds = (term.inputs[1].domain.bounds for term in terms_of(loss))
+    return is_all(loss, Multiclass) or any(low >= -1 and high <= 1 for low, high in bounds)
+
+
+def is_all(loss: Loss, kind: type[Loss]) -> bool:
+    """Whether a loss, or each term of a sum, is of this kind."""
+    return all(isinstance(term, kind) for term in terms_of(loss))
 
 
 def ratio_or_one(x: Array, y: Array) -> Array:
@@ -61,10 +68,11 @@ def ratio_or_one(x: Array, y: Array) -> Array:
     return np.divide(x, y, out=np.ones_like(x), where=x > 0)
 
 
-def _longest_newton_step(loss: Any) -> Array | None:
+def _longest_newton_step(loss: Loss) -> Array | None:
     """None if the second derivative is no guide."""
-    if loss._has_hook("max_newton_step", "formula"):
-        return loss.max_newton_step
+    terms: Any = terms_of(loss)
+    if all(term._has_hook("max_newton_step", "formula") for term in terms):
+        return functools.reduce(np.minimum, (term.max_newton_step for term in terms))
     return 1.0 if classifies(loss) else None
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from xploss._backends.host import as_numpy
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Multiclass, Pointwise
+from xploss._loss.sums import share_a_denominator, terms_of
 from xploss.boosting._best_constant import best_constant
-from xploss.boosting._curvature import classifies, slope_and_curvature
+from xploss.boosting._curvature import classifies, is_all, slope_and_curvature
 from xploss.losses import PoissonNLLLoss, TweedieLoss
 from xploss.typing import Array
 
@@ -32,8 +33,12 @@ class Objective:
     def __post_init__(self) -> None:
         if not isinstance(self.loss, Loss):
             raise TypeError(f"Boosting needs a loss such as xploss.MSELoss(), not {self.loss!r}.")
-        if reason := _why_unboostable(self.loss):
-            raise ValueError(f"{self._name} cannot be boosted: {reason}.")
+        terms = terms_of(self.loss)
+        for term in terms:
+            if reason := _why_unboostable(term):
+                raise ValueError(f"{type(term).__name__} cannot be boosted: {reason}.")
+        if not share_a_denominator(terms, ndim=2):
+            raise ValueError(f"{self._name} cannot be boosted: its terms' denominators differ.")
 
     def sklearn_objective(
         self, y: Array, raw: Array, sample_weight: Array | None = None
@@ -42,11 +47,9 @@ class Objective:
         self._check_settings()
         raw, y, weight = self._operands(y, raw, sample_weight)
         slope, curvature = slope_and_curvature(self._summed, raw, y, weight, self._unit)
-        if isinstance(self.loss, Multiclass):
+        if is_all(self.loss, Multiclass):
             curvature *= self._multiclass_factor(raw.shape[1])
-        elif isinstance(self.loss, PoissonNLLLoss) or (
-            isinstance(self.loss, TweedieLoss) and self.loss.power == 1
-        ):
+        elif all(map(_is_poisson, terms_of(self.loss))):
             curvature *= _POISSON_FACTOR
         return slope, curvature
 
@@ -58,8 +61,13 @@ class Objective:
 
     def inverse_link(self, raw: Array) -> Array:
         """Probabilities or means from raw scores, or the scores if the loss has no link."""
-        raw = self._floats(raw, "raw")
-        return self.loss.inverse_link(np, raw) if hasattr(self.loss, "inverse_link") else raw
+        raw, terms = self._floats(raw, "raw"), terms_of(self.loss)
+        if len(terms) > 1 and self._has_link:
+            raise ValueError(
+                f"{self._name}: the link of a sum is not that of its terms. Calibrate the raw "
+                "scores, or use a term's inverse_link if the terms share it."
+            )
+        return terms[0].inverse_link(np, raw) if hasattr(terms[0], "inverse_link") else raw
 
     def _multiclass_factor(self, classes: int) -> float:
         """The margin of safety that the booster puts on the diagonal of the softmax's Hessian."""
@@ -79,8 +87,7 @@ class Objective:
         )
 
     def _check_scores_are_raw(self, built_in: str) -> None:
-        has_link = classifies(self.loss) or hasattr(self.loss, "inverse_link")
-        if has_link and built_in not in _WITHOUT_LINK:
+        if (self._has_link or classifies(self.loss)) and built_in not in _WITHOUT_LINK:
             raise ValueError(
                 f"{self._name}: the metric needs raw scores, but the objective {built_in!r} gives "
                 "it predictions. Train with a custom objective, or use a built-in metric."
@@ -90,9 +97,13 @@ class Objective:
     def _name(self) -> str:
         return type(self.loss).__name__
 
+    @property
+    def _has_link(self) -> bool:
+        return any(hasattr(term, "inverse_link") for term in terms_of(self.loss))
+
     @cached_property
     def _summed(self) -> Loss:
-        columns = {"axis": -1} if isinstance(self.loss, Multiclass) else {}
+        columns = {"axis": -1} if is_all(self.loss, Multiclass) else {}
         return self.loss.replace(reduction="sum", **columns)
 
     def _value(self, y: Array, raw: Array, sample_weight: Array | None) -> float:
@@ -102,7 +113,7 @@ class Objective:
 
     def _operands(self, y: Array, raw: Array, weight: Array | None) -> tuple[Array, Array, Array]:
         raw = self._floats(raw, "raw")
-        if isinstance(self.loss, Multiclass) and raw.ndim == 1:
+        if is_all(self.loss, Multiclass) and raw.ndim == 1:
             raise ValueError(
                 f"{self._name} needs a score for each class, but the booster has one for each row. "
                 "Set num_class, or for two classes use a binary loss such as BCEWithLogitsLoss."
@@ -119,15 +130,15 @@ class Objective:
                 f"{self._name}: y has shape {y.shape} but sample_weight has shape {weight.shape}. "
                 "Give one weight for each row."
             )
-        if y.ndim == 2 and y.shape[1] == 1 and isinstance(self.loss, Multiclass):
+        if y.ndim == 2 and y.shape[1] == 1 and is_all(self.loss, Multiclass):
             y = y[:, 0]
-        if not isinstance(self.loss, Multiclass) or y.ndim > 1:
+        if not is_all(self.loss, Multiclass) or y.ndim > 1:
             return y, weight
         # Boosters keep class labels as floats.
         if (odd := y[~np.isfinite(y) | (y != np.round(y))]).size:
             raise ValueError(f"{self._name}: y holds {odd[0]}, but class labels must be integers.")
-        if self.loss.ignore_index is not None:
-            weight = np.where(y == self.loss.ignore_index, 0.0, 1.0 if weight is None else weight)
+        if (ignored := terms_of(self.loss)[0].ignore_index) is not None:
+            weight = np.where(y == ignored, 0.0, 1.0 if weight is None else weight)
         return y.astype(np.int64), weight
 
     def _floats(self, x: Array, name: str) -> Array:
@@ -144,6 +155,10 @@ def running(package: str, *methods: str) -> Mapping[str, Any]:
         if frame.f_code.co_qualname in methods and module.startswith(f"{package}."):
             return frame.f_locals
     return {}
+
+
+def _is_poisson(loss: Loss) -> bool:
+    return isinstance(loss, PoissonNLLLoss) or (isinstance(loss, TweedieLoss) and loss.power == 1)
 
 
 def _why_unboostable(loss: Loss) -> str | None:

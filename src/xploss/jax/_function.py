@@ -1,6 +1,5 @@
 """What makes a loss a JAX function."""
 
-import dataclasses
 import inspect
 from typing import Any
 
@@ -8,6 +7,7 @@ import jax
 
 from xploss._backends import jax as jax_backend
 from xploss._loss.loss import Loss
+from xploss._loss.sums import terms_of
 from xploss._plan.request import VALUE
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
@@ -15,7 +15,7 @@ _KEYWORD = inspect.Parameter.KEYWORD_ONLY
 
 def evaluate(loss: Loss, *inputs: Any, sample_weight: Any, where: Any) -> jax.Array:
     """The value as a JAX array, whichever library the prediction came from."""
-    return jax_backend.run(loss, (VALUE,), loss._operands(inputs, {}, sample_weight, where))[0]
+    return loss._run_on(jax_backend, (VALUE,), loss._operands(inputs, {}, sample_weight, where))[0]
 
 
 class LossFunction:
@@ -29,7 +29,9 @@ class LossFunction:
         self.loss = loss
         self.__name__ = type(loss).__name__
         self.__doc__ = type(loss).__doc__
-        keywords = {field.name: getattr(loss, field.name) for field in dataclasses.fields(loss)}
+        keywords = {
+            name: getattr(part, name) for part in (*terms_of(loss), loss) for name in part._declared
+        }
         keywords |= {"sample_weight": None, "where": None}
         self.__signature__ = inspect.Signature(
             [

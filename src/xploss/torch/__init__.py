@@ -2,9 +2,9 @@
 
 from xploss.torch import _generated
 from xploss.torch._generated import *  # noqa: F403
-from xploss.torch._module import LossModule, module
+from xploss.torch._module import LossModule, SumModule, module
 
-__all__ = ["LossModule", "module"]
+__all__ = ["LossModule", "SumModule", "module"]
 __all__ += _generated.__all__
 
 # A checkpoint then holds the public name.

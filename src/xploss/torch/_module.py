@@ -13,6 +13,7 @@ from xploss._backends import backend_of
 from xploss._backends import torch as torch_backend
 from xploss._loss.fields import clean
 from xploss._loss.loss import Loss
+from xploss._loss.sums import Sum, clean_coefficient
 from xploss._plan.request import VALUE
 
 _VALUE_ONLY = (VALUE,)
@@ -185,6 +186,8 @@ class LossModule(_Module):
             raise TypeError(
                 f"xploss.torch.module needs a loss such as xploss.MSELoss(), not {loss!r}."
             )
+        if isinstance(loss, Sum):
+            raise TypeError("LossModule takes one loss. For a sum, use xploss.torch.module.")
         vars(self)["loss_class"] = type(loss)
         super().__init__(**{name: getattr(loss, name) for name in loss._declared})
 
@@ -210,7 +213,58 @@ class LossModule(_Module):
         return self._loss_class.__name__
 
 
-def module(loss: Loss) -> LossModule:
+class SumModule(nn.Module):
+    """A sum of losses as a Module, with a `LossModule` for each of its `terms`.
+
+    The attributes `coefficient_0`, `coefficient_1` and so on can be assigned, as can `reduction`.
+    """
+
+    def __init__(self, loss: Sum) -> None:
+        super().__init__()
+        self.terms = nn.ModuleList(map(LossModule, loss.terms))
+        for index, x in enumerate(loss.coefficients):
+            if isinstance(x, Tensor) and not isinstance(x, nn.Parameter):
+                self.register_buffer(f"coefficient_{index}", x)
+            else:
+                setattr(self, f"coefficient_{index}", x)
+
+    @property
+    def loss(self) -> Sum:
+        """The loss with the current settings, for `grad`, `hvp`, `explain` and so on."""
+        terms = [cast(Loss, term.loss) for term in self.terms]
+        return object.__new__(Sum)._join(terms, self._coefficients())
+
+    @property
+    def reduction(self) -> str | None:
+        """That of the terms, or None if they differ."""
+        return self.loss.reduction
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        terms = cast(list[LossModule], self._modules.get("terms") or [])
+        owners = [index for index, term in enumerate(terms) if name in term._loss_class._declared]
+        if name == "reduction":
+            for term in terms:
+                term.reduction = value
+        elif owners:
+            raise AttributeError(f"{name} belongs to a term. Assign to terms[{owners[0]}].{name}.")
+        else:
+            is_coefficient = name.startswith("coefficient_")
+            super().__setattr__(name, clean_coefficient(value) if is_coefficient else value)
+
+    def forward(self, input: Tensor, *others: Any, **named: Any) -> Tensor:
+        """The value of the loss."""
+        if isinstance(input, fx.Proxy):
+            pairs = zip(self._coefficients(), self.terms, strict=True)
+            return sum(x * term(input, *others, **named) for x, term in pairs)
+        if "target" in named and not others:
+            others = (named.pop("target"),)
+        return self.loss(input, *others, **named)
+
+    def _coefficients(self) -> list[Any]:
+        return [getattr(self, f"coefficient_{index}") for index in range(len(self.terms))]
+
+
+def module(loss: Loss) -> LossModule | SumModule:
     """Wraps any loss, such as one of your own, as a `torch.nn.Module`. It keeps the loss's axis.
 
     Examples:
@@ -220,4 +274,4 @@ def module(loss: Loss) -> LossModule:
         >>> criterion(torch.tensor([1.0, 3.0]), torch.zeros(2))
         tensor(10.)
     """
-    return LossModule(loss)
+    return SumModule(loss) if isinstance(loss, Sum) else LossModule(loss)
