@@ -137,6 +137,24 @@ def test_the_held_out_loss_is_level_with_the_builtins(booster, name, data, scale
     assert contest.ratio(booster, name, data, scale) <= (1.1 if "Quantile" in name else 1.05)
 
 
+def test_the_hinge_is_level_with_the_builtin():
+    loss, sets = xploss.HingeLoss(), contest.splits("noisy")[0]
+    data, valid, test = (xgboost.DMatrix(x, y > 95, nthread=1) for x, y in sets)
+
+    def held_out(params, objective):
+        model = xgboost.train({"nthread": 1, **params}, data, 40, obj=objective)
+
+        def after(rounds, rows):
+            raw = model.predict(rows, output_margin=True, iteration_range=(0, rounds))
+            return loss(raw, rows.get_label())
+
+        return after(min(range(2, 41, 2), key=partial(after, rows=valid)), test)
+
+    ours = boosting.xgboost(loss)
+    got = held_out({"base_score": ours.init_score(data.get_label())}, ours.objective)
+    assert got <= 1.05 * held_out({"objective": "binary:hinge"}, None)
+
+
 def test_a_quantile_is_as_good_as_the_builtin_without_early_stopping():
     (x, y), loss, totals = DIABETES, xploss.QuantileLoss(0.9), np.zeros(2)
     built_in = {"objective": "reg:quantileerror", "quantile_alpha": 0.9, "nthread": 1}
