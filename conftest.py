@@ -8,7 +8,7 @@ import pytest
 
 from tests.cases import CASES, FIRST_CASES
 from tests.support import xla
-from tests.support.backends import BACKENDS, EmulatedCudaTorch
+from tests.support.backends import BACKENDS
 
 
 def pytest_addoption(parser):
@@ -24,6 +24,7 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "matrix(unless=None): run only under --matrix, unless `unless(**parameters)`"
     )
+    config.addinivalue_line("markers", "every_route: run on every route to a kernel by default too")
     if config.getoption("quick_xla"):
         os.environ["XLA_FLAGS"] = xla.as_flags(xla.QUICK)
     # JAX would take 75% of a GPU's memory in each worker, and in each process that a test starts.
@@ -45,8 +46,8 @@ def _runs_by_default(item):
         if "unless" not in mark.kwargs or not mark.kwargs["unless"](**params):
             return False
     case, xp = params.get("case"), params.get("xp")
-    if isinstance(xp, EmulatedCudaTorch) and item.path.name != "test_gpu_training.py":
-        return False  # its kernels are those of the emulated CuPy
+    if getattr(xp, "is_route", False) and not item.get_closest_marker("every_route"):
+        return False
     if case in CASES and getattr(xp, "slow", False):
         return case.typical or (case in FIRST_CASES and params.get("dtype") != "float64")
     return True

@@ -4,12 +4,15 @@ import functools
 import os
 
 import numpy as np
+import pytest
 
 from tests.cases import CASES, every_case
+from tests.support.backends import BACKENDS, COMPILED_TORCH, over_backends
 from tests.support.oracle import MOST_SKIPPED, MOST_SKIPPED_OF_ONE_CASE, Oracle
 from tests.support.sweep import hard_oracle, outputs_of, vector_for
 
 SWEEP_BATCHES = int(os.environ.get("XPLOSS_SWEEP_BATCHES", "1"))
+EVERY_BACKEND = [*BACKENDS, COMPILED_TORCH]
 
 
 @functools.cache
@@ -28,11 +31,26 @@ def test_ordinary_inputs(xp, case, dtype):
 
 
 @every_case
+@pytest.mark.every_route
+@pytest.mark.matrix(unless=lambda xp, case, dtype: case.typical or xp is not COMPILED_TORCH)
+@over_backends(EVERY_BACKEND)
 def test_hard_inputs(xp, case, dtype):
     for seed in range(SWEEP_BATCHES):
         oracle = hard_oracle(case, dtype, seed)
         for name, got in outputs_of(xp, case, oracle.inputs):
             oracle.assert_within_contract(name, got)
+
+
+@every_case
+@pytest.mark.every_route
+@pytest.mark.matrix(unless=lambda xp, case, dtype: case.typical and dtype == "float32")
+@over_backends([xp for xp in EVERY_BACKEND if hasattr(xp, "differentiate")])
+def test_hard_inputs_by_autodiff(xp, case, dtype):
+    """A sum's gradient comes from the value's own kernel, and passes through backward."""
+    oracle, names = hard_oracle(case, dtype, 0), case.real_inputs
+    grads = xp.differentiate(case.loss.replace(reduction="sum"), *oracle.inputs, count=len(names))
+    for name, got in zip(names, grads, strict=True):
+        oracle.assert_within_contract(name, got)
 
 
 def test_few_results_go_unchecked(dtype):

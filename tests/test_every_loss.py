@@ -7,7 +7,9 @@ import pytest
 
 import xploss
 from tests.cases import CASES, every_case
+from tests.support.backends import BACKENDS, COMPILED_TORCH, CudaTorch, CuPy, over_backends
 from tests.support.compare import assert_close
+from tests.support.cpu import compiled_signatures
 from tests.support.sweep import outputs_of
 
 
@@ -61,3 +63,13 @@ def test_pickles_as_its_public_name_and_settings(case):
     assert pickle.loads(stored) == case.loss
     assert b"xploss." not in stored
     assert b"numpy" not in stored
+
+
+@pytest.mark.every_route
+@over_backends([*BACKENDS, COMPILED_TORCH])
+def test_each_backend_runs_kernels_or_formulas_as_it_claims(xp):
+    """Or the suite's small arrays would test one thing under two names."""
+    loss, inputs = xploss.MSELoss(), [np.ones((3, 7), "float32")] * 2
+    with compiled_signatures() as signatures:
+        xp.run(loss, "grad", *inputs)
+    assert bool(signatures) == (xp.kernels and not isinstance(xp, CuPy | CudaTorch))

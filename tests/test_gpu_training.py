@@ -8,16 +8,12 @@ import xploss
 import xploss.torch
 from tests.cases import every_shape
 from tests.cuda.layouts import CE, MSE, classes, normal, weighted
-from tests.support.backends import BACKENDS, CudaTorch, CuPy
+from tests.support.backends import BACKENDS, CudaTorch, CuPy, over_backends
 from tests.support.compare import assert_close
 
+pytestmark = pytest.mark.every_route
 
-def over_backends(*kinds):
-    backends = [backend for backend in BACKENDS if isinstance(backend, kinds)]
-    return pytest.mark.parametrize("xp", backends, ids=lambda xp: xp.name, indirect=True)
-
-
-on_torch = over_backends(CudaTorch)
+on_torch = over_backends([xp for xp in BACKENDS if isinstance(xp, CudaTorch)])
 
 
 def plainly(loss, *inputs, **keywords):
@@ -79,7 +75,7 @@ VIEWS = {
 }
 
 
-@over_backends(CuPy, CudaTorch)
+@over_backends([xp for xp in BACKENDS if isinstance(xp, CuPy | CudaTorch)])
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_reach_the_kernel_as_views(xp, view):
     base = normal(40, 132)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib.util
+from unittest import mock
 
 import jax
 import ml_dtypes
@@ -30,6 +31,8 @@ class Backend:
     has_half_precision = True
     slow = False
     """Whether a new loss costs it so much that the default run gives it only some cases."""
+    is_route = False
+    """Whether it is another way to the kernels of a backend that the default run tests fully."""
 
     def __init__(self, name, *, kernels):
         self.name = name
@@ -87,11 +90,21 @@ class Torch(Backend):
         return result.numpy(force=True)
 
 
+_traced_apart = jax.make_user_context()
+
+
 class Jax(Backend):
     slow = True
 
+    @contextlib.contextmanager
     def activate(self, *, float64):
-        return jax.enable_x64(float64)
+        # The switch is read as a function is traced, and JAX keeps its traces.
+        with (
+            jax.enable_x64(float64),
+            super().activate(float64=float64),
+            _traced_apart(self.kernels),
+        ):
+            yield
 
     def asarray(self, array):
         return jax.numpy.asarray(array)
@@ -114,6 +127,71 @@ class JittedJax(Jax):
 @jax.jit(static_argnums=(3, 4), compiler_options=xla.AS_USERS_COMPILE)
 def _jitted(loss, args, arrays, method, options):
     return _call(loss, method, *args, **arrays, **dict(options))
+
+
+@contextlib.contextmanager
+def kernels_at_every_size():
+    """Within it, JAX and traced torch run kernels even where the formulas would be quicker."""
+    with (
+        mock.patch("xploss._backends.jax.autodiff.FEWEST_IN_EXAMPLE", 0),
+        mock.patch("xploss._backends.jax.primitives.FEWEST_ELEMENTS", 0),
+        mock.patch("xploss._backends.torch.custom_op.FEWEST_COMPILED", 0),
+        mock.patch("xploss._backends.torch.custom_op.FEWEST_IN_EXAMPLE", 0),
+        _traced_apart("at every size"),
+    ):
+        yield
+
+
+class _Route:
+    raises_on_bad_values = False
+    slow = is_route = True
+
+    @contextlib.contextmanager
+    def activate(self, *, float64):
+        with super().activate(float64=float64), kernels_at_every_size():
+            yield
+
+
+def _grad(loss, *inputs, transform, count):
+    """The gradients of the first `count` inputs, by a framework's autodiff."""
+    return transform(loss, tuple(range(count)))(*inputs)
+
+
+class JaxKernels(_Route, JittedJax):
+    """Kernels within a jitted program."""
+
+    def differentiate(self, loss, *inputs, count):
+        return self.run(loss, _grad, *inputs, transform=jax.grad, count=count)
+
+
+class MappedTorch(_Route, Torch):
+    """Kernels under `torch.func`. The call is the second of two examples."""
+
+    def invoke(self, loss, method, args, arrays, options):
+        def call(args, arrays):
+            return _call(loss, method, *args, **arrays, **options)
+
+        results = torch.func.vmap(call)(
+            *jax.tree.map(lambda x: x.expand(2, *x.shape), (args, arrays))
+        )
+        return jax.tree.map(lambda x: x[1], results)
+
+    def differentiate(self, loss, *inputs, count):
+        return self.run(loss, _grad, *inputs, transform=torch.func.grad, count=count)
+
+
+class CompiledTorch(_Route, Torch):
+    """Kernels within one compiled graph. Inductor would have nothing to do there but call them."""
+
+    def invoke(self, loss, method, args, arrays, options):
+        torch.compiler.reset()
+        compiled = torch.compile(_call, backend="aot_eager", fullgraph=True)
+        return compiled(loss, method, *args, **arrays, **options)
+
+    def differentiate(self, loss, *inputs, count):
+        tensors = [self.asarray(x).requires_grad_(i < count) for i, x in enumerate(inputs)]
+        value = self.invoke(loss, "__call__", tensors, {}, {})
+        return map(self.to_numpy, torch.autograd.grad(value, tensors[:count]))
 
 
 def _span(array):
@@ -191,7 +269,7 @@ class CudaTorch(Torch):
 class EmulatedCudaTorch(CudaTorch):
     """CPU tensors pose as CUDA tensors, and the emulator runs their kernels."""
 
-    slow = True
+    slow = is_route = True
     device = "cpu"
     compile = staticmethod(functools.partial(torch.compile, backend="aot_eager"))
 
@@ -217,8 +295,17 @@ BACKENDS = [
     Torch("torch-plain", kernels=False),
     Jax("jax", kernels=False),
     JittedJax("jax-jit", kernels=False),
+    JaxKernels("jax-kernels", kernels=True),
+    MappedTorch("torch-vmap", kernels=True),
     EmulatedCuPy("cuda-emulated", kernels=True),
     CuPy("cupy", kernels=True),
     CudaTorch("torch-cuda", kernels=True),
     EmulatedCudaTorch("torch-cuda-emulated", kernels=True),
 ]
+
+COMPILED_TORCH = CompiledTorch("torch-compiled", kernels=True)
+"""Tracing each call of the whole suite would double its time, so tests ask for this one."""
+
+
+def over_backends(backends):
+    return pytest.mark.parametrize("xp", backends, ids=lambda xp: xp.name, indirect=True)
