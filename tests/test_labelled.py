@@ -113,11 +113,18 @@ def test_a_parameter_keeps_its_labels():
 @pytest.mark.parametrize("cls", [xploss.CrossEntropyLoss, xploss.torch.CrossEntropyLoss])
 def test_class_weights_in_the_order_of_their_counts_are_refused(cls):
     weights = 1 / pd.Series([1, 1, 0]).value_counts()
-    with pytest.raises(ValueError, match="weight has the classes for its index, but in another"):
+    with pytest.raises(ValueError, match="weight has the classes for its index labels, but"):
         cls(weights)
     with pytest.raises(TypeError, match="weight is a dict"):
         cls(weights.to_dict())
     assert cls(weights.sort_index())(torch.zeros(1, 2), torch.tensor([1])) > 0
+
+
+def test_scores_with_the_classes_in_another_order_are_refused():
+    loss, scores = xploss.CrossEntropyLoss(), pd.DataFrame({1: [0.0], 0: [5.0]})
+    with pytest.raises(ValueError, match="pred has the classes for its column labels, but"):
+        loss(scores, [0])
+    assert loss(scores.sort_index(axis=1), [0]) == loss([[5.0, 0.0]], [0])
 
 
 def test_named_dimensions_are_matched_by_name():

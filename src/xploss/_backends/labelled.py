@@ -7,7 +7,7 @@ import copy
 import functools
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,11 @@ _sources: dict[int, Any] = {}
 """By its id, the container that a parameter's plain array was made from."""
 
 
-@functools.lru_cache(maxsize=256)
-def is_labelled(kind: type) -> bool:
+def _has_labels(kind: type) -> bool:
     return hasattr(kind, "__array__") and any(hasattr(kind, x) for x in ("dims", "iloc", "columns"))
+
+
+is_labelled: Callable[[type], bool] = functools.lru_cache(maxsize=256)(_has_labels)
 
 
 def source_of(x: Any) -> Any:
@@ -39,11 +41,8 @@ def keep_labels(numbers: np.ndarray, value: Any, label: str, *, per_class: bool)
     """Has the array that a loss made of a parameter stand for it, if it was labelled."""
     if (source := source_of(value)) is None:
         return
-    if per_class and _is_reordered(axes_of(source)[0][1], list(range(len(numbers)))):
-        raise ValueError(
-            f"{label} has the classes for its index, but in another order, and would be read by "
-            "position. Sort it by its index, or convert it with np.asarray to read it as it is."
-        )
+    if per_class:
+        _check_classes(label, *axes_of(source)[0])
     _sources[id(numbers)] = copy.deepcopy(source)
     weakref.finalize(numbers, _sources.pop, id(numbers))
 
@@ -69,7 +68,8 @@ def paired(spec: Spec, operands: Operands) -> Operands:
         for name, x in named(spec, operands).items()
     }
     sources = {name: found for name, x in given.items() if (found := source_of(x)) is not None}
-    if len(sources) < 2:
+    first, takes_labels = spec.input_names[0], any(item.classes for item in spec.cls.inputs)
+    if len(sources) < 2 and not (first in sources and takes_labels):
         return tuple(map(given.get, spec.operand_names))
     arrays = {
         name: as_numpy(x, f"{spec.name}: {name}")
@@ -84,17 +84,20 @@ def paired(spec: Spec, operands: Operands) -> Operands:
         name: ArrayInfo((), SCALAR) if type(x) is float else ArrayInfo(tuple(x.shape), str(x.dtype))
         for name, x in arrays.items()
     }
-    axes = Layout(spec.template, infos).axes
+    layout = Layout(spec.template, infos)
+    axes = layout.axes
     for name, own in placed.items():
         if not set(own) <= set(axes[name]):
             raise ValueError(
                 f"{spec.name}: {name} has the dimensions {dims[name]}, but must run along the axes "
-                f"{axes[name]} of {spec.input_names[0]}. Check the loss's axis."
+                f"{axes[name]} of {first}. Check the loss's axis."
             )
     along = {
         name: dict(zip(placed.get(name, axes[name]), axes_of(x), strict=True))
         for name, x in sources.items()
     }
+    if layout.labels and first in sources:
+        _check_classes(f"{spec.name}: {first}", *along[first][layout.class_axis])
     for pair in itertools.combinations(along, 2):
         _check_order(f"{spec.name}: {' and '.join(pair)}", *map(along.__getitem__, pair))
     return tuple(map(arrays.get, spec.operand_names))
@@ -129,6 +132,15 @@ def _place_by_name(
         lacking = [index for index, axis in enumerate(frame) if axis not in axes]
         arrays[name] = np.expand_dims(arrays[name].transpose(np.argsort(axes)), lacking)
     return placed
+
+
+def _check_classes(owner: str, kind: str, labels: Any) -> None:
+    """Class labels are positions, and so carry the order 0, 1, 2 and so on."""
+    if labels is not None and _is_reordered(labels, list(range(len(labels)))):
+        raise ValueError(
+            f"{owner} has the classes for its {kind} labels, but in another order, and would be "
+            "read by position. Sort it by them, or convert it with np.asarray to read it as it is."
+        )
 
 
 def _check_order(names: str, ours: Mapping[int, _Axis], theirs: Mapping[int, _Axis]) -> None:

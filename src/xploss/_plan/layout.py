@@ -113,7 +113,10 @@ class Layout:
         shape = self._given[name].shape
         axes = self.unit_axes if declared.per_row else self._all_axes
         if declared.integer and is_floating(self._given[name].dtype) and 0 not in shape:
-            raise self._error(f"{name} holds floats, but must hold integers.", TypeError)
+            raise self._error(
+                f"{name} holds floats, but must hold integers (of 32 bits, in JAX without x64).",
+                TypeError,
+            )
         if declared.components and self.shape_of(self.row_axes or ()) != (
             len(declared.components),
         ):
