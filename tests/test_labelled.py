@@ -190,3 +190,11 @@ def test_a_missing_label_can_be_masked(labels):
 def test_a_mask_with_a_null_is_refused_by_name(column):
     with pytest.raises(ValueError, match="MSELoss: where holds nan"):
         MSE([1.0, 2.0], [0.0, 0.0], where=column([True, None]))
+
+
+def test_a_sum_of_losses_pairs_as_its_terms_do():
+    both = MSE + xploss.HuberLoss(pd.Series({"v": 1.0, "u": 2.0}))
+    table = pd.DataFrame(COLUMNS)
+    with pytest.raises(ValueError, match="same column labels in another order"):
+        both(table, table)
+    assert (MSE + xploss.L1Loss())(GRID.T, GRID) == 0

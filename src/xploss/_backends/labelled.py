@@ -68,7 +68,7 @@ def paired(spec: Spec, operands: Operands) -> Operands:
         for name, x in named(spec, operands).items()
     }
     sources = {name: found for name, x in given.items() if (found := source_of(x)) is not None}
-    first, takes_labels = spec.input_names[0], any(item.classes for item in spec.cls.inputs)
+    first, takes_labels = spec.input_names[0], any(item.classes for item in spec.template.inputs)
     if len(sources) < 2 and not (first in sources and takes_labels):
         return tuple(map(given.get, spec.operand_names))
     arrays = {
