@@ -8,6 +8,7 @@ from optax import losses as optax
 from sklearn._loss import loss as sklearn
 
 import xploss
+import xploss.torch
 
 
 def margin(xp, v, t):
@@ -133,17 +134,28 @@ def loss_named(name):
     return getattr(xploss, name)(**SETTINGS.get(name, {}))
 
 
-def in_torch(name):
+def module_for(loss):
+    """Ours in torch: the class of `xploss.torch`, with the same settings."""
+    name = type(loss).__name__
+    classes = {"class_axis": loss.class_axis} if hasattr(loss, "class_axis") else {}
+    return getattr(xploss.torch, name)(
+        reduction=loss.reduction, **classes, **SETTINGS.get(name, {})
+    )
+
+
+def in_torch(loss):
     """The peer's mean loss as a function of tensors, or None."""
+    name = type(loss).__name__
     if name in FOUNDING:
         return lambda *inputs: FOUNDING[name](torch, *inputs).mean()
-    if hasattr(torch.nn, name):
-        return getattr(torch.nn, name)(reduction=loss_named(name).reduction)
-    return None
+    return getattr(torch.nn, name)(reduction=loss.reduction) if hasattr(torch.nn, name) else None
 
 
-def in_jax(name):
+def in_jax(loss, inputs):
     """The peer's name, and its mean loss as a function of JAX arrays, or None."""
+    name = type(loss).__name__
+    if name == "CrossEntropyLoss" and inputs[1].shape == inputs[0].shape:
+        return "optax", lambda *inputs: optax.softmax_cross_entropy(*inputs).mean()
     if name in FOUNDING:
         return "JAX", lambda *inputs: FOUNDING[name](jnp, *inputs).mean()
     for peer, table in [("optax", OPTAX), ("JAX", PLAIN_JAX)]:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 import xploss
+from tests.support.cpu import run_script
 from xploss._kernels.cpu import threads
 
 RNG = np.random.default_rng(0)
@@ -25,13 +26,6 @@ linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and 
 def _many_cpus(monkeypatch):
     monkeypatch.setattr(threads, "available_cpus", lambda: 7)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-
-
-def run_script(body):
-    prelude = "import numpy as np, xploss\nx = np.ones(2**21)\nloss = xploss.MSELoss()\n"
-    environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
-    command = [sys.executable, "-c", prelude + textwrap.dedent(body)]
-    return subprocess.check_output(command, text=True, timeout=120, env=environment).strip()
 
 
 @pytest.mark.usefixtures("_many_cpus")

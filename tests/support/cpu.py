@@ -2,7 +2,11 @@
 
 import contextlib
 import functools
+import os
 import platform
+import subprocess
+import sys
+import textwrap
 from unittest import mock
 
 import pytest
@@ -52,3 +56,13 @@ def compiled_signatures():
 
     with mock.patch.object(executable, "compile_kernel", record), _planning_afresh():
         yield signatures
+
+
+def run_script(body):
+    """What it prints, in a new process that has `np`, `xploss`, a large `x` and a `loss`."""
+    prelude = "import numpy as np, xploss\nx = np.ones(2**21)\nloss = xploss.MSELoss()\n"
+    environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
+    command = [sys.executable, "-c", prelude + textwrap.dedent(body)]
+    return subprocess.check_output(command, text=True, timeout=120, env=environment).strip()
+
+

@@ -125,6 +125,9 @@ class Size:
     def __index__(self) -> int:
         return self._fixed()
 
+    def __int__(self) -> int:
+        return int(self._fixed())
+
     def __float__(self) -> float:
         return float(self._fixed())
 

@@ -20,6 +20,8 @@ from xploss._plan.stage import FAULT, ITEM_SIZES, SCALAR, ArrayInfo, Plan
 
 _SMALLEST_CHUNK = 2**13
 """In elements. Less work than this is not worth claiming apart."""
+_SMALLEST_SHARE = 2**14
+"""Nor is less than this worth a thread."""
 _MOST_CHUNKS = 256
 _WIDEST_VECTOR = 32
 _HUGE_PAGES_FROM = 2**22
@@ -72,11 +74,12 @@ class CpuExecutable(Executable):
             filled = [plan.constants.get(name, 0) for name in names]
             filled += block.geometry(sweep, chunks, size)
             launches += [len(names), len(filled), block.records + chunks * block.record_size]
-            launches += [chunks, chunks, *(index.get(name, -1) for name in names), *filled]
+            wanted = min(chunks, _work(sweep) // _SMALLEST_SHARE)
+            launches += [chunks, wanted, *(index.get(name, -1) for name in names), *filled]
             formats += "q" * (len(runtime.LAUNCH) + len(names))
             formats += "".join("d" if name in plan.constants else "q" for name in names)
             formats += "q" * (len(filled) - len(names))
-            threads = max(threads, chunks)
+            threads = max(threads, wanted)
 
         kernels = tuple(map(compile_kernel, signatures))
         main = max(signatures, key=lambda signature: len(signature.schedule.nodes))
@@ -155,10 +158,13 @@ def _bytes(array: ArrayInfo) -> int:
     return math.prod(array.shape) * ITEM_SIZES[array.dtype]
 
 
+def _work(sweep: Sweep) -> int:
+    return sweep.units.count * (sweep.row.count if sweep.schedule.passes else 1)
+
+
 def _chunks(sweep: Sweep, signature: Signature) -> tuple[int, int]:
     """Their count and their units. The shape alone decides these, and so the order of each sum."""
     units = sweep.units.count
-    work = units * (sweep.row.count if sweep.schedule.passes else 1)
-    size = math.ceil(units / max(min(work // _SMALLEST_CHUNK, _MOST_CHUNKS), 1))
+    size = math.ceil(units / max(min(_work(sweep) // _SMALLEST_CHUNK, _MOST_CHUNKS), 1))
     size += 0 if signature.lanes == "along" else -size % _WIDEST_VECTOR
     return math.ceil(units / size), size
