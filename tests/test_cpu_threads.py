@@ -1,9 +1,6 @@
 """The CPU kernels' threads: how many, the same sums on any number, and safety."""
 
-import os
-import subprocess
 import sys
-import textwrap
 import threading
 from concurrent.futures import ThreadPoolExecutor
 

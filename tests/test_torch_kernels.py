@@ -64,7 +64,9 @@ def backward(f, pred, *others):
 
 def model_of(case):
     inputs = tuple(map(torch.tensor, case.sample()))
-    return (WithLoss if len(inputs) == 2 else WithThreeInputs)(xploss.torch.module(case.loss)), inputs
+    return (WithLoss if len(inputs) == 2 else WithThreeInputs)(
+        xploss.torch.module(case.loss)
+    ), inputs
 
 
 def squared(f):
@@ -76,7 +78,9 @@ ROUTES = {
     "subclass": lambda f: partial(backward, squared(lambda x, y: f(x.as_subclass(Tagged), y))),
     "compile": lambda f: partial(backward, compiled(squared(f))),
     "dynamic": lambda f: partial(backward, compiled(squared(f), dynamic=True)),
-    "transposed": lambda f: partial(backward, compiled(squared(lambda x, y: f(x.mT.mT[:, ::2], y[:, ::2])))),
+    "transposed": lambda f: partial(
+        backward, compiled(squared(lambda x, y: f(x.mT.mT[:, ::2], y[:, ::2])))
+    ),
     "grad": lambda f: func.grad(squared(f)),
     "vmap(grad)": lambda f: func.vmap(func.grad(squared(f))),
     "grad(vmap)": lambda f: func.grad(squared(func.vmap(f, 1))),

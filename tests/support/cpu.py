@@ -64,5 +64,3 @@ def run_script(body):
     environment = {k: v for k, v in os.environ.items() if k != "OMP_NUM_THREADS"}
     command = [sys.executable, "-c", prelude + textwrap.dedent(body)]
     return subprocess.check_output(command, text=True, timeout=120, env=environment).strip()
-
-
