@@ -13,6 +13,13 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent
 
+# glibc then keeps large blocks, as a caching allocator would, and no peer pays for page faults.
+REUSED_MEMORY = {
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": "17000000000",
+    "MALLOC_ARENA_MAX": "1",
+}
+
 
 def install(session, *groups):
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
@@ -86,7 +93,11 @@ def adapters(session):
 def benchmark(session):
     """Time the CPU cases beside the peers, and write docs/benchmarks.md."""
     install(session, "demo")
-    session.run("python", "-m", "benchmarks.cpu", *session.posargs)
+    command = ("python", "-m", "benchmarks.cpu")
+    session.run(*command, *session.posargs or ["--write"])
+    if not session.posargs:
+        section = ("NumPy, 16M with", "--suffix= with memory reused", "--write")
+        session.run(*command, *section, env=REUSED_MEMORY)
 
 
 @nox.session

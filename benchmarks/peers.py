@@ -15,7 +15,7 @@ def margin(xp, v, t):
     return t * (0.9 - v).clip(min=0) ** 2 + 0.5 * (1 - t) * (v - 0.1).clip(min=0) ** 2
 
 
-FOUNDING = {
+PLAIN = {
     "SumSquaredErrorLoss": lambda xp, p, t: ((p - t) ** 2).sum(-1),
     "HalfSumSquaredErrorLoss": lambda xp, p, t: ((p - t) ** 2).sum(-1) / 2,
     "MarginLoss": margin,
@@ -130,6 +130,12 @@ SETTINGS = {"LpLoss": {"p": 1.5}}
 """Where the default would be a special case."""
 
 
+def timed_losses():
+    """The names of those that have a peer."""
+    known = {*PLAIN, *OPTAX, *PLAIN_JAX, *vars(torch.nn)}
+    return sorted(known.intersection(xploss.losses.__all__))
+
+
 def loss_named(name):
     return getattr(xploss, name)(**SETTINGS.get(name, {}))
 
@@ -146,8 +152,8 @@ def module_for(loss):
 def in_torch(loss):
     """The peer's mean loss as a function of tensors, or None."""
     name = type(loss).__name__
-    if name in FOUNDING:
-        return lambda *inputs: FOUNDING[name](torch, *inputs).mean()
+    if name in PLAIN:
+        return lambda *inputs: PLAIN[name](torch, *inputs).mean()
     return getattr(torch.nn, name)(reduction=loss.reduction) if hasattr(torch.nn, name) else None
 
 
@@ -156,8 +162,8 @@ def in_jax(loss, inputs):
     name = type(loss).__name__
     if name == "CrossEntropyLoss" and inputs[1].shape == inputs[0].shape:
         return "optax", lambda *inputs: optax.softmax_cross_entropy(*inputs).mean()
-    if name in FOUNDING:
-        return "JAX", lambda *inputs: FOUNDING[name](jnp, *inputs).mean()
+    if name in PLAIN:
+        return "JAX", lambda *inputs: PLAIN[name](jnp, *inputs).mean()
     for peer, table in [("optax", OPTAX), ("JAX", PLAIN_JAX)]:
         if name in table:
             return peer, lambda *inputs, formula=table[name]: formula(*inputs).mean()

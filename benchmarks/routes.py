@@ -10,14 +10,19 @@ import xploss.jax
 import xploss.torch
 from benchmarks import peers
 from benchmarks.runners import by_jax, by_torch
+from xploss._backends import fused
 
 
 class Route(NamedTuple):
     name: str
     shapes: list[tuple[int, int]]
-    """The losses of `peers.COMMON` run at each, and the others at the middle one."""
+    """The losses of `report.COMMON` run at each."""
     runners: Callable
     """Maps a loss and its inputs to our runner and the peer's, or None if it has no peer here."""
+
+    @property
+    def usual_shape(self):
+        return self.shapes[len(self.shapes) // 2]
 
 
 class Tagged(torch.Tensor):
@@ -54,13 +59,13 @@ def _as_subclass(criterion, inputs):
 
 
 def _with_new_sizes(criterion, inputs):
-    """Each call has a batch size that no earlier one had, for as long as there are any."""
+    """Each call has a batch size that is not in our cache."""
     tensors, most = [*map(torch.from_numpy, inputs)], len(inputs[0])
     sizes = itertools.cycle(range(most, most * 2 // 3, -1))
 
     def run():
         if (size := next(sizes)) == most:
-            xploss._backends.fused._compile.cache_clear()
+            fused._compile.cache_clear()
         pred, *others = (x[:size] for x in tensors)
         value = criterion(pred.requires_grad_(), *others)
         value.backward()
@@ -72,14 +77,16 @@ def _with_new_sizes(criterion, inputs):
 _LARGE = [(1024, 1000), (4096, 1000), (16384, 1000)]
 
 ROUTES = [
-    Route("jax.jit", _LARGE, _in_jax),
-    Route("torch.compile", _LARGE, _in_torch(_compiled)),
-    Route("torch.func.grad", _LARGE, _in_torch(_by_func)),
-    Route("A tensor subclass", _LARGE, _in_torch(_as_subclass)),
-    Route("Eager torch", _LARGE, _in_torch(by_torch)),
+    Route("jax.jit, 1M to 16M", _LARGE, _in_jax),
+    Route("torch.compile, 1M to 16M", _LARGE, _in_torch(_compiled)),
+    Route("torch.func.grad, 1M to 16M", _LARGE, _in_torch(_by_func)),
+    Route("A tensor subclass, 1M to 16M", _LARGE, _in_torch(_as_subclass)),
+    Route("Eager torch, 1M to 16M", _LARGE, _in_torch(by_torch)),
     Route(
-        "Eager torch, ordinary batches", [(256, 100), (1024, 100), (512, 1000)], _in_torch(by_torch)
+        "Eager torch, 25,000 to 500,000",
+        [(256, 100), (1024, 100), (512, 1000)],
+        _in_torch(by_torch),
     ),
-    Route("Eager torch, a new batch size", [(1200, 100)], _in_torch(_with_new_sizes)),
-    Route("Eager torch, a tiny batch", [(128, 10)], _in_torch(by_torch)),
+    Route("Eager torch, a new batch size on each call", [(1200, 100)], _in_torch(_with_new_sizes)),
+    Route("Eager torch, 128×10", [(128, 10)], _in_torch(by_torch)),
 ]

@@ -87,10 +87,10 @@ def by_peers(loss, inputs):
     """Every peer that has the loss. Those of torch and JAX are checked to do the same job."""
     name, runners = type(loss).__name__, {}
     channels_first = getattr(loss, "axis", None) == 1
-    if criterion := peers.in_torch(name):
+    if criterion := peers.in_torch(loss):
         runners["torch"] = by_torch(criterion, inputs)
         runners["torch.compile"] = by_compiled_torch(criterion, inputs)
-    if found := peers.in_jax(name):
+    if found := peers.in_jax(loss, inputs):
         peer, function = found
         moved = (lambda p, y: function(jax.numpy.moveaxis(p, 1, -1), y)) if channels_first else None
         runners[peer] = by_jax(moved or function, inputs)

@@ -1,16 +1,18 @@
 """Trains on scikit-learn's digits through NumPy, torch and JAX.
 
-First a small capsule network with the margin loss, in torch and in JAX. Then one model for each
-founding loss by plain gradient descent in all three, whose loss curves should coincide.
+First a small capsule network with the margin loss, in torch and in JAX. Then a linear classifier by
+gradient descent in NumPy, compiled torch and jitted JAX, whose loss curves should coincide. Each of
+those runs the fused kernel, which is timed beside the framework's own loss.
 """
 
 import argparse
-from itertools import combinations
+import timeit
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+import scipy.special
 import torch
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
@@ -24,24 +26,9 @@ import xploss.torch
 PIXELS, CLASSES = 64, 10
 PRIMARY, PRIMARY_SIZE, CAPSULE_SIZE, ROUTING_STEPS = 16, 8, 8, 2
 EPOCHS, BATCH, ADAM_RATE = 30, 64, 0.005
-DESCENT_STEPS = 300
-
-# Each loss with its step size. They differ by the losses' scales: 1, 1/2 and 1/10 per output.
-FOUNDING_LOSSES = [
-    (
-        xploss.SumSquaredErrorLoss(),
-        xploss.torch.SumSquaredErrorLoss(),
-        xploss.jax.sum_squared_error_loss,
-        0.5,
-    ),
-    (
-        xploss.HalfSumSquaredErrorLoss(),
-        xploss.torch.HalfSumSquaredErrorLoss(),
-        xploss.jax.half_sum_squared_error_loss,
-        1.0,
-    ),
-    (xploss.MarginLoss(), xploss.torch.MarginLoss(), xploss.jax.margin_loss, 5.0),
-]
+DESCENT_STEPS, DESCENT_RATE = 300, 2.0
+SHIFTS = (0, -1, 1)
+TIMED_SHAPE = (2048, 1000)
 
 
 def squash(xp, vectors):
@@ -95,30 +82,59 @@ def train_capsules_in_jax(weights, batches):
     return [np.asarray(w) for w in weights], curve
 
 
-def descend_in_numpy(loss, weights, rate, images, target):
+def step_in_numpy(ours):
+    """A function of logits and labels that gives the cross-entropy and its gradient."""
+    if ours:
+        return xploss.CrossEntropyLoss().value_and_grad
+
+    def step(logits, labels):
+        log_p, rows = scipy.special.log_softmax(logits, axis=1), np.arange(len(labels))
+        grad = np.exp(log_p)
+        grad[rows, labels] -= 1
+        return -log_p[rows, labels].mean(), grad / len(labels)
+
+    return step
+
+
+def step_in_torch(ours):
+    criterion = torch.compile(
+        (xploss.torch if ours else torch.nn).CrossEntropyLoss(), dynamic=False
+    )
+
+    def step(logits, labels):
+        value = criterion(logits := logits.detach().requires_grad_(), labels)
+        return value.detach(), torch.autograd.grad(value, logits)[0]
+
+    return step
+
+
+def step_in_jax(ours):
+    def theirs(logits, labels):
+        return optax.softmax_cross_entropy_with_integer_labels(logits, labels).mean()
+
+    step = jax.jit(jax.value_and_grad(xploss.jax.cross_entropy_loss if ours else theirs))
+    return lambda logits, labels: jax.block_until_ready(step(logits, labels))
+
+
+ROUTES = [
+    ("NumPy", np.asarray, step_in_numpy, "SciPy's log_softmax"),
+    ("compiled torch", torch.tensor, step_in_torch, "torch.nn"),
+    ("jitted JAX", jnp.asarray, step_in_jax, "optax"),
+]
+
+
+def descend(step, weights, images, labels):
+    curve = []
     for _ in range(DESCENT_STEPS):
-        pred = 1 / (1 + np.exp(-images @ weights))
-        yield loss(pred, target)
-        weights = weights - rate * images.T @ (loss.grad(pred, target) * pred * (1 - pred))
+        value, grad = step(images @ weights, labels)
+        weights = weights - DESCENT_RATE * images.T @ grad
+        curve.append(float(value))
+    return np.asarray(weights), np.array(curve)
 
 
-def descend_in_torch(criterion, weights, rate, images, target):
-    weights, images = torch.tensor(weights, requires_grad=True), torch.tensor(images)
-    optimizer = torch.optim.SGD([weights], rate)
-    for _ in range(DESCENT_STEPS):
-        optimizer.zero_grad()
-        value = criterion(torch.sigmoid(images @ weights), target)
-        value.backward()
-        optimizer.step()
-        yield value.item()
-
-
-def descend_in_jax(function, weights, rate, images, target):
-    step = jax.jit(jax.value_and_grad(lambda w: function(jax.nn.sigmoid(images @ w), target)))
-    for _ in range(DESCENT_STEPS):
-        value, grad = step(weights)
-        weights = weights - rate * grad
-        yield float(value)
+def milliseconds(step, *inputs):
+    step(*inputs)  # compiles
+    return 1e3 * np.median(timeit.repeat(lambda: step(*inputs), number=3, repeat=9)) / 3
 
 
 def run_capsule_networks(rng, train, test, axes):
@@ -146,26 +162,40 @@ def run_capsule_networks(rng, train, test, axes):
     axes.legend()
 
 
-def run_descents(rng, train, panels):
-    images, target = train[0], np.eye(CLASSES, dtype="float32")[train[1]]
-    start = rng.normal(0, 0.05, (PIXELS, CLASSES)).astype("float32")
-    descents = {"NumPy": descend_in_numpy, "torch": descend_in_torch, "JAX": descend_in_jax}
-    for (*forms, rate), axes in zip(FOUNDING_LOSSES, panels, strict=True):
-        title, curves = type(forms[0]).__name__, []
-        styles = [{"linewidth": 6, "color": "0.8"}, {"linewidth": 2}, {"linestyle": (0, (4, 6))}]
-        for (name, descend), form, style in zip(descents.items(), forms, styles, strict=True):
-            steps = descend(form, start, rate, images, target)
-            curves.append(
-                np.array(list(tqdm(steps, f"{title} in {name}", DESCENT_STEPS, leave=False)))
-            )
-            axes.plot(curves[-1], label=name, **style)
-        gap = max(np.abs(a - b).max() for a, b in combinations(curves, 2))
-        print(
-            f"{title}: {curves[0][0]:.4f} -> {curves[0][-1]:.4f}, "
-            f"largest gap between the three curves {gap:.1e}"
-        )
-        axes.set(title=title, xlabel="step", yscale="log")
-        axes.legend()
+def run_descents(train, test, axes):
+    # Shifted copies of each image make a batch large enough for every route to choose the kernel.
+    images = np.concatenate([np.roll(train[0], shift, axis=1) for shift in SHIFTS])
+    labels, start = np.tile(train[1], len(SHIFTS)), np.zeros((PIXELS, CLASSES), "float32")
+    styles = [{"linewidth": 6, "color": "0.8"}, {"linewidth": 2}, {"linestyle": (0, (4, 6))}]
+    curves = []
+    for (name, convert, make_step, _), style in zip(ROUTES, styles, strict=True):
+        weights, curve = descend(make_step(ours=True), *map(convert, (start, images, labels)))
+        accuracy = np.mean((test[0] @ weights).argmax(-1) == test[1])
+        print(f"Linear classifier in {name}: held-out accuracy {accuracy:.3f}")
+        print("   ", explain(name, convert(images @ weights), convert(labels)))
+        axes.plot(curve, label=name, **style)
+        curves.append(curve)
+    print(f"Largest gap between the three curves: {np.ptp(curves, axis=0).max():.1e}")
+    axes.set(title="Linear classifier (gradient descent)", xlabel="step", yscale="log")
+    axes.legend()
+
+
+def explain(route, logits, labels):
+    function = xploss.CrossEntropyLoss().explain
+    if route == "compiled torch":
+        return torch.compile(lambda x, y: (x + 0, function(x, y)), backend="eager")(logits, labels)[
+            1
+        ]
+    return function(logits, labels)
+
+
+def time_routes(rng):
+    rows, classes = TIMED_SHAPE
+    inputs = rng.standard_normal(TIMED_SHAPE, "float32"), rng.integers(classes, size=rows)
+    print(f"Cross-entropy and its gradient, on {rows} rows of {classes} classes:")
+    for name, convert, make_step, peer in ROUTES:
+        ours, theirs = (milliseconds(make_step(x), *map(convert, inputs)) for x in (True, False))
+        print(f"    {name}: {ours:.2f} ms, {theirs / ours:.1f} times the speed of {peer}")
 
 
 def main():
@@ -178,14 +208,11 @@ def main():
     split = train_test_split(images, labels, test_size=0.25, random_state=0, stratify=labels)
     train, test = split[::2], split[1::2]
 
-    rng, figure = np.random.default_rng(0), Figure(figsize=(15, 3.6), layout="constrained")
-    capsule_axes, *panels = figure.subplots(1, 4)
-    run_capsule_networks(rng, train, test, capsule_axes)
-    run_descents(rng, train, panels)
-
-    lengths = rng.random((len(train[1]), CLASSES), "float32")
-    for name, convert in [("NumPy", np.asarray), ("torch", torch.tensor), ("JAX", jnp.asarray)]:
-        print(f"On {name}, {xploss.MarginLoss().explain(convert(lengths), train[1])}")
+    rng, figure = np.random.default_rng(0), Figure(figsize=(9, 3.6), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    run_capsule_networks(rng, train, test, left)
+    run_descents(train, test, right)
+    time_routes(rng)
     figure.savefig(picture, dpi=110)
     print(f"Saved the curves to {picture}")
 

@@ -13,8 +13,9 @@ def test_the_demo_trains_in_every_framework(tmp_path, monkeypatch, capsys):
     output = capsys.readouterr().out
 
     accuracies = [float(x) for x in re.findall(r"accuracy (\S+)", output)]
-    descents = re.findall(r"(\S+) -> (\S+), .* curves (\S+)", output)
-    assert (len(accuracies), len(descents), output.count("fused CPU kernel")) == (2, 3, 2)
-    assert min(accuracies) >= 0.95
-    assert all(float(end) < float(start) / 4 and float(gap) < 1e-5 for start, end, gap in descents)
+    assert (len(accuracies), output.count("fused CPU kernel")) == (5, 3)
+    assert min(accuracies[:2]) >= 0.95
+    assert min(accuracies[2:]) >= 0.9
+    assert float(re.search(r"three curves: (\S+)", output)[1]) < 1e-5
+    assert output.count("times the speed of") == 3
     assert picture.read_bytes().startswith(b"\x89PNG")
