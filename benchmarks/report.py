@@ -119,8 +119,8 @@ def write(new, first_call, extra_memory):
         by_section(results),
         "Importing xploss and the first call of cross-entropy, which compiles it, take "
         f"{first_call} beyond importing NumPy. At 16M elements, the losses timed at 1M allocate at "
-        f"most {extra_memory[0] / 1024:.0f} KiB for the value, and {extra_memory[1] / 1024:.0f} KiB "
-        "beyond the gradient for both.",
+        f"most {extra_memory[0] / 1024:.0f} KiB for the value, and {extra_memory[1] / 1024:.0f} "
+        "KiB beyond the gradient for both.",
         "## Where xploss is slower",
         _table(heads, [[*key, result] for _, key, result in sorted(lost)]),
     ]

@@ -27,7 +27,7 @@ PIXELS, CLASSES = 64, 10
 PRIMARY, PRIMARY_SIZE, CAPSULE_SIZE, ROUTING_STEPS = 16, 8, 8, 2
 EPOCHS, BATCH, ADAM_RATE = 30, 64, 0.005
 DESCENT_STEPS, DESCENT_RATE = 300, 2.0
-SHIFTS = (0, -1, 1)
+COPIES, NOISE = 12, 0.1
 TIMED_SHAPE = (2048, 1000)
 
 
@@ -162,10 +162,11 @@ def run_capsule_networks(rng, train, test, axes):
     axes.legend()
 
 
-def run_descents(train, test, axes):
-    # Shifted copies of each image make a batch large enough for every route to choose the kernel.
-    images = np.concatenate([np.roll(train[0], shift, axis=1) for shift in SHIFTS])
-    labels, start = np.tile(train[1], len(SHIFTS)), np.zeros((PIXELS, CLASSES), "float32")
+def run_descents(rng, train, test, axes):
+    # Noisy copies of each image make a batch large enough for every route to choose the kernel.
+    images, labels = np.tile(train[0], (COPIES, 1)), np.tile(train[1], COPIES)
+    images += NOISE * rng.standard_normal(images.shape, "float32")
+    start = np.zeros((PIXELS, CLASSES), "float32")
     styles = [{"linewidth": 6, "color": "0.8"}, {"linewidth": 2}, {"linestyle": (0, (4, 6))}]
     curves = []
     for (name, convert, make_step, _), style in zip(ROUTES, styles, strict=True):
@@ -211,7 +212,7 @@ def main():
     rng, figure = np.random.default_rng(0), Figure(figsize=(9, 3.6), layout="constrained")
     left, right = figure.subplots(1, 2)
     run_capsule_networks(rng, train, test, left)
-    run_descents(train, test, right)
+    run_descents(rng, train, test, right)
     time_routes(rng)
     figure.savefig(picture, dpi=110)
     print(f"Saved the curves to {picture}")

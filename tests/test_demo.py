@@ -14,8 +14,7 @@ def test_the_demo_trains_in_every_framework(tmp_path, monkeypatch, capsys):
 
     accuracies = [float(x) for x in re.findall(r"accuracy (\S+)", output)]
     assert (len(accuracies), output.count("fused CPU kernel")) == (5, 3)
-    assert min(accuracies[:2]) >= 0.95
-    assert min(accuracies[2:]) >= 0.9
+    assert min(accuracies) >= 0.95
     assert float(re.search(r"three curves: (\S+)", output)[1]) < 1e-5
     assert output.count("times the speed of") == 3
     assert picture.read_bytes().startswith(b"\x89PNG")

@@ -66,7 +66,8 @@ def test_a_transform_runs_kernels_and_agrees_with_the_formulas(transform, reduct
 
     assert kernels_in(build(), LOGITS, LABELS)
     with xploss.use_kernels(False):
-        assert not kernels_in(plain := build(), LOGITS, LABELS)
+        plain = build()
+        assert not kernels_in(plain, LOGITS, LABELS)
         want = jax.jit(plain)(LOGITS, LABELS)
     assert_close(jax.jit(build())(LOGITS, LABELS), want, ulps=256)
 
