@@ -86,7 +86,7 @@ def test_a_new_size_needs_no_new_plan():
         compiled_signatures(),
         mock.patch.object(Spec, "plan", autospec=True, side_effect=Spec.plan) as plan,
     ):
-        for batch, length in [(100, 20), (101, 20), (299, 37)]:
+        for batch, length in [(200, 20), (201, 20), (299, 25)]:
             value = loss(logits[:batch, :length].copy(), np.zeros((batch, length), int))
             assert value == pytest.approx(np.log(10))
     assert plan.call_count == 1

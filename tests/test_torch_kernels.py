@@ -86,6 +86,8 @@ ROUTES = {
     "grad(vmap)": lambda f: func.grad(squared(func.vmap(f, 1))),
     "backward(vmap)": lambda f: partial(backward, squared(func.vmap(f))),
     "every pair": lambda f: func.grad(squared(func.vmap(func.vmap(f, (0, None)), (None, 0)))),
+    "vjp": lambda f: lambda x, y: func.vjp(lambda x: squared(f)(x, y), x)[1](torch.tensor(2.0))[0],
+    "compile(grad)": lambda f: compiled(func.grad(squared(f))),
     "jacrev": lambda f: func.jacrev(squared(f)),
     "grad(grad)": lambda f: func.grad(squared(func.grad(squared(f)))),
     "backward(grad)": lambda f: partial(backward, squared(func.grad(squared(f)))),
@@ -100,10 +102,9 @@ ROUTES = {
 @pytest.mark.parametrize("route", ROUTES)
 def test_a_route_runs_kernels_and_agrees_with_torch(route, reduction, kernel_runs):
     def theirs(x, y):
-        values = torch.nn.functional.cross_entropy(
-            x.flatten(0, -2), y.flatten(), label_smoothing=0.125, reduction="none"
-        )
-        return values.sum() if reduction == "sum" else values.view(y.shape)
+        log_p = x.log_softmax(-1)
+        values = -0.875 * log_p.gather(-1, y[..., None])[..., 0] - 0.125 * log_p.mean(-1)
+        return values.sum() if reduction == "sum" else values
 
     logits = LOGITS.double()
     got = ROUTES[route](LOSS.replace(reduction=reduction))(logits, LABELS)
@@ -145,7 +146,7 @@ def test_inductor_takes_the_operator_for_any_batch_and_layout(kernel_runs):
     counter = CompileCounterWithBackend("inductor")
     step = compiled(lambda x, y: LOSS(x.T, y), backend=counter, dynamic=True)
     for rows in (200, 150, 7):
-        pred, labels = LOGITS[0, :rows].T.contiguous(), LABELS[0, :rows].clone()
+        pred, labels = torch.randn(100, rows), torch.arange(rows) % 100
         assert_close(backward(step, pred, labels).T, LOSS.grad(pred.T, labels))
     assert (counter.frame_count, kernel_runs.call_count) == (1, 6)
 
@@ -168,6 +169,7 @@ def test_explain_covers_the_backward_pass():
     assert ["fused CPU kernel" in text for text in texts] == [True, False]
 
 
+@pytest.mark.filterwarnings("ignore:.*LeafSpec:FutureWarning")
 @pytest.mark.parametrize("strict", [False, True])
 def test_an_export_has_plain_operations_only(strict):
     criterion = xploss.torch.CrossEntropyLoss()

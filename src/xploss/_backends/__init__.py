@@ -35,3 +35,12 @@ def backend_of(x: Any) -> Backend:
 
         return standard_backend
     return numpy_backend
+
+
+def as_graph_input(numbers: np.ndarray) -> Any:
+    """The numbers in the form that `torch.compile` takes in quickest, and within any transform."""
+    torch: Any = sys.modules.get("torch")
+    if not hasattr(torch, "compiler") or torch.compiler.is_dynamo_compiling() or not numbers.size:
+        return numbers
+    with torch.inference_mode(False):  # a later call may be differentiated
+        return torch.frombuffer(numbers, dtype=torch.float64)

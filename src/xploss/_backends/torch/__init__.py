@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from xploss._backends.host import as_numpy
-from xploss._backends.torch import autograd, execution
+from xploss._backends.torch import autograd, execution, func_grad
 from xploss._backends.torch.memory import PLAIN_TYPES, holds_data
 from xploss._plan.definition import Definition
-from xploss._plan.request import Operands, Request
+from xploss._plan.request import VALUE, Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
 
@@ -25,6 +25,9 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
         return dynamo.run(loss, request, operands)
     if _READY_TYPES.issuperset(map(type, operands)):
+        lone_value = execution.transforms_active() and request == (VALUE,)
+        if lone_value and (value := func_grad.value(loss._spec, operands)) is not None:
+            return (value,)
         return autograd.run(loss._spec, request, operands)
     return run_tensors(loss._spec, request, execution.as_tensors(loss._spec, operands))
 

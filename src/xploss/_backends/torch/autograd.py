@@ -25,6 +25,7 @@ from xploss.typing import Array
 _VALUE_ONLY = (VALUE,)
 _FULL_PRECISION = (torch.float32, torch.float64)
 
+_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
 _keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
@@ -55,20 +56,22 @@ def run(
     spec: Spec, request: Request, operands: Operands, ticket: Tensor | None = None
 ) -> tuple[Array, ...]:
     """The outputs, differentiable if any operand is."""
-    wanted = _tracked(operands)
+    wanted = tracked(operands)
     if is_traced():
         return _run_traced(spec, request, operands, wanted, ticket)
     if not wanted:
         return compute(spec, request, operands)
     if request != _VALUE_ONLY:
         return _run_traced(spec, request, operands, wanted, ticket)
-    call = spec, operands, wanted, _early(spec, operands, wanted)
-    return (_apply_eager(call, *[operands[index] for index in wanted]),)
+    tensors = map(operands.__getitem__, wanted)
+    if early := early_gradients(spec, operands, wanted):
+        return (_apply_early((spec, operands, wanted, early), *tensors),)
+    return (_apply_late((spec, operands, wanted), *tensors),)
 
 
 def explain(spec: Spec, request: Request, operands: Operands) -> str:
     """How the value and the gradients of a training step would be computed."""
-    wanted = _tracked(operands)
+    wanted = tracked(operands)
     if _is_recording():
         check(spec, request, operands)
         return "plain torch code, because it is being exported. Autograd differentiates that code"
@@ -80,10 +83,10 @@ def explain(spec: Spec, request: Request, operands: Operands) -> str:
         return f"{text}. Backward differentiates the formula as plain code for {', '.join(others)}"
     if not wanted or isinstance(found, Unfused):
         return text
-    return text + backward(bool(_early(spec, operands, wanted)))
+    return text + backward(bool(early_gradients(spec, operands, wanted)))
 
 
-def _tracked(operands: Operands) -> tuple[int, ...]:
+def tracked(operands: Operands) -> tuple[int, ...]:
     """The indices of the operands that need a gradient."""
     wanted: tuple[int, ...] = ()
     if torch.is_grad_enabled():
@@ -98,7 +101,7 @@ def _is_recording() -> bool:
     return torch._C._is_tracing() or torch.compiler.is_exporting()
 
 
-def _early(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request:
+def early_gradients(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request:
     """The gradients to take with the value, which saves backward a pass over the inputs.
 
     Backward must then read the upstream gradient, which on a GPU would make the host wait. In half
@@ -127,11 +130,11 @@ def _run_traced(
     fused = not isinstance(_choose(spec, request, operands), Unfused)
     on_gpu = fused and operands[0].is_cuda and custom_op.is_compiling()
     if on_gpu and request == _VALUE_ONLY and _closed_gradients(spec, wanted):
-        return (_apply_eager((spec, operands, wanted, ()), *[operands[i] for i in wanted]),)
+        return (_apply_late((spec, operands, wanted), *[operands[i] for i in wanted]),)
     if VALUE in request:
         # Under `vmap`, only the tensor within says whether it needs a gradient.
-        within = wanted or _tracked(tuple(map(custom_op.unwrapped, operands)))
-        early = _early(spec, operands, within) if traced and fused else ()
+        within = wanted or tracked(tuple(map(custom_op.unwrapped, operands)))
+        early = early_gradients(spec, operands, within) if traced and fused else ()
         results += _Value.apply(_Job(spec, _VALUE_ONLY, traced, fused, early), *operands)[:1]
     derivatives = tuple(output for output in request if output != VALUE)
     if derivatives and fused:
@@ -149,11 +152,11 @@ def _choose(spec: Spec, request: Request, operands: Operands) -> Call | str | Un
     return prepare(spec, request, operands)[0]
 
 
-def _tied(x: Tensor, tracked: list[Tensor]) -> Tensor:
+def _tied(x: Tensor, tensors: list[Tensor]) -> Tensor:
     """`x`, as a function of these tensors: for a piecewise constant one, autograd would raise."""
-    if not tracked:
+    if not tensors:
         return x
-    ties = torch.stack([y[(slice(1),) * y.ndim].sum().to(x) for y in tracked]).sum()
+    ties = torch.stack([y[(slice(1),) * y.ndim].sum().to(x) for y in tensors]).sum()
     return torch.where(x.new_ones((), dtype=torch.bool), x, ties)
 
 
@@ -162,7 +165,7 @@ def _own(value: Tensor) -> Tensor:
     return value.clone() if value._is_view() else value
 
 
-def _save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor]:
+def save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor]:
     """Keeps what is not a tensor on the context, and returns the tensors."""
     tensors, others = [], list(operands)
     for index, x in enumerate(operands):
@@ -174,12 +177,13 @@ def _save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor]:
     return tensors
 
 
-def _restore(ctx: Any, tensors: Iterable[Tensor]) -> tuple[Spec, Operands]:
+def restore(ctx: Any, tensors: Iterable[Tensor]) -> tuple[Spec, Operands]:
     (spec, others), remaining = ctx.saved, iter(tensors)
-    return spec, tuple([next(remaining) if x is Tensor else x for x in others])
+    # What a finished `torch.func.vjp` saved is still in the wrappers of its level.
+    return spec, tuple([_unwrap_if_dead(next(remaining)) if x is Tensor else x for x in others])
 
 
-def _differentiate_formulas(
+def differentiate_formulas(
     spec: Spec, request: Request, operands: Operands, wanted: Sequence[int], upstream: Any
 ) -> dict[int, Tensor]:
     def formulas(*changed: Tensor) -> tuple[Tensor, ...]:
@@ -191,7 +195,7 @@ def _differentiate_formulas(
     return dict(zip(wanted, vjp(tuple(upstream)), strict=True))
 
 
-def _pull_back(
+def pull_back(
     spec: Spec,
     operands: Operands,
     wanted: Sequence[int],
@@ -205,43 +209,60 @@ def _pull_back(
         results = run(spec, request, (*operands[:-1], upstream), ticket)
         grads = dict(zip(closed, results, strict=True))
     if others := [index for index in wanted if index not in closed]:
-        grads |= _differentiate_formulas(spec, _VALUE_ONLY, operands, others, [upstream])
+        grads |= differentiate_formulas(spec, _VALUE_ONLY, operands, others, [upstream])
     return grads
 
 
-class _EagerValue(torch.autograd.Function):
-    """The cheapest kind of Function to call. The transforms of `torch.func` cannot use it."""
+class _EarlyValue(torch.autograd.Function):
+    """Takes the gradients along with the value. It is the cheapest kind of Function to call."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[Spec, Operands, Any, Request], *tracked: Tensor) -> Tensor:
+    def forward(ctx: Any, call: tuple[Spec, Operands, Any, Request], *inputs: Tensor) -> Tensor:
         spec, operands, ctx.wanted, early = call
-        ctx.late = () if early else _closed_gradients(spec, ctx.wanted)
-        if ctx.late:
-            value, *kept = halves.forward(spec, ctx.late, operands)
+        value, *grads = compute(spec, _VALUE_ONLY + early, operands)
+        ctx.save_for_backward(*grads, *save(ctx, spec, operands))
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        saved, count = ctx.saved_tensors, len(ctx.wanted)
+        plain = not torch.is_grad_enabled() and not is_traced() and holds_data(upstream)
+        if plain and math.isfinite(scale := upstream.item()):  # a masked 0 must stay 0
+            if _keeps_graph():
+                return None, *[grad * scale for grad in saved[:count]]
+            return None, *(saved[:count] if scale == 1 else [g.mul_(scale) for g in saved[:count]])
+        grads = pull_back(*restore(ctx, saved[count:]), ctx.wanted, upstream)
+        return None, *map(grads.get, ctx.wanted)
+
+
+class _LateValue(torch.autograd.Function):
+    """Leaves the gradients to the backward pass, and saves what shortens that."""
+
+    @staticmethod
+    def forward(ctx: Any, call: tuple[Spec, Operands, Any], *inputs: Tensor) -> Tensor:
+        spec, operands, ctx.wanted = call
+        if late := _closed_gradients(spec, ctx.wanted):
+            value, *kept = halves.forward(spec, late, operands)
         else:
-            value, *kept = compute(spec, _VALUE_ONLY + early, operands)
-        ctx.early, ctx.kept = len(early), len(kept)
-        ctx.save_for_backward(*kept, *_save(ctx, spec, operands))
+            value, *kept = compute(spec, _VALUE_ONLY, operands)
+        ctx.kept = len(kept)
+        ctx.save_for_backward(*kept, *save(ctx, spec, operands))
         return _own(value)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
-        saved, early = ctx.saved_tensors, ctx.early
-        plain = early and not torch.is_grad_enabled() and not is_traced() and holds_data(upstream)
-        if plain and math.isfinite(scale := upstream.item()):  # a masked 0 must stay 0
-            if _keeps_graph():
-                return None, *[grad * scale for grad in saved[:early]]
-            return None, *(saved[:early] if scale == 1 else [g.mul_(scale) for g in saved[:early]])
-        kept, (spec, operands) = saved[: ctx.kept], _restore(ctx, saved[ctx.kept :])
-        resumes = ctx.late and kept and not torch.is_grad_enabled()
-        if resumes and (late := halves.backward(spec, ctx.late, (*operands[:-1], upstream), kept)):
-            return None, *late
-        grads = _pull_back(spec, operands, ctx.wanted, upstream)
-        return None, *[grads[index] for index in ctx.wanted]
+        saved = ctx.saved_tensors
+        kept, (spec, operands) = saved[: ctx.kept], restore(ctx, saved[ctx.kept :])
+        if kept and not torch.is_grad_enabled():
+            late = _closed_gradients(spec, ctx.wanted)
+            if grads := halves.backward(spec, late, (*operands[:-1], upstream), kept):
+                return None, *grads
+        return None, *map(pull_back(spec, operands, ctx.wanted, upstream).get, ctx.wanted)
 
 
-# `Function.apply` wraps this in checks for `torch.func`, which `run` has made already.
-_apply_eager = super(torch.autograd.Function, _EagerValue).apply
+# `Function.apply` wraps these in checks for `torch.func`, which cannot use them.
+_apply_early = super(torch.autograd.Function, _EarlyValue).apply
+_apply_late = super(torch.autograd.Function, _LateValue).apply
 
 
 class _Value(torch.autograd.Function):
@@ -256,7 +277,7 @@ class _Value(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         value, *ticket = output
-        tensors = [*_save(ctx, inputs[0].spec, inputs[1:]), *ticket]
+        tensors = [*save(ctx, inputs[0].spec, inputs[1:]), *ticket]
         ctx.mark_non_differentiable(*ticket)
         ctx.save_for_backward(*tensors)
         ctx.save_for_forward(*tensors)
@@ -269,7 +290,7 @@ class _Value(torch.autograd.Function):
         if upstream is not None:
             wanted = [index for index, need in enumerate(needed) if need]
             ticket = saved[-1] if for_ticket else None
-            grads = _pull_back(*_restore(ctx, saved), wanted, upstream, ticket)
+            grads = pull_back(*restore(ctx, saved), wanted, upstream, ticket)
         return None, *map(grads.get, range(len(needed)))
 
     @staticmethod
@@ -279,14 +300,14 @@ class _Value(torch.autograd.Function):
         # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
         with forward_ad._set_fwd_grad_enabled(True):
             primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
-            spec, operands = _restore(ctx, primals)
+            spec, operands = restore(ctx, primals)
 
-            def pull_back(upstream: Tensor) -> list[Tensor]:
-                grads = _pull_back(spec, operands, list(moving), upstream)
+            def gradients(upstream: Tensor) -> list[Tensor]:
+                grads = pull_back(spec, operands, list(moving), upstream)
                 return [grads[index] for index in moving]
 
             shape, dtype, device = ctx.output
-            transposed = torch.func.vjp(pull_back, torch.ones(shape, dtype=dtype, device=device))[1]
+            transposed = torch.func.vjp(gradients, torch.ones(shape, dtype=dtype, device=device))[1]
             return transposed(list(moving.values()))
 
 
@@ -302,11 +323,11 @@ class _Derivatives(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
         ctx.request = inputs[0].request
-        ctx.save_for_backward(*_save(ctx, inputs[0].spec, inputs[2:]))
+        ctx.save_for_backward(*save(ctx, inputs[0].spec, inputs[2:]))
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
-        needed, (spec, operands) = ctx.needs_input_grad[2:], _restore(ctx, ctx.saved_tensors)
+        needed, (spec, operands) = ctx.needs_input_grad[2:], restore(ctx, ctx.saved_tensors)
         wanted = [index for index, need in enumerate(needed) if need]
-        grads = _differentiate_formulas(spec, ctx.request, operands, wanted, upstream)
+        grads = differentiate_formulas(spec, ctx.request, operands, wanted, upstream)
         return None, None, *map(grads.get, range(len(needed)))

@@ -17,7 +17,7 @@ from torch.autograd import forward_ad
 
 from xploss._backends.fused import NOT_PLAIN, SWITCHED_OFF, Call, Memory
 from xploss._backends.torch import execution
-from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory, name_of
+from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory, empty, name_of
 from xploss._cache import cached
 from xploss._kernels import switch
 from xploss._kernels.cpu.executable import CpuExecutable
@@ -174,12 +174,12 @@ def like(x: Array) -> ArrayInfo:
     return ArrayInfo.contiguous(shape, name_of(x.dtype), x.dtype.itemsize)
 
 
-def _model(spec: Spec, output: str, operands: Sequence[Array]) -> Tensor | None:
-    """The operand whose shape a derivative has."""
-    if output in (VALUE, TOTAL_WEIGHT):
-        return None
-    owners = dict(zip(map(gradient_of, spec.operand_names), operands, strict=True))
-    return owners.get(output, operands[0])
+@cached(500)
+def _owners(spec: Spec, request: Request) -> list[int | None]:
+    """For each derivative, the index of the operand whose shape it has."""
+    indices: dict[str, int | None] = {VALUE: None, TOTAL_WEIGHT: None}
+    indices |= {gradient_of(name): index for index, name in enumerate(spec.operand_names)}
+    return [indices.get(output, 0) for output in request]
 
 
 @partial(torch.library.register_fake, "xploss::run", lib=_library)
@@ -190,15 +190,16 @@ def _declare(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Ten
     pred, first = operands[0], int("m" in call.roles)
     dtype = getattr(torch, working_dtype(name_of(pred.dtype), name_of(torch.get_default_dtype())))
 
-    def declare(output: str) -> Tensor:
-        if (model := _model(spec, output, operands)) is not None:
+    def declare(output: str, owner: int | None) -> Tensor:
+        if owner is not None:
+            model = operands[owner]
             return torch.empty_like(model, dtype=None if model.is_floating_point() else dtype)
         shape, rows = pred.shape[first:], spec.template._row_axes(pred.ndim - first) or ()
         per_unit = output == VALUE and spec.options["reduction"] == "none"
         units = [size for axis, size in enumerate(shape) if per_unit and axis not in rows]
         return pred.new_empty([*pred.shape[:first], *units], dtype=dtype)
 
-    return [*map(declare, call.request), *[pred.new_empty(1)] * bool(call.early)]
+    return [*map(declare, call.request, _owners(spec, call.request)), *[pred.new_empty(1)] * bool(call.early)]
 
 
 @partial(torch.library.register_vmap, "xploss::run", lib=_library)
@@ -222,15 +223,15 @@ def _map(
 @partial(_library.impl, "run", dispatch_key="CompositeExplicitAutograd")
 def _execute(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
     call = _parse(text)
-    spec, operands = Spec.find(call.key), call.operands(tensors, numbers)
-    if "k" in call.roles and (grads := _redeem(tensors[-1], call, operands[-1])):
+    if "k" in call.roles and (grads := _redeem(tensors[-1], call, upstream=tensors[-2])):
         return grads
+    spec, operands = Spec.find(call.key), call.operands(tensors, numbers)
     request = call.request + call.early
     results = (_map_examples if "m" in call.roles else _compute)(spec, request, operands)
     outputs = as_declared(spec, request, operands, results)
     if not call.early:
         return outputs
-    ticket = operands[0].new_empty(1)
+    ticket = empty((1,), (1,), operands[0].dtype)
     vars(ticket.untyped_storage())["early"] = call.early, outputs[1:], outputs[0].shape
     return [outputs[0], ticket]
 
@@ -282,7 +283,8 @@ def as_declared(
     spec: Spec, request: Request, operands: Sequence[Array], results: Sequence[Tensor]
 ) -> list[Tensor]:
     """The results, with the strides that `_declare` promised."""
-    return [_laid_out(x, _model(spec, y, operands)) for x, y in zip(results, request, strict=True)]
+    pairs = zip(results, _owners(spec, request), strict=True)
+    return [_laid_out(x, None if owner is None else operands[owner]) for x, owner in pairs]
 
 
 def _laid_out(x: Tensor, model: Tensor | None) -> Tensor:

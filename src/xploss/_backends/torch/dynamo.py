@@ -11,12 +11,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from xploss._backends.fused import describe
+from xploss._backends.fused import backward, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
-from xploss._backends.torch import custom_op, run_tensors
+from xploss._backends.torch import autograd, custom_op, run_tensors
 from xploss._backends.torch.memory import name_of
 from xploss._kernels import switch
+from xploss._kernels.executable import Unfused
 from xploss._plan.definition import Definition
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
@@ -69,6 +70,9 @@ def _opaque(key: str, request: Request, kernels: bool, *operands: Array) -> tupl
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _explain(key: str, request: Request, layouts: list[Any], device: torch.device) -> str:
     arrays = tuple(x and ArrayInfo.contiguous(x[0], name_of(x[1]), x[1].itemsize) for x in layouts)
-    pred, elements = torch.empty(0, device=device), math.prod(layouts[0][0])
+    pred, elements = torch.empty(0, dtype=layouts[0][1], device=device), math.prod(layouts[0][0])
     found = custom_op.choose_for(Spec.find(key), tuple(request), arrays, pred, elements, False)
-    return describe(found, "compiled torch")
+    spec, text = Spec.find(key), describe(found, "compiled torch")
+    if isinstance(found, Unfused):
+        return text
+    return text + backward(bool(autograd.early_gradients(spec, (pred,), (0,))))

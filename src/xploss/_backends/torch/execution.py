@@ -18,19 +18,19 @@ from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
 
-_transforms_active = torch._C._are_functorch_transforms_active
+transforms_active = torch._C._are_functorch_transforms_active
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _jit_tracing = torch._C._is_tracing
 
 
 def is_traced() -> bool:
     """Whether anything but plain autograd watches the operations, and would miss a kernel's."""
-    return (
-        _transforms_active()
-        or forward_ad._current_level >= 0
-        or _dispatch_modes() > 0
-        or _jit_tracing()
-    )
+    return transforms_active() or is_intercepted()
+
+
+def is_intercepted() -> bool:
+    """Whether anything but the transforms of `torch.func` does."""
+    return forward_ad._current_level >= 0 or _dispatch_modes() > 0 or _jit_tracing()
 
 
 def as_tensors(spec: Spec, operands: Operands) -> Operands:

@@ -21,7 +21,7 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 _has_storage = torch._C._has_storage
 # What Inductor's own code allocates with. It takes a third of the time of `torch.empty_strided`.
-_empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
 def name_of(dtype: torch.dtype) -> str:
@@ -44,7 +44,7 @@ class TensorMemory(Memory):
     def locate(self, x: Tensor) -> tuple[Hashable, Word] | None:
         if type(x) in PLAIN_TYPES and x.is_cpu and _has_storage(x) and not x.is_neg():
             address = x.data_ptr()
-            if address or not x.numel():  # autograd's symbolic zeros have none
+            if (address or not x.numel()) and not x.is_nested:  # a symbolic zero has no address
                 return (x.shape, x.dtype, x.stride()), address
         return None
 
@@ -57,7 +57,7 @@ class TensorMemory(Memory):
         strides = tuple([stride // item for stride in array.strides])
 
         def allocate() -> tuple[Tensor, int]:
-            fresh = _empty(shape, strides, dtype)
+            fresh = empty(shape, strides, dtype)
             return fresh, fresh.data_ptr()
 
         return allocate
