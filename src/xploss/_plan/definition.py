@@ -30,7 +30,7 @@ class Definition:
     """The parameters, with None for one at its neutral value. torch.compile would take a tuple of
     numbers for a constant."""
     _is_scalar: ClassVar[tuple[bool, ...]]
-    _scalars: ClassVar[np.ndarray]
+    _scalars: ClassVar[Array]
     """torch.compile takes an array as an input to its graph, but a float as a constant in it."""
 
     def domains(self) -> dict[str, Domain]:

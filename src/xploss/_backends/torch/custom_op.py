@@ -199,7 +199,10 @@ def _declare(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Ten
         units = [size for axis, size in enumerate(shape) if per_unit and axis not in rows]
         return pred.new_empty([*pred.shape[:first], *units], dtype=dtype)
 
-    return [*map(declare, call.request, _owners(spec, call.request)), *[pred.new_empty(1)] * bool(call.early)]
+    return [
+        *map(declare, call.request, _owners(spec, call.request)),
+        *[pred.new_empty(1)] * bool(call.early),
+    ]
 
 
 @partial(torch.library.register_vmap, "xploss::run", lib=_library)

@@ -43,7 +43,7 @@ def explain(loss: Definition, request: Request, operands: Operands) -> str:
 
 def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
     device = operands[0].device
-    count = len(loss.inputs)
+    count = len(loss._spec.input_names)
     tensors = list(operands)
     for index, declared in enumerate(loss._spec.parameters.values()):
         # On a GPU, the operator cannot read a setting to find that its kernel may leave it out.

@@ -15,7 +15,7 @@ from xploss._kernels.cpu.ir import Function, module_text
 from xploss._kernels.cpu.signature import Signature
 from xploss._plan.stage import ITEM_SIZES, POSITION
 
-_LIBRARY_BYTES = 40_000
+_LIBRARY_BYTES = 100_000
 """What the linker keeps for each library, beside its code."""
 
 # LLVM is not thread-safe, and a forked child must not find it in the middle of a compilation.
