@@ -7,14 +7,15 @@ import numpy as np
 
 from xploss._backends import numpy as numpy_backend
 from xploss._backends.protocol import Backend
+from xploss._plan.spec import torch_is_compiling
 
 
 def backend_of(x: Any) -> Backend:
     """The backend for an array. It never imports a library that the caller has not."""
-    if isinstance(x, np.ndarray):
+    if isinstance(x, (np.ndarray, list, tuple)):
         return numpy_backend
     # Import statements and no cache, because torch.compile has to trace this function.
-    if "torch" in sys.modules and isinstance(x, sys.modules["torch"].Tensor):
+    if hasattr(type(x), "__torch_dispatch__"):
         import xploss._backends.torch as torch_backend
 
         return torch_backend
@@ -39,8 +40,8 @@ def backend_of(x: Any) -> Backend:
 
 def as_graph_input(numbers: np.ndarray) -> Any:
     """The numbers in the form that `torch.compile` takes in quickest, and within any transform."""
-    torch: Any = sys.modules.get("torch")
-    if not hasattr(torch, "compiler") or torch.compiler.is_dynamo_compiling() or not numbers.size:
+    if torch_is_compiling() or "torch.compiler" not in sys.modules or not numbers.size:
         return numbers
+    torch = sys.modules["torch"]
     with torch.inference_mode(False):  # a later call may be differentiated
         return torch.frombuffer(numbers, dtype=torch.float64)

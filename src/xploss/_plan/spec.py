@@ -60,7 +60,7 @@ class Spec:
     @staticmethod
     def of(cls: type[Definition], options: tuple[Any, ...]) -> "Spec":
         """The spec of a class with these values of its options, in the order of its fields."""
-        if "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_dynamo_compiling():
+        if torch_is_compiling():
             return getattr(_COMPILED, _compiled_key(cls, options))
         return _by_options.get((id(cls), options)) or _make(cls, options)
 
@@ -110,10 +110,17 @@ def _make(cls: type[Definition], options: tuple[Any, ...]) -> Spec:
         return _by_options.setdefault((id(cls), options), spec)
 
 
+def torch_is_compiling() -> bool:
+    """Whether `torch.compile` is tracing. It imports nothing."""
+    guards = sys.modules.get("torch._guards")
+    return guards is not None and guards.TracingContext.try_get() is not None
+
+
 def _compiled_key(cls: type[Definition], options: tuple[Any, ...]) -> str:
     return _make(cls, options).keep().key
 
 
 # A compiled function may construct its loss, as much model code does. This mark, which is what
 # `torch.compiler.assume_constant_result` sets, has Dynamo run the function instead of tracing it.
-vars(_compiled_key)["_dynamo_marked_constant"] = True
+for _function in (torch_is_compiling, _compiled_key):
+    vars(_function)["_dynamo_marked_constant"] = True

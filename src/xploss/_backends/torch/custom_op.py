@@ -24,7 +24,7 @@ from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Unfused, compile_call
 from xploss._plan.planning import working_dtype
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
-from xploss._plan.spec import Spec
+from xploss._plan.spec import Spec, torch_is_compiling
 from xploss._plan.stage import SCALAR, ArrayInfo
 from xploss.typing import Array
 
@@ -105,12 +105,12 @@ def decode(
 def is_compiling() -> bool:
     """Whether `torch.compile` traces the call, with no transform within."""
     transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
-    return torch._guards.TracingContext.try_get() is not None and not transformed
+    return torch_is_compiling() and not transformed
 
 
 def choose(spec: Spec, request: Request, operands: Operands) -> str | Unfused:
     """What the operator would run for traced tensors, or why to trace the formulas instead."""
-    compiling = torch._guards.TracingContext.try_get() is not None
+    compiling = torch_is_compiling()
     transforms = {x.key().name for x in retrieve_all_functorch_interpreters()}
     tensors = [unwrapped(x) for x in operands if isinstance(x, Tensor)]
     if forward_ad._current_level >= 0 or not transforms <= {"Grad", "Vmap"}:
