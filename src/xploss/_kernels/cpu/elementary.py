@@ -1,7 +1,7 @@
 """Elementary functions as inline vector code. A call to libm for each lane would undo the fusion.
 
-Each reduces its argument exactly, or nearly so, and sums a Taylor series that is cut where the
-remainder falls below half an ulp. They are right for subnormals, infinities and NaN.
+Each reduces its argument exactly, or nearly so, and sums a polynomial whose error is well below
+half an ulp. They are right for subnormals, infinities and NaN.
 
 A vector with no extreme argument takes a shorter path. Both paths give the same bits, so a result
 does not depend on its neighbours.
@@ -10,6 +10,8 @@ does not depend on its neighbours.
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+import numpy as np
 
 from xploss._kernels.cpu.ir import INDEX, Carried, Type, Value
 
@@ -34,22 +36,33 @@ def _split_ln2(bits: int) -> tuple[float, float]:
 
 
 _FORMATS = {
-    "float32": _Format("int32", 23, 127, 7, 4, 6, _split_ln2(12)),
-    "float64": _Format("int64", 52, 1023, 13, 10, 11, _split_ln2(32)),
+    "float32": _Format("int32", 23, 127, 5, 4, 6, _split_ln2(12)),
+    "float64": _Format("int64", 52, 1023, 11, 10, 11, _split_ln2(32)),
 }
 
 
+def _economised(series: Sequence[float], bound: float, terms: int) -> list[float]:
+    """The polynomial of so many terms that is about the nearest to a series between ±bound."""
+    rest = np.array(series)
+    while len(rest) > terms:
+        chebyshev = np.polynomial.chebyshev.cheb2poly(np.eye(len(rest))[-1])
+        chebyshev /= bound ** np.arange(len(rest))
+        rest = (rest - rest[-1] / chebyshev[-1] * chebyshev)[:-1]
+    return list(rest)
+
+
+def _horner(x: Value, coefficients: Sequence[float]) -> Value:
+    """The sum of coefficients[i] * x**i."""
+    total = x.like(coefficients[-1])
+    for term in reversed(coefficients[:-1]):
+        total = total.fma(x, term)
+    return total
+
+
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The sum of coefficients[i] * x**i, as two interleaved chains to halve the latency."""
+    """The same as two interleaved chains, to halve the latency."""
     square = x * x
-
-    def horner(terms: Sequence[float]) -> Value:
-        total = x.like(terms[-1])
-        for term in reversed(terms[:-1]):
-            total = total.fma(square, term)
-        return total
-
-    return horner(coefficients[1::2]).fma(x, horner(coefficients[::2]))
+    return _horner(square, coefficients[1::2]).fma(x, _horner(square, coefficients[::2]))
 
 
 def _nearest_integer(x: Value, factor: float) -> tuple[Value, Value]:
@@ -65,37 +78,42 @@ def _power_of_two(exponent: Value, dtype: str) -> Value:
     return ((exponent + form.bias) << form.fraction_bits).view(dtype)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value]:
-    """k and q such that exp(x) = 2**k * (1 + q)."""
+def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
+    """k, r and s such that exp(x) = 2**k * (1 + r + r * r * s)."""
     form = _FORMATS[x.type.dtype]
     k, exponent = _nearest_integer(x, 1 / math.log(2))
     r = k.fma(-form.ln2[1], k.fma(-form.ln2[0], x))
-    series = _polynomial(r, [1 / math.factorial(n) for n in range(2, form.exp_terms + 1)])
-    return exponent, (r * r).fma(series, r)
+    taylor = [1 / math.factorial(n) for n in range(2, 18)]
+    return exponent, r, _horner(r, _economised(taylor, math.log(2) / 2, form.exp_terms))
 
 
 def exp(x: Value) -> Value:
     dtype = x.type.dtype
     form = _FORMATS[dtype]
 
+    def parts(x: Value) -> tuple[Value, Value]:
+        exponent, r, series = _exp_parts(x)
+        return exponent, series.fma(r, 1.0).fma(r, 1.0)
+
     def normal() -> Value:
-        exponent, q = _exp_parts(x)
-        return ((q + 1.0).view(form.integer) + (exponent << form.fraction_bits)).view(dtype)
+        exponent, m = parts(x)
+        return (m.view(form.integer) + (exponent << form.fraction_bits)).view(dtype)
 
     def extreme() -> Value:
         # Masked logits get 0 by selection, since an underflowing product is slow on many CPUs.
         vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
-        exponent, q = _exp_parts(vanishes.select(0.0, x).at_most((form.bias + 2) * math.log(2)))
+        exponent, m = parts(vanishes.select(0.0, x).at_most((form.bias + 2) * math.log(2)))
         half = exponent >> 1  # in two factors, each of which is a normal number
-        factor = _power_of_two(half, dtype)
-        return vanishes.select(0.0, q.fma(factor, factor) * _power_of_two(exponent - half, dtype))
+        grown = m * _power_of_two(half, dtype) * _power_of_two(exponent - half, dtype)
+        return vanishes.select(0.0, grown)
 
     return x.function.choose((abs(x) < (form.bias - 2) * math.log(2)).all(), normal, extreme)
 
 
 def expm1(x: Value) -> Value:
     form = _FORMATS[x.type.dtype]
-    exponent, q = _exp_parts(x.at_least(-50.0).at_most((form.bias + 1.25) * math.log(2)))
+    exponent, r, series = _exp_parts(x.at_least(-50.0).at_most((form.bias + 1.25) * math.log(2)))
+    q = (r * r).fma(series, r)
     half = _power_of_two(exponent - 1, x.type.dtype)  # 2**k itself may overflow
     return (abs(x) < 2.0**-60).select(x, q.fma(half, half - 0.5) * 2.0)
 

@@ -9,9 +9,11 @@ from collections.abc import Callable
 
 from xploss._kernels.cpu.frame import Frame
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
+from xploss._kernels.cpu.parking import plan_parking
 from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.rows import UnitGroup
 from xploss._kernels.cpu.signature import Signature
+from xploss._kernels.cpu.walks import group_size
 
 KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")
@@ -45,8 +47,8 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
         count *= size
     start = chunk * frame.words[frame.block.chunk_size]
     stop = (start + frame.words[frame.block.chunk_size]).at_most(count)
-    along = frame.signature.lanes == "along"  # and then every lane holds the same unit
-    totals = Reductions(function, schedule.totals, frame.lanes, lanes_apart=along)
+    totals = Reductions(function, schedule.totals, frame.lanes, lanes_apart=False)
+    parking = plan_parking(frame.signature)
 
     def emit_line(line: Value, state: Carried) -> Carried:
         indices, rest = [], line
@@ -57,15 +59,14 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
 
         def emit_units(index: Value, count: Value | None, state: Carried) -> Carried:
             group = UnitGroup(frame, origins, index, count)
-            return totals.add(state, group.emit(), group.mask)
+            return totals.add(state, group.emit(parking), group.mask)
 
         begin = (start - line * line_size).at_least(0)
         end = (stop - line * line_size).at_most(line_size)
         return _loop_over_units(frame, begin, end, state, emit_units)
 
     state = function.loop(start // line_size, (stop - 1) // line_size + 1, totals.start, emit_line)
-    shares = [x.lane(0) for x in totals.per_lane(state)] if along else totals.over_lanes(state)
-    for index, share in enumerate(shares):
+    for index, share in enumerate(totals.over_lanes(state)):
         function.store(share.to("float64"), _share(frame, chunk, index))
 
 
@@ -76,9 +77,12 @@ def _loop_over_units(
     state: Carried,
     body: Callable[[Value, Value | None, Carried], Carried],
 ) -> Carried:
-    if frame.signature.lanes == "along":
-        return frame.function.loop(begin, end, state, lambda index, state: body(index, None, state))
-    return frame.vector_loop(begin, end, state, body)
+    if frame.signature.lanes != "along":
+        return frame.vector_loop(begin, end, state, body)
+    size = group_size(frame)
+    return frame.function.loop(
+        begin, end, state, lambda i, state: body(i, (end - i).at_most(size), state), step=size
+    )
 
 
 def _emit_finals(frame: Frame, chunks: Value) -> None:

@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
 from xploss._kernels.cpu.jit import Code, compile_kernel
-from xploss._kernels.cpu.signature import Block, Signature
+from xploss._kernels.cpu.signature import WIDEST_VECTOR, Block, Signature
 from xploss._kernels.cpu.threads import Threads
 from xploss._kernels.executable import Executable, Word
 from xploss._kernels.geometry import Sweep
@@ -23,7 +23,6 @@ _SMALLEST_CHUNK = 2**13
 _SMALLEST_SHARE = 2**14
 """Nor is less than this worth a thread."""
 _MOST_CHUNKS = 256
-_WIDEST_VECTOR = 32
 _HUGE_PAGES_FROM = 2**22
 
 _LANES = {
@@ -166,5 +165,5 @@ def _chunks(sweep: Sweep, signature: Signature) -> tuple[int, int]:
     """Their count and their units. The shape alone decides these, and so the order of each sum."""
     units = sweep.units.count
     size = math.ceil(units / max(min(_work(sweep) // _SMALLEST_CHUNK, _MOST_CHUNKS), 1))
-    size += 0 if signature.lanes == "along" else -size % _WIDEST_VECTOR
+    size += 0 if signature.lanes == "along" else -size % WIDEST_VECTOR
     return math.ceil(units / size), size

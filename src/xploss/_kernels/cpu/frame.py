@@ -1,8 +1,10 @@
 """What every loop of a kernel shares: its arguments, and the evaluation of graph nodes."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Self
 
-from xploss._graph.nodes import Node, ancestry
+from xploss._graph.nodes import Node
 from xploss._kernels.cpu import operations
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value, Words
 from xploss._kernels.cpu.signature import Block, Signature
@@ -11,6 +13,7 @@ from xploss._plan.stage import ITEM_SIZES, SCALAR
 
 Addresses = Mapping[str, Value]
 Known = dict[Node, Value]
+Read = Callable[[Node], Value]
 
 
 class Frame:
@@ -22,9 +25,17 @@ class Frame:
         self.function = function
         self.signature = signature
         self.block = Block(signature)
-        self.lanes = signature.width(vector_bytes)
+        self.lanes, self.row_lanes = signature.widths(vector_bytes)
+        self.unit_loop = signature.unit_rank - 1
+        self.element_loop = self.unit_loop + signature.row_rank
         self.access = {access.name: access for access in signature.arrays}
         self.words = Words(block)
+
+    def with_lanes(self, lanes: int) -> Self:
+        """The same for vectors of another width, which cannot use `uniforms`."""
+        frame = copy.copy(self)
+        frame.lanes = lanes
+        return frame
 
     def load_arguments(self) -> None:
         """Reads the block, and computes the uniform nodes."""
@@ -64,11 +75,11 @@ class Frame:
         return moved
 
     def evaluate(
-        self, roots: Iterable[Node], known: Known, read: Callable[[Node], Value] | None = None
+        self, roots: Iterable[Node], known: Known, read: Read | None = None
     ) -> list[Value]:
         """Emits what `roots` need and `known` lacks. `read` emits the nodes that touch memory."""
         roots = list(roots)
-        for node in ancestry(roots, known):
+        for node in _always_needed(roots, known):
             if node.op == "constant":
                 known[node] = self.function.constant(Type(node.dtype, self.lanes), node.detail)
             elif node.op == "length":
@@ -76,9 +87,19 @@ class Frame:
             elif node.op == "operand":
                 assert read is not None
                 known[node] = read(node)
+            elif gate := _gate(node):
+                known[node] = self._short_circuit(node, gate, known, read)
             else:
                 known[node] = operations.apply(node, [known[arg] for arg in node.args])
         return [known[node] for node in roots]
+
+    def _short_circuit(self, where: Node, gate: Node, known: Known, read: Read | None) -> Value:
+        """Branches past a `where` if its gate is false in every lane."""
+
+        def select(_: Carried) -> Carried:
+            return [Value.select(*self.evaluate(where.args, dict(known), read))]
+
+        return self.function.when(known[gate].any(), [known[where.args[2]]], select)[0]
 
     def first_lanes(self, count: Value, lanes: int) -> Value:
         """A mask of the first `count` lanes, where `count` is small."""
@@ -99,3 +120,23 @@ class Frame:
             begin, whole, state, lambda index, state: body(index, None, state), step=self.lanes
         )
         return self.function.when(rest > 0, state, lambda state: body(whole, rest, state))
+
+
+def _gate(node: Node) -> Node | None:
+    """The part of a `where`'s condition that stays the same through the loop, if it must hold."""
+    if node.op != "where" or node.args[0].op != "and":
+        return None
+    return next((term for term in node.args[0].args if term.level < node.args[0].level), None)
+
+
+def _always_needed(roots: list[Node], known: Known) -> list[Node]:
+    """The `ancestry` of the roots, without what only an open gate needs."""
+    found: set[Node] = set()
+    pending = list(roots)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in known:
+            found.add(node)
+            gate = _gate(node)
+            pending += (gate, node.args[2]) if gate else node.args
+    return sorted(found, key=lambda node: node.order)

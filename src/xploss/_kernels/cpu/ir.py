@@ -208,7 +208,7 @@ class Function:
         self.arguments = [Value(self, INDEX, f"%{argument}") for argument in arguments]
         self._header = f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind #0"
         self.declarations: dict[str, str] = {}
-        self._allocations: list[str] = []
+        self._allocations: dict[str, str] = {}
         self._lines: list[str] = []
         self._block = "entry"
         self._count = 0
@@ -219,7 +219,8 @@ class Function:
         return self
 
     def __str__(self) -> str:
-        return "\n".join([self._header + " {", "entry:", *self._allocations, *self._lines, "}"])
+        lines = [*self._allocations.values(), *self._lines]
+        return "\n".join([self._header + " {", "entry:", *lines, "}"])
 
     def _fresh(self, prefix: str) -> str:
         self._count += 1
@@ -284,12 +285,14 @@ class Function:
             words.put(index, value)
         return words
 
-    def allocate(self, size: int) -> Value:
-        """The address of `size` bytes on the stack."""
-        pointer, address = self._fresh("%p"), self._fresh("%v")
-        self._allocations.append(f"{pointer} = alloca i8, i64 {size}, align 64")
-        self._allocations.append(f"{address} = ptrtoint i8* {pointer} to i64")
-        return Value(self, INDEX, address)
+    def allocate(self, size: int, name: str | None = None) -> Value:
+        """The address of `size` bytes on the stack, which are the same for the same name."""
+        name = name or self._fresh("memory")
+        self._allocations[name] = (
+            f"%{name}.pointer = alloca i8, i64 {size}, align 64\n"
+            f"%{name} = ptrtoint i8* %{name}.pointer to i64"
+        )
+        return Value(self, INDEX, f"%{name}")
 
     def _pointer(self, type: Type, address: Value) -> str:
         lanes = address.type.lanes
@@ -369,7 +372,7 @@ class Function:
         stop: Value,
         carried: Carried,
         body: Callable[[Value, Carried], Carried],
-        step: int = 1,
+        step: Value | int = 1,
     ) -> Carried:
         """A loop over `range(start, stop, step)`."""
 

@@ -41,6 +41,11 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 }
 
 
+def cost(node: Node) -> int:
+    """About how many instructions a node takes."""
+    return 20 if node.op in MATH_FUNCTIONS else 6 if node.op in ("div", "sqrt") else 1
+
+
 def apply(node: Node, args: list[Value]) -> Value:
     """Emits an elementwise node, given the values of its arguments."""
     return args[0].to(node.dtype) if node.op == "cast" else _OPERATIONS[node.op](*args)

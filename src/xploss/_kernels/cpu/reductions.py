@@ -5,7 +5,9 @@ import operator
 from collections.abc import Sequence
 
 from xploss._graph.nodes import Node
-from xploss._kernels.cpu.ir import Carried, Function, Type, Value
+from xploss._kernels.cpu.ir import INDEX, Carried, Function, Type, Value
+
+_STEPS_TO_SETTLE = 4
 
 
 class _Reduction:
@@ -17,6 +19,10 @@ class _Reduction:
     def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
         raise NotImplementedError
 
+    def settle(self, state: Carried) -> Carried:
+        """What is due every few steps, and after the last."""
+        return state
+
     def combine(self, state: Carried) -> list[Value]:
         """The state of all lanes together, as scalars."""
         raise NotImplementedError
@@ -26,7 +32,7 @@ class _Reduction:
 
 
 class _WideSum(_Reduction):
-    """A float32 sum stays accurate at any length if it is kept in float64.
+    """A float32 sum stays accurate at any length if all but its last few terms are in float64.
 
     If all lanes are to be combined in the end, they are first added in pairs, to convert fewer.
     """
@@ -35,11 +41,15 @@ class _WideSum(_Reduction):
         self._pairs = pairs
 
     def start(self, function: Function, lanes: int) -> list[Value]:
-        return [function.constant(Type("float64", lanes // 2 if self._pairs else lanes), 0.0)]
+        wide = Type("float64", lanes // 2 if self._pairs else lanes)
+        return [function.constant(wide, 0.0), function.constant(Type("float32", lanes), 0.0)]
 
     def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
-        x = mask.select(x, 0.0) if mask else x
-        return [state[0] + (operator.add(*x.halves()) if self._pairs else x).to("float64")]
+        return [state[0], state[1] + (mask.select(x, 0.0) if mask else x)]
+
+    def settle(self, state: Carried) -> Carried:
+        wide, x = state
+        return [wide + (operator.add(*x.halves()) if self._pairs else x).to("float64"), x.like(0.0)]
 
     def combine(self, state: Carried) -> list[Value]:
         return [state[0].fold(operator.add)]
@@ -111,25 +121,37 @@ class Reductions:
                 reduction = _Any()
             elif node.op == "max":
                 reduction = _Maximum(node.dtype)
-            elif node.dtype == "float64":
+            elif node.dtype == "float64" or not lanes:
                 reduction = _CompensatedSum()
             else:
                 reduction = _WideSum(pairs=not lanes_apart)
             first = len(self.start)
             self.start += reduction.start(function, lanes)
             self._parts.append((reduction, slice(first, len(self.start))))
+        self._counts = any(isinstance(r, _WideSum) for r, _ in self._parts)
+        self.start += [function.constant(INDEX, 0)] * self._counts
 
     def add(self, state: Carried, values: Sequence[Value], mask: Value | None) -> Carried:
-        return [
+        sums = [
             updated
             for (reduction, part), x in zip(self._parts, values, strict=True)
             for updated in reduction.add(state[part], x, mask)
         ]
+        if not self._counts:
+            return sums
+        count = state[-1] + 1
+        is_due = (count % _STEPS_TO_SETTLE).compare("eq", 0)
+        return [*count.function.when(is_due, sums, self._settle), count]
+
+    def _settle(self, state: Carried) -> Carried:
+        return [x for reduction, part in self._parts for x in reduction.settle(state[part])]
 
     def per_lane(self, state: Carried) -> list[Value]:
         """What each lane has reduced. Sums are still in float64."""
+        state = self._settle(state)
         return [reduction.result(state[part]) for reduction, part in self._parts]
 
     def over_lanes(self, state: Carried) -> list[Value]:
         """What all lanes have reduced, as scalars. Sums are still in float64."""
+        state = self._settle(state)
         return [reduction.result(reduction.combine(state[part])) for reduction, part in self._parts]

@@ -12,6 +12,9 @@ Lanes = Literal["along", "across", "tiled"]
 units. `tiled` is `across` for short rows, which are first transposed into a tile on the stack."""
 
 LONGEST_TILED_ROW = 64
+WIDEST_VECTOR = 32
+SHELF_ELEMENTS = 4096
+"""A *shelf* is memory on the stack, with a value for each element of a group's rows."""
 _SHORT_LOOPS = (4, 8, 127)
 
 
@@ -31,6 +34,8 @@ class Signature(NamedTuple):
     lanes: Lanes
     loop_size: int
     """A bound on the size of the vectorised loop, if that is short whatever the batch; else 0."""
+    has_shelves: bool
+    """Whether the rows are short enough for them."""
     unit_rank: int
     row_rank: int
     arrays: tuple[Access, ...]
@@ -41,27 +46,40 @@ class Signature(NamedTuple):
         if sweep.rows_are_innermost:
             whole = sweep.row.count == sweep.row.sizes[-1] == sweep.last_row_size
             lanes = "tiled" if whole and sweep.row.count <= LONGEST_TILED_ROW else "along"
+        along_rows = _element_arrays(sweep.schedule) if lanes == "along" else []
         arrays = tuple(
             Access(
                 name,
                 array.dtype,
-                "same" if lanes == "along" else sweep.step(name, sweep.units),
+                "same" if name in along_rows else sweep.step(name, sweep.units),
                 "same" if lanes == "across" else sweep.step(name, sweep.row),
             )
             for name, array in sweep.arrays.items()
         )
         ranks = len(sweep.units.sizes), len(sweep.row.sizes)
-        return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), *ranks, arrays)
+        smallest_group = sweep.row.count * (1 if lanes == "along" else WIDEST_VECTOR)
+        shelves = ranks[1] == 1 and smallest_group <= SHELF_ELEMENTS
+        return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), shelves, *ranks, arrays)
 
     @property
     def walked(self) -> list[Access]:
         """The arrays other than the totals."""
         return [access for access in self.arrays if access.name not in self.schedule.final_results]
 
-    def width(self, vector_bytes: int) -> int:
-        """The lanes of a vector. Two registers hide latency, if the loop fills them."""
+    def widths(self, vector_bytes: int) -> tuple[int, int]:
+        """The lanes of a vector of units, and of the innermost loop's.
+
+        Two registers hide latency, if the loop fills them.
+        """
         register = vector_bytes // ITEM_SIZES[self.schedule.dtype]
-        return min(register, self.loop_size) if self.loop_size else 2 * register
+        lanes = min(register, self.loop_size) if self.loop_size else 2 * register
+        return register if self.lanes == "along" else lanes, lanes
+
+
+def _element_arrays(schedule: Schedule) -> list[str]:
+    """The operands and results that may change along a row."""
+    levels = {name: node.level for name, node in schedule.operands.items()} | dict(schedule.levels)
+    return [name for name, level in levels.items() if level == Level.ELEMENT]
 
 
 def _loop_size(sweep: Sweep, lanes: Lanes) -> int:

@@ -7,6 +7,7 @@ from xploss._kernels.cpu.ir import Type, Value
 from xploss._kernels.geometry import Step
 from xploss._plan.stage import ITEM_SIZES, POSITION
 
+_CACHE_LINE = 64
 _HALF_EXPONENT_SHIFT = (127 - 15) << 23
 _SMALLEST_NORMAL_HALF = 2.0**-14
 
@@ -33,6 +34,11 @@ class Place(NamedTuple):
     @property
     def _addresses(self) -> Value:
         return self.per_lane() if self.step == "strided" else self.address
+
+    def prefetch(self, distance: Value) -> None:
+        """Asks for as many dense lanes, `distance` bytes further on."""
+        for offset in range(0, self.lanes * ITEM_SIZES[self.storage], _CACHE_LINE):
+            self.address.function.prefetch(self.address + distance + offset)
 
     def read(self, dtype: str) -> Value:
         function = self.address.function

@@ -8,8 +8,6 @@ from xploss._kernels.cpu.signature import LONGEST_TILED_ROW
 from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES, POSITION
 
-_CACHE_LINE = 64
-
 
 class Tile:
     """The rows of one array from `origin` on, all lanes or `count`, as a vector for each column."""
@@ -39,10 +37,9 @@ class Tile:
         """Asks for one column's worth of the next tile, which would else be awaited all at once."""
         frame, storage = self._frame, self._frame.access[self._name].storage
         if storage != POSITION:
-            size = frame.lanes * ITEM_SIZES[storage]
-            start = self._origin + frame.strides[self._name][-2] * frame.lanes + index * size
-            for offset in range(0, size, _CACHE_LINE):
-                frame.function.prefetch(start + offset)
+            start = self._origin + index * (frame.lanes * ITEM_SIZES[storage])
+            place = Place(storage, start, "dense", start, frame.lanes)
+            place.prefetch(frame.strides[self._name][-2] * frame.lanes)
 
     def _copy(self, sources: list[Place], destinations: list[Place]) -> None:
         vectors = _transpose([place.read(self._dtype) for place in sources])

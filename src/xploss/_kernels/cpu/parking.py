@@ -1,0 +1,87 @@
+"""Chooses the values that one pass over a row leaves in memory for later ones."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from xploss._graph.nodes import Node, ancestry
+from xploss._kernels.cpu.operations import cost
+from xploss._kernels.cpu.signature import Signature
+from xploss._kernels.schedule import RowPass
+
+Spot = str | int
+"""A result that is yet to be written, by its name, or a shelf on the stack, by its number."""
+
+_SHELVES_BY_DTYPE = {"float32": 4, "float64": 2}
+_COST_OF_A_STORE, _COST_OF_A_GATHER = 1.5, 20
+
+
+class Parking(NamedTuple):
+    """What one pass does with the spots."""
+
+    fetches: Mapping[Node, Spot]
+    leaves: Mapping[Spot, Node]
+    body: list[Node]
+    """What it still computes."""
+
+
+def plan_parking(signature: Signature) -> list[Parking]:
+    """For each pass. Each spot in turn goes to the value that saves most."""
+    schedule = signature.schedule
+    passes, access = schedule.passes, {x.name: x for x in signature.arrays}
+    last_pass: dict[Spot, int] = {
+        name: index
+        for index, row_pass in enumerate(passes)
+        for name in row_pass.stores
+        if access[name].storage == schedule.dtype
+    }
+    if signature.has_shelves:
+        last_pass = dict.fromkeys(range(_SHELVES_BY_DTYPE[schedule.dtype]), len(passes))
+
+    def price(node: Node) -> float:
+        if node.op != "operand" or signature.lanes == "tiled":
+            return cost(node)
+        array = access[node.detail]
+        is_gathered = "strided" in (array.along, array.across)
+        return _COST_OF_A_GATHER * is_gathered + 2 * (array.storage != node.dtype) + 1
+
+    def work(plan: list[Parking]) -> float:
+        return sum(
+            len(x.fetches) + len(x.leaves) * _COST_OF_A_STORE + sum(map(price, x.body))
+            for x in plan
+        )
+
+    spots: dict[Node, Spot] = {}
+    best = _with_spots(passes, spots)
+    for spot, last in last_pass.items():
+        candidates = [node for node in _handed_on(best) if node.dtype == schedule.dtype]
+        plans = [(spots, best)]
+        for more in (spots | {node: spot} for node in candidates if node not in spots):
+            plan = _with_spots(passes, more)
+            if not any(spot in x.fetches.values() for x in plan[last + 1 :]):
+                plans.append((more, plan))
+        spots, best = min(plans, key=lambda pair: work(pair[1]))
+    return best
+
+
+def _with_spots(passes: list[RowPass], spots: Mapping[Node, Spot]) -> list[Parking]:
+    plan = []
+    parked: dict[Node, Spot] = {}
+    for row_pass in passes:
+        roots = [*(node.args[0] for node in row_pass.reductions), *row_pass.stores.values()]
+        body = ancestry(roots, {*row_pass.invariants, *parked})
+        used = {*roots, *(arg for node in body for arg in node.args)}
+        leaves = {spots[node]: node for node in body if node in spots}
+        plan.append(Parking({n: x for n, x in parked.items() if n in used}, leaves, body))
+        parked |= {node: spot for spot, node in leaves.items()}
+    return plan
+
+
+def _handed_on(plan: list[Parking]) -> list[Node]:
+    """The values that a pass computes again, and then does something new with."""
+    found: dict[Node, None] = {}
+    seen: set[Node] = set()
+    for *_, body in plan:
+        new = (node for node in body if node not in seen)
+        found |= dict.fromkeys(arg for node in new for arg in node.args if arg in seen)
+        seen.update(body)
+    return list(found)
