@@ -26,24 +26,10 @@ def norm_of(xp: Namespace, x: Array, p: float) -> Norm:
 
 class _Euclidean(Direction):
     def gradient(self, slope: Array) -> Array:
-        return self._reduced * (slope / self._root)
+        return self.unit * slope
 
     def hessian(self, slope: Array, vector: Array | None) -> Array:
         return (slope * self.inverse) * (self.complement if vector is None else self.across(vector))
-
-    def excess_over(self, other: Self, gap: Array) -> Array:
-        """Σ (x − y)(x + y) / (‖x‖ + ‖y‖), with x and y in units of the higher peak."""
-        xp, info = self._xp, self._xp.finfo(gap.dtype)
-        peak = xp.maximum(self._peak, other._peak)
-        peak = xp.clip(peak, float(info.smallest_normal), float(info.max))
-        (x, x_length), (y, y_length) = self._in_units_of(peak), other._in_units_of(peak)
-        lengths = x_length + y_length
-        excess = row_sum(xp, gap * (x + y)) / xp.where(lengths == 0, 1.0, lengths)
-        return xp.where(xp.isfinite(excess), excess, (x_length - y_length) * peak)
-
-    def _in_units_of(self, peak: Array) -> tuple[Array, Array]:
-        factor = 1 / (peak * self._scale)
-        return self._reduced * factor, self._xp.where(self.length == 0, 0.0, self._root) * factor
 
 
 class _Norm:

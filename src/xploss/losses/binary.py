@@ -206,13 +206,12 @@ class _Focus(_CrossEntropy):
         # A target that overshoots 1 could make m negative.
         target = xp.where(target > 1, 1.0, target)
         super().__init__(xp, x, target, 1 - target)
-        self.decay = self._decay
         miss = self.wrong_side + xp.where(self.positive, target, 1 - target) * self.decay
         self.underflows = miss < float(xp.finfo(x.dtype).smallest_normal)
         self.miss = xp.where(self.underflows, 1.0, miss)
         log_m = xp.where(self.underflows, -self.magnitude, xp.log(self.miss)) - self.tail
         self.root = xp.exp(times(xp, gamma / 2, log_m))
-        self.rate = (1 - 2 * target) * self._larger / self.miss
+        self.rate = (1 - 2 * target) * (1 / (1 + self.decay)) / self.miss
         """The slope of log m, over `decay`."""
 
     def modulate(self, x: Array) -> Array:

@@ -1,0 +1,212 @@
+"""The softmax and the Euclidean norm of rows."""
+
+import copy
+import math
+from typing import NamedTuple, Self
+
+from xploss._graph.composites import sum_of_others
+from xploss._graph.primitives import primitive
+from xploss.typing import Array, Namespace
+
+
+def row_sum(xp: Namespace, x: Array) -> Array:
+    """The sum of each row."""
+    return xp.sum(x, axis=-1, keepdims=True)
+
+
+def _below_peak(xp: Namespace, x: Array, peak: Array) -> Array:
+    """x − peak, where an infinite peak is 0 below itself."""
+    return xp.where((x == peak) & (peak == math.inf), 0.0, x - peak)
+
+
+@primitive
+def _softmax_statistics(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
+    """Each row's maximum, its sum of exp(x − maximum), and that sum less 1."""
+    peak = xp.max(x, axis=-1, keepdims=True)
+    terms = xp.exp(_below_peak(xp, x, peak))
+    total = row_sum(xp, terms)
+    # A sum far below the peak's 1 keeps its digits only if the 1 is left out. `floor` does
+    # that without a selection, for which XLA would store another array.
+    tail = row_sum(xp, terms - xp.floor(terms))
+    return peak, total, xp.where(total < 1.5, tail, total - 1)
+
+
+def _shares(xp: Namespace, x: Array, row: Array) -> tuple[Array, Array, Array]:
+    """p, 1 − p and log p for some logits of a row."""
+    peak, total, rest = _softmax_statistics(xp, row)
+    shifted = _below_peak(xp, x, peak)
+    exp, scale = xp.exp(shifted), 1 / total
+    return exp * scale, (rest + (1 - exp)) * scale, shifted - xp.log1p(rest)
+
+
+@primitive
+def softmax(xp: Namespace, x: Array) -> Array:
+    return _shares(xp, x, x)[0]
+
+
+@primitive
+def softmax_complement(xp: Namespace, x: Array) -> Array:
+    return _shares(xp, x, x)[1]
+
+
+@primitive
+def log_softmax(xp: Namespace, x: Array) -> Array:
+    """x − log Σ exp(x), along each row."""
+    return _shares(xp, x, x)[2]
+
+
+@primitive
+def logsumexp(xp: Namespace, x: Array) -> Array:
+    """log Σ exp(x), for each row."""
+    peak, _, rest = _softmax_statistics(xp, x)
+    return xp.where(peak == -math.inf, peak, peak + xp.log1p(rest))
+
+
+softmax.rule(0)(lambda xp, t, p, x: p * Softmax(xp, x).centered(t))
+softmax_complement.rule(0)(lambda xp, t, _, x: -softmax(xp, x) * Softmax(xp, x).centered(t))
+log_softmax.rule(0)(lambda xp, t, _, x: Softmax(xp, x).centered(t))
+logsumexp.rule(0)(lambda xp, t, _, x: row_sum(xp, softmax(xp, x) * t))
+
+
+class Softmax:
+    """The softmax p of each row of `x`, with the quantities that cancel if taken from it.
+
+    Attributes:
+        probability: p.
+        complement: 1 − p.
+        log_probability: log p.
+        peak: The row's largest logit.
+        top: The classes that have it.
+        rest: 1 / p − 1 for those classes.
+    """
+
+    def __init__(self, xp: Namespace, x: Array) -> None:
+        self._xp, self._row = xp, x
+        self.peak, _, self.rest = _softmax_statistics(xp, x)
+        self.top = x == self.peak
+        self.probability, self.complement = softmax(xp, x), softmax_complement(xp, x)
+        self.log_probability = log_softmax(xp, x)
+
+    def at(self, x: Array) -> Self:
+        """The same softmax for just some of its logits, such as the label's in each row."""
+        part = copy.copy(self)
+        part.top = x == self.peak
+        part.probability, part.complement, part.log_probability = _shares(self._xp, x, self._row)
+        return part
+
+    def centered(self, x: Array) -> Array:
+        """x − Σ p·x."""
+        return self.complement * x - sum_of_others(self._xp, self.probability * x, self.top)
+
+
+class _Reduced(NamedTuple):
+    """Rows times a power of two, whose squares are then far from both ends of the range."""
+
+    peak: Array
+    scale: Array
+    rows: Array
+    root: Array
+    """The length of those rows, or 1 if it is 0."""
+    zero: Array
+
+
+def _reduce(xp: Namespace, x: Array, weight: Array | None = None) -> _Reduced:
+    info = xp.finfo(x.dtype)
+    size = xp.abs(x if weight is None else xp.where(weight == 0, 0.0, x))
+    peak = xp.max(size, axis=-1, keepdims=True)
+    scale, eighth = xp.ones_like(peak), math.frexp(info.max)[1] // 8
+    for k in (1, 4):
+        scale = xp.where(peak < 2.0 ** (-k * eighth), 2.0 ** ((k + 2) * eighth), scale)
+    # No peak is brought below 1, where a component could underflow before its share does.
+    for k in (2, 4, 6):
+        scale = xp.where(peak > 2.0 ** (k * eighth), 2.0 ** (-k * eighth), scale)
+    scale = xp.where(peak == math.inf, float(info.smallest_normal), scale)
+    limit = 2.0 ** (5 * eighth // 2)  # above any finite peak, once it is scaled
+    rows = xp.clip(x * scale, -limit, limit)
+    squares = row_sum(xp, (rows if weight is None else weight * rows) * rows)
+    return _Reduced(peak, scale, rows, xp.sqrt(xp.where(squares == 0, 1.0, squares)), squares == 0)
+
+
+def _polar_form(xp: Namespace, x: Array, weight: Array | None) -> tuple[Array, Array, Array]:
+    _, scale, rows, root, zero = _reduce(xp, x, weight)
+    length, inverse, factor = (
+        xp.where(zero, 0.0, y) for y in (root / scale, scale / root, 1 / root)
+    )
+    return length, inverse, rows * factor
+
+
+@primitive
+def direction(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
+    return _polar_form(xp, x, None)
+
+
+@direction.rule(0)
+def _(xp: Namespace, t: Array, y: tuple[Array, Array, Array], x: Array) -> tuple[Array, ...]:
+    _, inverse, unit = y
+    growth = row_sum(xp, unit * t)
+    return growth, -inverse * (inverse * growth), inverse * Direction(xp, x).across(t)
+
+
+class Direction:
+    """The Euclidean length of each row of `x`, √Σ weight · x², and the direction of the row.
+
+    The squares neither overflow nor underflow. Infinite components count as equally large.
+
+    Attributes:
+        length: The length.
+        inverse: 1 / length, or 0 for a zero row.
+        unit: x / length, or 0 for a zero row.
+    """
+
+    def __init__(self, xp: Namespace, x: Array, weight: Array | None = None) -> None:
+        self._xp, self._x, self._weight = xp, x, weight
+        parts = direction(xp, x) if weight is None else _polar_form(xp, x, weight)
+        self.length, self.inverse, self.unit = parts
+
+    def _weighted(self, x: Array) -> Array:
+        return x if self._weight is None else self._weight * x
+
+    @property
+    def top(self) -> Array:
+        """The components that may dwarf the rest."""
+        return self._weighted(self.unit) * self.unit > 0.5
+
+    @property
+    def complement(self) -> Array:
+        """1 − unit², the diagonal of the projection away from the direction."""
+        return self._xp.where(self.length == 0, 1.0, self.dot_of_others(self.unit))
+
+    def dot_of_others(self, x: Array) -> Array:
+        """For each component, Σ weight · unit · x over the others."""
+        return sum_of_others(self._xp, self._weighted(self.unit) * x, self.top)
+
+    def scaled(self, factor: Array) -> Array:
+        """factor · unit, even where a component of `unit` alone would underflow."""
+        large = (self._xp.abs(factor) > 2) & (self.length > 2) & (self.length < math.inf)
+        stretch = factor / self._xp.where(large, self.length, 1.0)
+        return self._xp.where(large, self._x, self.unit) * stretch
+
+    def along(self, x: Array) -> Array:
+        """The part of `x` along the direction."""
+        return self.unit * row_sum(self._xp, self._weighted(self.unit) * x)
+
+    def across(self, x: Array) -> Array:
+        """The part of `x` at right angles to the direction."""
+        return self.complement * x - self.unit * self.dot_of_others(x)
+
+    def excess_over(self, other: Self, gap: Array) -> Array:
+        """This length less the other, given this row less the other. It does not cancel."""
+        xp, info = self._xp, self._xp.finfo(gap.dtype)
+        x, y = (_reduce(xp, side._x, side._weight) for side in (self, other))
+        # Σ (x − y)(x + y) / (‖x‖ + ‖y‖), with x and y in units of the higher peak.
+        peak = xp.clip(xp.maximum(x.peak, y.peak), float(info.smallest_normal), float(info.max))
+        a, b = 1 / (peak * x.scale), 1 / (peak * y.scale)
+        first, second = xp.where(x.zero, 0.0, x.root * a), xp.where(y.zero, 0.0, y.root * b)
+        excess = row_sum(xp, self._weighted(gap) * (x.rows * a + y.rows * b))
+        excess = excess / xp.where(x.zero & y.zero, 1.0, first + second)
+        return xp.where(xp.isfinite(excess), excess, (first - second) * peak)
+
+
+def norm(xp: Namespace, x: Array) -> Array:
+    """The Euclidean length of each row, without overflow or underflow in the squares."""
+    return Direction(xp, x).length
