@@ -3,7 +3,7 @@
 import math
 from typing import Protocol, Self
 
-from xploss.special import Direction, row_sum, sum_of_others
+from xploss.special import Direction, primitive, row_sum, sum_of_others
 from xploss.typing import Array, Namespace
 
 
@@ -12,9 +12,6 @@ class Norm(Protocol):
 
     def gradient(self, slope: Array) -> Array:
         """The gradient of a function of the norm that has this slope."""
-
-    def hessian(self, slope: Array, vector: Array | None) -> Array:
-        """Its diagonal, or its product with a vector."""
 
     def excess_over(self, other: Self, gap: Array) -> Array:
         """This norm less the other, given `gap`, this row less the other."""
@@ -28,15 +25,12 @@ class _Euclidean(Direction):
     def gradient(self, slope: Array) -> Array:
         return self.unit * slope
 
-    def hessian(self, slope: Array, vector: Array | None) -> Array:
-        return (slope * self.inverse) * (self.complement if vector is None else self.across(vector))
-
 
 class _Norm:
     """Each row is divided by its peak, which keeps the powers in range."""
 
     def __init__(self, xp: Namespace, x: Array, p: float) -> None:
-        self._xp, self._p, info = xp, p, xp.finfo(x.dtype)
+        self._xp, self._x, self._p, info = xp, x, p, xp.finfo(x.dtype)
         self._extreme = xp.min if p < 0 else xp.max
         self._sign, self._size = xp.sign(x), xp.abs(x)
         self._peak = self._extreme(self._size, axis=-1, keepdims=True)
@@ -54,19 +48,11 @@ class _Norm:
         if math.isinf(p):
             top = xp.astype(self._size == self._peak, slope.dtype)
             return self._sign * top * (slope / row_sum(xp, top))
-        factor = slope * _power(xp, self._total, 1 / p - 1)
-        return self._sign * _power(xp, self._ratio, p - 1) * factor
-
-    def hessian(self, slope: Array, vector: Array | None) -> Array:
-        xp, p = self._xp, self._p
-        if p in (0, 1, math.inf, -math.inf):
-            return xp.zeros_like(self._size)
-        top = self._size == self._peak
-        bend = sum_of_others(xp, _power(xp, self._ratio, p), top) * _power(xp, self._ratio, p - 2)
-        if vector is not None:
-            rate = self._sign * _power(xp, self._ratio, p - 1)
-            bend = bend * vector - rate * sum_of_others(xp, rate * vector, top)
-        return bend * (slope * (p - 1) * _power(xp, self._total, 1 / p - 2)) * self._inverse
+        top, rate = self._size == self._peak, self._sign * _power(xp, self._ratio, p - 1)
+        own = sum_of_others(xp, _power(xp, self._ratio, p), top) * _power(xp, self._ratio, p - 2)
+        bend = (p - 1) * _power(xp, self._total, 1 / p - 2) * slope
+        gradient = rate * (slope * _power(xp, self._total, 1 / p - 1))
+        return _with_hessian(xp, gradient, self._x, own, rate, top, bend, self._inverse)
 
     def excess_over(self, other: Self, gap: Array) -> Array:
         xp, p = self._xp, self._p
@@ -94,6 +80,18 @@ class _Norm:
     def _length(self) -> Array:
         root = _power(self._xp, self._total, 1 / self._p)
         return self._xp.where(self._peak == math.inf, math.inf, root * self._scale)
+
+
+@primitive
+def _with_hessian(xp: Namespace, gradient: Array, x: Array, *parts: Array) -> Array:
+    """A norm's gradient, with the parts of a Hessian that does not cancel at the peak."""
+    return gradient
+
+
+@_with_hessian.rule(1)
+def _(xp: Namespace, t: Array, y: Array, gradient: Array, x: Array, *parts: Array) -> Array:
+    own, rate, top, bend, inverse = parts
+    return (own * t - rate * sum_of_others(xp, rate * t, top)) * bend * inverse
 
 
 def _power(xp: Namespace, x: Array, p: float) -> Array:

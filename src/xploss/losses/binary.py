@@ -8,7 +8,7 @@ from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan.declarations import Input
 from xploss._plan.domains import PROBABILITY
 from xploss.losses._links import event_probability
-from xploss.special import Logistic, row_sum, times
+from xploss.special import Logistic, row_sum, times, times_exp
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["BCELoss", "BCEWithLogitsLoss", "BinaryFocalLoss", "MultiLabelSoftMarginLoss"]
@@ -18,7 +18,7 @@ _VARIANCE_FLOOR = 1e-12
 
 
 class _CrossEntropy(Logistic):
-    """−yes · log σ(x) − no · log(1 − σ(x)), and its derivatives."""
+    """−yes · log σ(x) − no · log(1 − σ(x)), and its derivative."""
 
     def __init__(self, xp: Namespace, x: Array, yes: Array, no: Array) -> None:
         super().__init__(xp, x)
@@ -33,10 +33,6 @@ class _CrossEntropy(Logistic):
     @property
     def slope(self) -> Array:
         return self._no * self.probability - self._yes * self.complement
-
-    @property
-    def curvature(self) -> Array:
-        return (self._yes + self._no) * self.probability * self.complement
 
 
 class BCEWithLogitsLoss(Pointwise):
@@ -82,7 +78,8 @@ class BCEWithLogitsLoss(Pointwise):
         return _CrossEntropy(xp, pred, *self._term_weights(target)).slope
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _CrossEntropy(xp, pred, *self._term_weights(target)).curvature
+        (yes, no), logistic = self._term_weights(target), Logistic(xp, pred)
+        return (yes + no) * logistic.probability * logistic.complement
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         slope = -pred
@@ -128,12 +125,6 @@ class MultiLabelSoftMarginLoss(Rowwise):
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return self._share(xp, _CrossEntropy(xp, pred, target, 1 - target).slope)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._share(xp, _CrossEntropy(xp, pred, target, 1 - target).curvature)
-
-    def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
-        return self.second_derivative(xp, pred, target) * vector
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return self._share(xp, -pred)
@@ -210,13 +201,13 @@ class _Focus(_CrossEntropy):
         self.underflows = miss < float(xp.finfo(x.dtype).smallest_normal)
         self.miss = xp.where(self.underflows, 1.0, miss)
         log_m = xp.where(self.underflows, -self.magnitude, xp.log(self.miss)) - self.tail
-        self.root = xp.exp(times(xp, gamma / 2, log_m))
+        self.log_focus = times(xp, gamma, log_m)
         self.rate = (1 - 2 * target) * (1 / (1 + self.decay)) / self.miss
         """The slope of log m, over `decay`."""
 
     def modulate(self, x: Array) -> Array:
         """m^γ · x, even where m^γ alone would underflow."""
-        return times(self._xp, self.root, x) * self.root
+        return times_exp(self._xp, x, self.log_focus)
 
 
 class BinaryFocalLoss(Pointwise):
@@ -276,7 +267,8 @@ class BinaryFocalLoss(Pointwise):
         rate = 1 + self.gamma * (rise * (focus.wrong_side / focus.miss) + mean_rise * tail_share)
         rate = self._balance(xp, target, xp.where(focus.positive, -rate, rate))
         tilt = 0.0 if self.alpha is None else 2 * self.alpha - 1
-        linear = times(xp, focus.root * (rate + tilt * focus.wrong_side), size) * focus.root
+        root = xp.exp(focus.log_focus / 2)
+        linear = times(xp, root * (rate + tilt * focus.wrong_side), size) * root
         return linear + focus.modulate(tilt * focus.tail)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:

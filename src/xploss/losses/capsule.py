@@ -14,7 +14,7 @@ __all__ = ["CapsuleMarginLoss", "MarginLoss"]
 
 
 class _Margins(Loss):
-    """The loss of one capsule's length v, and its derivatives."""
+    """The loss of one capsule's length v."""
 
     m_plus: Param = param(default=0.9, ge=0)
     m_minus: Param = param(default=0.1, ge=0)
@@ -31,14 +31,6 @@ class _Margins(Loss):
     def _value(self, xp: Namespace, v: Array, target: Array) -> Array:
         (present, short), (absent, excess) = self._terms(xp, v, target)
         return present * short * short + absent * excess * excess
-
-    def _slope(self, xp: Namespace, v: Array, target: Array) -> Array:
-        (present, short), (absent, excess) = self._terms(xp, v, target)
-        return 2 * (absent * excess - present * short)
-
-    def _curvature(self, xp: Namespace, v: Array, target: Array) -> Array:
-        present = xp.where(v < self.m_plus, target, 0.0)
-        return 2 * (present + xp.where(v >= self.m_minus, self.lambda_ * (1 - target), 0.0))
 
     def _target_slope(self, xp: Namespace, v: Array) -> Array:
         short, excess = self._gaps(xp, v)
@@ -78,10 +70,8 @@ class MarginLoss(_Margins, Pointwise):
         return self._value(xp, pred, target)
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._slope(xp, pred, target)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._curvature(xp, pred, target)
+        (present, short), (absent, excess) = self._terms(xp, pred, target)
+        return 2 * (absent * excess - present * short)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return self._target_slope(xp, pred)
@@ -123,27 +113,12 @@ class CapsuleMarginLoss(_Margins, Rowwise):
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         direction = Direction(xp, pred)
         length = direction.length
-        far_out = times(xp, self._curvature(xp, length, target), pred)
-        return xp.where(
-            xp.isinf(length), far_out, direction.scaled(self._slope(xp, length, target))
-        )
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        direction = Direction(xp, pred)
-        along, across = self._curvatures(xp, direction.length, target)
-        return along * direction.unit * direction.unit + across * direction.complement
-
-    def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
-        direction = Direction(xp, pred)
-        along, across = self._curvatures(xp, direction.length, target)
-        return along * direction.along(vector) + across * direction.across(vector)
+        # Between the margins' corners the gradient is a multiple of the vector less one of `unit`.
+        present = xp.where(length < self.m_plus, 2 * target, 0.0)
+        excess = (length > self.m_minus) | (self.m_minus == 0)
+        absent = xp.where(excess, 2 * self.lambda_ * (1 - target), 0.0)
+        offset = direction.scaled(present * self.m_plus + absent * self.m_minus)
+        return times(xp, present + absent, pred) - offset
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return self._target_slope(xp, Direction(xp, pred).length)
-
-    def _curvatures(self, xp: Namespace, length: Array, target: Array) -> tuple[Array, Array]:
-        """The Hessian's eigenvalues along the vector and at right angles to it."""
-        along, slope = self._curvature(xp, length, target), self._slope(xp, length, target)
-        # At a zero vector the loss is smooth if its slope is 0, and otherwise the tip of a cone.
-        at_zero = xp.where(slope == 0, along, 0.0)
-        return along, xp.where(length == 0, at_zero, slope / xp.where(length == 0, 1.0, length))

@@ -7,7 +7,7 @@ from xploss._loss.fields import param
 from xploss._loss.shapes import Multiclass
 from xploss._plan.class_target import ClassTarget
 from xploss.losses._links import class_probabilities
-from xploss.special import Softmax, row_sum, sum_of_others, times
+from xploss.special import Softmax, log_softmax, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["CrossEntropyLoss"]
@@ -48,12 +48,9 @@ class CrossEntropyLoss(Multiclass):
         if target.is_label is None:
             on_target = target.expect(self._surprisal(xp, pred))
         else:
-            log_p = Softmax(xp, pred).at(target.expect(pred)).log_probability
-            on_target = (
-                -log_p
-                if self.class_weight is None
-                else times(xp, self._target_mass(target), -log_p)
-            )
+            on_target = -target.expect(log_softmax(xp, pred))
+            if self.class_weight is not None:
+                on_target = times(xp, self._target_mass(target), on_target)
         if self.label_smoothing is None:
             return on_target
         share = self.label_smoothing / pred.shape[-1]
@@ -69,24 +66,15 @@ class CrossEntropyLoss(Multiclass):
             others = sum_of_others(xp, own, softmax.top)
             on_target = others * softmax.probability - own * softmax.complement
         else:
-            missing = softmax.at(target.expect(pred)).complement
+            missing = target.expect(softmax.complement)
             on_target = xp.where(target.is_label, -missing, softmax.probability)
             on_target = self._target_mass(target) * on_target
         if self.label_smoothing is None:
             return on_target
-        spread = self._even_mass(xp, pred) * softmax.probability - weights
+        mass = pred.shape[-1] if self.class_weight is None else row_sum(xp, self.class_weight)
+        spread = mass * softmax.probability - weights
         share = self.label_smoothing / pred.shape[-1]
         return (1 - self.label_smoothing) * on_target + share * spread
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        softmax = Softmax(xp, pred)
-        return self._mass(xp, pred, target) * softmax.probability * softmax.complement
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
-    ) -> Array:
-        softmax = Softmax(xp, pred)
-        return self._mass(xp, pred, target) * softmax.probability * softmax.centered(vector)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         surprisal = self._surprisal(xp, pred)
@@ -99,18 +87,8 @@ class CrossEntropyLoss(Multiclass):
         return class_probabilities(xp, raw, self.class_weight, self.label_smoothing)
 
     def _surprisal(self, xp: Namespace, pred: Array) -> Array:
-        surprisal = -Softmax(xp, pred).log_probability
+        surprisal = -log_softmax(xp, pred)
         return surprisal if self.class_weight is None else times(xp, self.class_weight, surprisal)
 
     def _target_mass(self, target: ClassTarget) -> Array:
         return target.total() if self.class_weight is None else target.expect(self.class_weight)
-
-    def _even_mass(self, xp: Namespace, pred: Array) -> Array:
-        return pred.shape[-1] if self.class_weight is None else row_sum(xp, self.class_weight)
-
-    def _mass(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        """The sum of the weighted, smoothed target."""
-        if self.label_smoothing is None:
-            return self._target_mass(target)
-        even = self._even_mass(xp, pred) / pred.shape[-1]
-        return (1 - self.label_smoothing) * self._target_mass(target) + self.label_smoothing * even

@@ -45,16 +45,16 @@ class _Angle:
         """Of a function of the cosine that has this slope."""
         return (self._other.unit - self.cosine * self._own.unit) * (slope * self._own.inverse)
 
-    @property
-    def hessian_diagonal(self) -> Array:
-        own = self._own
-        bend = 2 * own.unit * self.gradient(1) + self.cosine * own.inverse * own.complement
-        return -bend * own.inverse
-
-    def hessian_product(self, vector: Array) -> Array:
+    def hessian(self, slope: Array, vector: Array | None = None) -> Array:
+        """Its diagonal, or its product. The terms are summed before the last 1 / ‖x‖ enters."""
         xp, own, gradient = self._xp, self._own, self.gradient(1)
-        turn = own.unit * row_sum(xp, gradient * vector) + gradient * row_sum(xp, own.unit * vector)
-        return -(turn + self.cosine * own.inverse * own.across(vector)) * own.inverse
+        turn, across = 2 * own.unit * gradient, own.complement
+        if vector is not None:
+            turn = own.unit * row_sum(xp, gradient * vector) + gradient * row_sum(
+                xp, own.unit * vector
+            )
+            across = own.across(vector)
+        return (turn + self.cosine * own.inverse * across) * (-slope * own.inverse)
 
 
 class CosineLoss(Rowwise):
@@ -84,29 +84,23 @@ class CosineLoss(Rowwise):
         return _Angle(xp, pred, target).gradient(-1)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return -_Angle(xp, pred, target).hessian_diagonal
+        return _Angle(xp, pred, target).hessian(-1)
 
     def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
-        return -_Angle(xp, pred, target).hessian_product(vector)
+        return _Angle(xp, pred, target).hessian(-1, vector)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return self.derivative(xp, target, pred)
 
 
-class _Siamese(Rowwise):
-    """A loss that is symmetric in two vectors, and whose label only picks one of two formulas."""
-
-    inputs: ClassVar[tuple[Input, ...]] = (
-        Input("pred"),
-        Input("other", predicted=True),
-        Input("target", BINARY_LABEL, per_row=True),
-    )
-
-    def derivative_target(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        return xp.zeros_like(target)
+_PAIRS = (
+    Input("pred"),
+    Input("other", predicted=True),
+    Input("target", BINARY_LABEL, per_row=True),
+)
 
 
-class CosineEmbeddingLoss(_Siamese):
+class CosineEmbeddingLoss(Rowwise):
     r"""Turns similar vectors towards each other, and dissimilar ones apart.
 
     Use it to learn embeddings that are compared by their cosine. Its inputs are the vectors `pred`
@@ -130,6 +124,8 @@ class CosineEmbeddingLoss(_Siamese):
 
     margin: Param = param(default=0.0)
 
+    inputs: ClassVar[tuple[Input, ...]] = _PAIRS
+
     def formula(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         angle = _Angle(xp, pred, other)
         return xp.where(target == 1, angle.distance, relu(xp, angle.cosine - self.margin))
@@ -139,14 +135,13 @@ class CosineEmbeddingLoss(_Siamese):
         return angle.gradient(self._slope(xp, angle, target))
 
     def second_derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        angle = _Angle(xp, pred, other)
-        return self._slope(xp, angle, target) * angle.hessian_diagonal
+        return self.hessian_product(xp, pred, other, target, None)
 
     def hessian_product(
         self, xp: Namespace, pred: Array, other: Array, target: Array, vector: Array
     ) -> Array:
         angle = _Angle(xp, pred, other)
-        return self._slope(xp, angle, target) * angle.hessian_product(vector)
+        return angle.hessian(self._slope(xp, angle, target), vector)
 
     def derivative_other(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         return self.derivative(xp, other, pred, target)
@@ -156,7 +151,7 @@ class CosineEmbeddingLoss(_Siamese):
         return xp.where(target == 1, -1.0, xp.astype(angle.cosine > self.margin, target.dtype))
 
 
-class ContrastiveLoss(_Siamese):
+class ContrastiveLoss(Rowwise):
     r"""Pulls similar vectors together, and pushes dissimilar ones a margin apart.
 
     Use it to train a Siamese network on pairs. Its inputs are the vectors `pred` and `other`, and
@@ -180,6 +175,8 @@ class ContrastiveLoss(_Siamese):
 
     margin: Param = param(default=1.0, ge=0)
 
+    inputs: ClassVar[tuple[Input, ...]] = _PAIRS
+
     def formula(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         distance = Direction(xp, pred - other).length
         return xp.where(target == 1, distance, relu(xp, self.margin - distance)) ** 2
@@ -189,27 +186,8 @@ class ContrastiveLoss(_Siamese):
         push = direction.scaled(-2 * relu(xp, self.margin - direction.length))
         return xp.where(target == 1, 2 * (pred - other), push)
 
-    def second_derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        direction = Direction(xp, pred - other)
-        push = self._push_curvature(xp, direction.length, direction.unit**2, direction.complement)
-        return 2 * xp.where(target == 1, 1.0, push)
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, other: Array, target: Array, vector: Array
-    ) -> Array:
-        direction = Direction(xp, pred - other)
-        along, across = direction.along(vector), direction.across(vector)
-        push = self._push_curvature(xp, direction.length, along, across)
-        return 2 * xp.where(target == 1, vector, push)
-
     def derivative_other(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         return -self.derivative(xp, pred, other, target)
-
-    def _push_curvature(self, xp: Namespace, distance: Array, along: Array, across: Array) -> Array:
-        """Half a dissimilar pair's Hessian, from its parts along and across their difference."""
-        curved = (distance > 0) & (distance < self.margin)
-        turning = (self.margin - distance) * (across / xp.where(curved, distance, 1.0))
-        return xp.where(curved, along - turning, 0.0)
 
 
 class HingeEmbeddingLoss(Pointwise):
@@ -242,12 +220,6 @@ class HingeEmbeddingLoss(Pointwise):
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return xp.where(target == 1, 1.0, -xp.sign(relu(xp, self.margin - pred)))
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return xp.zeros_like(pred)
-
-    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return xp.zeros_like(target)
 
 
 def _norm_order(value: Any) -> float:
@@ -301,16 +273,6 @@ class TripletMarginLoss(Rowwise):
     def derivative(self, xp: Namespace, anchor: Array, positive: Array, negative: Array) -> Array:
         return _Triplet(self, xp, anchor, positive, negative).gradient(near=1, far=1)
 
-    def second_derivative(
-        self, xp: Namespace, anchor: Array, positive: Array, negative: Array
-    ) -> Array:
-        return _Triplet(self, xp, anchor, positive, negative).hessian(None)
-
-    def hessian_product(
-        self, xp: Namespace, anchor: Array, positive: Array, negative: Array, vector: Array
-    ) -> Array:
-        return _Triplet(self, xp, anchor, positive, negative).hessian(vector)
-
     def derivative_positive(
         self, xp: Namespace, anchor: Array, positive: Array, negative: Array
     ) -> Array:
@@ -348,7 +310,3 @@ class _Triplet:
             if name in signs
         )
         return sum(others, first)
-
-    def hessian(self, vector: Array | None) -> Array:
-        near, far = (norm.hessian(slope, vector) for norm, slope in list(self._slopes.values())[:2])
-        return near + far

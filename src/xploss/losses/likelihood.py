@@ -8,7 +8,7 @@ from xploss._loss.fields import option, param
 from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan.declarations import Input
 from xploss._plan.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
-from xploss.special import log_ratio, row_sum, times, xlogy
+from xploss.special import log_ratio, row_sum, times, times_exp, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction
 
 __all__ = [
@@ -376,9 +376,6 @@ class GaussianNLLLoss(Pointwise):
     def derivative(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
         return (pred - target) / self._floored(xp, var)
 
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
-        return xp.ones_like(pred) / self._floored(xp, var)
-
     def derivative_target(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
         return -self.derivative(xp, pred, target, var)
 
@@ -431,27 +428,18 @@ class KLDivLoss(_OfAmounts):
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_target:
-            return self._times_exp(xp, target - pred, target)
+            return times_exp(xp, target - pred, target)
         return times(xp, target, xp.log(xp.where(target == 0, 1.0, target)) - pred)
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return -(xp.exp(0.5 * target) ** 2 if self.log_target else target)
 
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return xp.zeros_like(pred)
-
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_target:
-            return self._times_exp(xp, target - pred + 1, target)
+            return times_exp(xp, target - pred + 1, target)
         return xp.where(
             target == 0, -math.inf, xp.log(xp.where(target == 0, 1.0, target)) - pred + 1
         )
-
-    def _times_exp(self, xp: Namespace, x: Array, log_t: Array) -> Array:
-        """x · exp(log t), by two square roots, since the exponential alone may be out of range."""
-        x = xp.where(log_t == -math.inf, 0.0, x)
-        root = xp.where(xp.isinf(x), 1.0, xp.exp(0.5 * log_t))
-        return times(xp, times(xp, x, root), root)
 
 
 class GeneralizedKLLoss(Rowwise):

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from xploss._loss.fields import param
 from xploss._loss.shapes import Agreement
-from xploss.special import Logistic, relu, sigmoid, softplus, times
+from xploss.special import relu, sigmoid, softplus, times, times_exp
 from xploss.typing import Array, Namespace, Param
 
 __all__ = [
@@ -45,17 +45,10 @@ class SoftMarginLoss(Agreement):
         return softplus(xp, -a)
 
     def derivative(self, xp: Namespace, a: Array) -> Array:
-        return -Logistic(xp, -a).probability
-
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        logistic = Logistic(xp, -a)
-        return logistic.probability * logistic.complement
+        return -sigmoid(xp, -a)
 
     def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
-        logistic = Logistic(xp, -a)
-        root = xp.exp(-logistic.magnitude / 2)
-        right_side = times(xp, root, score) * logistic.complement * root
-        return -xp.where(logistic.positive, times(xp, logistic.probability, score), right_side)
+        return -times_exp(xp, score, -softplus(xp, a))
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The probability of the positive class."""
@@ -83,9 +76,6 @@ class HingeLoss(Agreement):
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -xp.astype(a < 1, a.dtype)
 
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return xp.zeros_like(a)
-
 
 class SquaredHingeLoss(Agreement):
     r"""The square of the hinge loss of the agreement a = score · label.
@@ -109,9 +99,6 @@ class SquaredHingeLoss(Agreement):
 
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -2 * relu(xp, 1 - a)
-
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return 2 * xp.astype(a < 1, a.dtype)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The probability of the positive class."""
@@ -148,9 +135,6 @@ class SmoothHingeLoss(Agreement):
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -self._curved_part(xp, a) / self.gamma
 
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return xp.astype((a >= 1 - self.gamma) & (a < 1), a.dtype) / self.gamma
-
     def _curved_part(self, xp: Namespace, a: Array) -> Array:
         """How much of the way from `a` up to 1 lies under the parabola."""
         return xp.where(a >= 1 - self.gamma, relu(xp, 1 - a), self.gamma)
@@ -182,9 +166,6 @@ class ModifiedHuberLoss(SmoothHingeLoss):
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return 4 * super().derivative(xp, a)
 
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return 4 * super().second_derivative(xp, a)
-
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The probability of the positive class."""
         return (xp.clip(raw, -1.0, 1.0) + 1) / 2
@@ -213,9 +194,6 @@ class PerceptronLoss(Agreement):
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -xp.astype(a <= 0, a.dtype)
 
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return xp.zeros_like(a)
-
 
 class ExponentialLoss(Agreement):
     r"""The exponential of minus the agreement a = score · label.
@@ -239,12 +217,8 @@ class ExponentialLoss(Agreement):
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -xp.exp(-a)
 
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return xp.exp(-a)
-
     def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
-        root = xp.exp(-a / 2)
-        return -times(xp, root, score) * root
+        return -times_exp(xp, score, -a)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The probability of the positive class."""
@@ -324,10 +298,6 @@ class DWDLoss(Agreement):
         beyond, power = self._tail(xp, a)
         return -xp.where(a > self._knee, power * self._knee / beyond, 1.0)
 
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        beyond, power = self._tail(xp, a)
-        return xp.where(a > self._knee, (power / beyond) * (self.q / beyond), 0.0)
-
     def score_times_derivative(self, xp: Namespace, score: Array, a: Array) -> Array:
         _, power = self._tail(xp, a)
         return -xp.where(a > self._knee, xp.sign(score) * power * self._knee, score)
@@ -365,6 +335,3 @@ class WassersteinCriticLoss(Agreement):
 
     def derivative(self, xp: Namespace, a: Array) -> Array:
         return -xp.ones_like(a)
-
-    def second_derivative(self, xp: Namespace, a: Array) -> Array:
-        return xp.zeros_like(a)

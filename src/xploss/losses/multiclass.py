@@ -62,12 +62,6 @@ class _Terms:
         """The inverse of `of`, with 0 for the classes that have no term."""
         return x if self.is_label is None else self._xp.where(self.is_label, x, 0.0)
 
-    def others(self, x: Array, top: Array) -> Array:
-        """For each class, the sum of `x` over the other classes' terms. See `sum_of_others`."""
-        if self.is_label is None:
-            return sum_of_others(self._xp, x, top)
-        return self._xp.where(self.is_label, 0.0, x)
-
     def sum(self, penalty: Array) -> Array:
         """Σ weights · penalty."""
         return row_sum(self._xp, times(self._xp, self.weights, penalty))
@@ -111,14 +105,6 @@ class NLLLoss(Multiclass):
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         terms = self._terms(xp, target)
         return terms.by_class(-terms.weights)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return xp.zeros_like(pred)
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
-    ) -> Array:
-        return xp.zeros_like(pred)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         return self._terms(xp, target).target_slope(-pred)
@@ -165,16 +151,6 @@ class CategoricalCrossEntropyLoss(Multiclass):
         terms = self._terms(xp, target)
         return terms.by_class(-terms.weights / self._floored(xp, terms.of(pred)))
 
-    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        terms = self._terms(xp, target)
-        inverse = 1 / self._floored(xp, terms.of(pred))
-        return terms.by_class(terms.weights * inverse * inverse)
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
-    ) -> Array:
-        return times(xp, vector, self.second_derivative(xp, pred, target))
-
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         return self._terms(xp, target).target_slope(-xp.log(self._floored(xp, pred)))
 
@@ -197,7 +173,7 @@ class _Probability(NamedTuple):
 class _SoftmaxPenalty(Multiclass):
     """Σ t · φ(p) for p = softmax(x), with the chain rule from log p to the logits.
 
-    A subclass gives φ and its two derivatives with respect to log p. The gradient of a class's
+    A subclass gives φ and its derivative with respect to log p. The gradient of a class's
     log p is e − p, where e is one-hot at that class.
     """
 
@@ -209,10 +185,6 @@ class _SoftmaxPenalty(Multiclass):
 
     def _pull(self, xp: Namespace, p: _Probability) -> Array:
         """−φ′, which is 1 for the cross-entropy."""
-        raise NotImplementedError
-
-    def _bend(self, xp: Namespace, p: _Probability) -> Array:
-        """φ″."""
         raise NotImplementedError
 
     def _terms(self, xp: Namespace, target: ClassTarget) -> _Terms:
@@ -227,25 +199,8 @@ class _SoftmaxPenalty(Multiclass):
         # Σ pull · (p − e) over the terms, arranged so that nothing cancels where p is near 1.
         pull = terms.weights * self._pull(xp, p)
         if terms.is_label is None:
-            return terms.others(pull, softmax.top) * p.value - pull * p.complement
+            return sum_of_others(xp, pull, softmax.top) * p.value - pull * p.complement
         return pull * xp.where(terms.is_label, -p.complement, softmax.probability)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        softmax, terms, p = self._parts(xp, pred, target)
-        pull = row_sum(xp, terms.weights * self._pull(xp, p))
-        bend = self._bend(xp, p)
-        others = terms.others(terms.weights * bend, softmax.top)
-        shared = pull * softmax.complement + others * softmax.probability
-        return self._curve(xp, softmax, terms, shared, bend, softmax.complement)
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
-    ) -> Array:
-        softmax, terms, p = self._parts(xp, pred, target)
-        pull = row_sum(xp, terms.weights * self._pull(xp, p))
-        bend, centered = self._bend(xp, p), softmax.centered(vector)
-        others = terms.others(terms.weights * bend * terms.of(centered), softmax.top)
-        return self._curve(xp, softmax, terms, pull * centered - others, bend, centered)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         _, terms, p = self._parts(xp, pred, target)
@@ -267,18 +222,8 @@ class _SoftmaxPenalty(Multiclass):
         self, xp: Namespace, pred: Array, target: ClassTarget
     ) -> tuple[Softmax, _Terms, _Probability]:
         softmax, terms = Softmax(xp, pred), self._terms(xp, target)
-        part = softmax.at(terms.of(pred))
-        return softmax, terms, _Probability(part.probability, part.complement, part.log_probability)
-
-    def _curve(
-        self, xp: Namespace, softmax: Softmax, terms: _Terms, shared: Array, bend: Array, own: Array
-    ) -> Array:
-        """shared · p + weights · bend · own · (1 − p), the form of both second derivatives."""
-        # Both parts shrink with p, and XLA would flush the smaller while their sum is still normal.
-        p = softmax.probability
-        lift = xp.where(p < 2.0**-60, 2.0**24, xp.ones_like(p))
-        own = terms.by_class(bend) * lift * terms.weights * own * softmax.complement
-        return (shared * (p * lift) + own) / lift
+        forms = softmax.probability, softmax.complement, softmax.log_probability
+        return softmax, terms, _Probability(*map(terms.of, forms))
 
 
 class FocalLoss(_SoftmaxPenalty):
@@ -342,10 +287,6 @@ class FocalLoss(_SoftmaxPenalty):
     def _pull(self, xp: Namespace, p: _Probability) -> Array:
         return self._focus(xp, p) * (1 + self.gamma * p.value * self._ratio(xp, p))
 
-    def _bend(self, xp: Namespace, p: _Probability) -> Array:
-        focus = self._focus(xp, p) / xp.where(self._is_certain(xp, p), 1.0, p.complement)
-        return self.gamma * focus * p.value * (2 + (self.gamma * p.value - 1) * self._ratio(xp, p))
-
     def _is_certain(self, xp: Namespace, p: _Probability) -> Array:
         return p.complement < float(xp.finfo(p.value.dtype).smallest_normal)
 
@@ -399,9 +340,6 @@ class GeneralizedCrossEntropyLoss(_SoftmaxPenalty):
     def _pull(self, xp: Namespace, p: _Probability) -> Array:
         return xp.exp(self._exponent(xp, p))
 
-    def _bend(self, xp: Namespace, p: _Probability) -> Array:
-        return -self.q * self._pull(xp, p)
-
     def _best_for(self, xp: Namespace, raw: Array) -> Array:
         # At q = 1 the best scores are infinite whatever the odds, and only their order tells.
         return xp.where(self.q == 1, 1.0, 1 - self.q) * raw
@@ -441,9 +379,6 @@ class PolyLoss(_SoftmaxPenalty):
 
     def _pull(self, xp: Namespace, p: _Probability) -> Array:
         return 1 + self.epsilon * p.value
-
-    def _bend(self, xp: Namespace, p: _Probability) -> Array:
-        return -self.epsilon * p.value
 
 
 class _Sparsemax:

@@ -112,14 +112,6 @@ class MulticlassHingeLoss(Multiclass):
         push = xp.where(strongest, pull / _count(xp, strongest, pred), 0.0)
         return xp.where(target.is_label, -pull, push)
 
-    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return xp.zeros_like(pred)
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
-    ) -> Array:
-        return xp.zeros_like(pred)
-
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         leaders = _Leaders(xp, pred, target.dense)
         rival = xp.where(leaders.top, leaders.second, leaders.best)
@@ -233,20 +225,6 @@ class MultiMarginLoss(Multiclass):
 
         cancels = self.p == 2 and target.is_label is None
         return _with_limit(xp, slope, pred) if cancels else slope(pred)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        if self.p == 1:
-            return xp.zeros_like(pred)
-        bend, t = 2 * self._active_shares(xp, pred, target), target.dense
-        return bend * (1 - t) ** 2 + (row_sum(xp, bend) - bend) * t * t
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
-    ) -> Array:
-        if self.p == 1:
-            return xp.zeros_like(pred)
-        bend = 2 * self._active_shares(xp, pred, target)
-        return self._against_target(xp, target, bend * (vector - target.expect(vector)))
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         return _with_limit(xp, lambda x: self._target_slope(xp, x, target), pred)

@@ -1,12 +1,13 @@
 """Losses for putting items in order."""
 
+import math
 from typing import ClassVar
 
 from xploss._loss.fields import param
 from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan.declarations import Input
 from xploss._plan.domains import BINARY_LABEL, NON_NEGATIVE
-from xploss.special import row_sum, times
+from xploss.special import Softmax, row_sum, times, times_exp
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["ListwiseSoftmaxLoss", "MarginRankingLoss"]
@@ -47,9 +48,6 @@ class MarginRankingLoss(Pointwise):
     def derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         return xp.where(self._shortfall(xp, pred, other, target) < 0, 0.0, -self._label(xp, target))
 
-    def second_derivative(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
-        return xp.zeros_like(pred)
-
     def derivative_other(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
         return -self.derivative(xp, pred, other, target)
 
@@ -61,41 +59,6 @@ class MarginRankingLoss(Pointwise):
 
     def _label(self, xp: Namespace, target: Array) -> Array:
         return xp.where(target == 0, target - 1, target)
-
-
-class _Allocation:
-    """A list's total relevance, shared among its items by the softmax p of their scores.
-
-    The total has no bound, so total · p may be a normal number where p is not. It is therefore
-    multiplied in between two square roots of the exponential, which `Softmax` cannot do.
-    """
-
-    def __init__(self, xp: Namespace, scores: Array, relevance: Array) -> None:
-        self._xp = xp
-        peak = xp.max(scores, axis=-1, keepdims=True)
-        self._top = scores == peak
-        # An infinite peak, as in a list of nothing but padding, would give ∞ − ∞.
-        self.half_gap = xp.where(self._top & xp.isinf(peak), 0.0, peak / 2 - scores / 2)
-        root = xp.exp(-self.half_gap)
-        exp = root * root
-        peaks, tail = row_sum(xp, xp.where(self._top, exp, 0.0)), self.of_rest(exp)
-        self.rivals = tail + (peaks - 1)
-        """1 / p − 1 for a top item."""
-        self.total = row_sum(xp, relevance)
-        self._scale = 1 / (peaks + tail)
-        self._unscaled = self.total * root * root
-        self.probability = exp * self._scale
-        self.share = self._unscaled * self._scale
-        self.dominant = self._top & (self.rivals < 0.5)
-        """The item, if there is one, for which 1 − p would cancel."""
-
-    def of_rest(self, x: Array) -> Array:
-        """The sum of `x` over the items below the top."""
-        return row_sum(self._xp, self._xp.where(self._top, 0.0, x))
-
-    @property
-    def share_of_rest(self) -> Array:
-        return self.of_rest(self._unscaled) * self._scale
 
 
 class ListwiseSoftmaxLoss(Rowwise):
@@ -121,29 +84,28 @@ class ListwiseSoftmaxLoss(Rowwise):
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        items = _Allocation(xp, pred, target)
-        negligible = items.rivals < float(xp.finfo(pred.dtype).eps)
-        at_top = xp.where(negligible, items.share_of_rest, items.total * xp.log1p(items.rivals))
-        return at_top + 2 * row_sum(xp, times(xp, target, items.half_gap))
+        softmax, total, share = self._allot(xp, pred, target)
+        # log(1 + rest) is the share of the other items, which does not underflow with it.
+        negligible = softmax.rest < float(xp.finfo(pred.dtype).eps)
+        of_rest = row_sum(xp, xp.where(softmax.top, 0.0, share))
+        at_top = xp.where(negligible, of_rest, total * xp.log1p(softmax.rest))
+        half_gap = xp.where(softmax.top & xp.isinf(pred), 0.0, softmax.peak / 2 - pred / 2)
+        return at_top + 2 * row_sum(xp, times(xp, target, half_gap))
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        items = _Allocation(xp, pred, target)
-        by_the_rest = items.of_rest(target) - items.share_of_rest
-        slope = xp.where(items.dominant, by_the_rest, items.share - target)
-        return xp.where(xp.isnan(slope), xp.where(xp.isinf(target), -target, items.total), slope)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        items = _Allocation(xp, pred, target)
-        p = items.probability
-        return xp.where(items.dominant, p * items.share_of_rest, items.share * (1 - p))
-
-    def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
-        items = _Allocation(xp, pred, target)
-        p = items.probability
-        by_the_rest = items.share_of_rest * vector - items.of_rest(items.share * vector)
-        centered = vector - row_sum(xp, p * vector)
-        return xp.where(items.dominant, p * by_the_rest, items.share * centered)
+        softmax, total, share = self._allot(xp, pred, target)
+        # The slopes sum to 0, which gives that of an item whose own would cancel.
+        dominant = softmax.top & (softmax.rest < 0.5)
+        slope = xp.where(dominant, 0.0, share - target)
+        slope = xp.where(dominant, -row_sum(xp, slope), slope)
+        return xp.where(total == math.inf, xp.where(target == total, -total, total), slope)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        items = _Allocation(xp, pred, target)
-        return 2 * items.half_gap + xp.log1p(items.rivals)
+        return -self._allot(xp, pred, target)[0].log_probability
+
+    def _allot(self, xp: Namespace, pred: Array, target: Array) -> tuple[Softmax, Array, Array]:
+        """The softmax p, the total relevance, and their product, which outlasts p's range."""
+        # A list of nothing but padding would have no softmax.
+        softmax = Softmax(xp, xp.where(pred == -math.inf, -float(xp.finfo(pred.dtype).max), pred))
+        total = row_sum(xp, target)
+        return softmax, total, times_exp(xp, total, softmax.log_probability)

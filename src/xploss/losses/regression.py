@@ -51,9 +51,6 @@ class MSELoss(Residual):
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return 2 * r
 
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.full_like(r, 2)
-
 
 class SumSquaredErrorLoss(MSELoss):
     r"""The squared error, summed over each sample's outputs and averaged over the samples.
@@ -96,9 +93,6 @@ class HalfSumSquaredErrorLoss(SumSquaredErrorLoss):
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return r
 
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.ones_like(r)
-
 
 class L1Loss(Residual):
     r"""The absolute error, whose minimiser is the median of the targets.
@@ -120,9 +114,6 @@ class L1Loss(Residual):
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return xp.sign(r)
-
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.zeros_like(r)
 
 
 def _clamp(xp: Namespace, r: Array, limit: Array) -> Array:
@@ -158,9 +149,6 @@ class HuberLoss(Residual):
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return _clamp(xp, r, self.delta)
 
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.where(xp.abs(r) <= self.delta, xp.ones_like(r), 0.0)
-
 
 class SmoothL1Loss(Residual):
     r"""The absolute error with its kink rounded off: `HuberLoss` divided by its threshold.
@@ -191,9 +179,6 @@ class SmoothL1Loss(Residual):
     def derivative(self, xp: Namespace, r: Array) -> Array:
         slope = _clamp(xp, r, self.beta) / self._width(xp)
         return xp.where(xp.abs(r) < self.beta, slope, xp.sign(r))
-
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.where(xp.abs(r) < self.beta, 1 / self._width(xp), 0.0)
 
     def _width(self, xp: Namespace) -> Array:
         return xp.where(self.beta == 0, 1.0, self.beta)
@@ -241,9 +226,6 @@ class PseudoHuberLoss(Residual):
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return _clamp(xp, r, self.delta) / _Triangle(xp, r, self.delta).stretch
 
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return _Triangle(xp, r, self.delta).cosine ** 3
-
 
 class CharbonnierLoss(Residual):
     r"""A smooth absolute error, which is `epsilon` and not 0 at a perfect fit.
@@ -271,10 +253,6 @@ class CharbonnierLoss(Residual):
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return _Triangle(xp, r, self.epsilon).sine
-
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        triangle = _Triangle(xp, r, self.epsilon)
-        return triangle.cosine * (triangle.cosine * (1 / triangle.hypotenuse))
 
 
 class LogCoshLoss(Residual):
@@ -346,9 +324,6 @@ class QuantileLoss(Residual):
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return xp.sign(r) * xp.where(r > 0, 1 - self.quantile, self.quantile)
-
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.zeros_like(r)
 
 
 class LpLoss(Residual):
@@ -427,9 +402,6 @@ class EpsilonInsensitiveLoss(Residual):
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return xp.where(xp.abs(r) > self.epsilon, xp.sign(r), 0.0)
 
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.zeros_like(r)
-
 
 class SquaredEpsilonInsensitiveLoss(Residual):
     r"""The square of `EpsilonInsensitiveLoss`, which has a continuous gradient.
@@ -456,9 +428,6 @@ class SquaredEpsilonInsensitiveLoss(Residual):
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
         return 2 * self._excess(xp, r)
-
-    def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        return xp.where(xp.abs(r) >= self.epsilon, xp.full_like(r, 2), 0.0)
 
     def _excess(self, xp: Namespace, r: Array) -> Array:
         beyond = xp.where(r > 0, r - self.epsilon, r + self.epsilon)

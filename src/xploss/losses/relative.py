@@ -50,9 +50,6 @@ class MAPELoss(Pointwise):
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return xp.sign(pred - target) / xp.abs(self._divisor(xp, pred, target))
 
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return xp.zeros_like(pred)
-
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         divisor = self._divisor(xp, pred, target)
         return xp.sign(target - pred) * (pred / divisor) / xp.abs(divisor)
@@ -88,9 +85,6 @@ class MSLELoss(Pointwise):
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return _through_log(xp, 2 * self._error(xp, pred, target), 1 + pred)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return 2 * _through_log(xp, 1 - self._error(xp, pred, target), 1 + pred) / (1 + pred)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return _through_log(xp, -2 * self._error(xp, pred, target), 1 + target)
@@ -131,18 +125,19 @@ class RMSELoss(Pooled):
         return share * Direction(xp, pred - target, share).unit
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
-        share = _shares(xp, weight)
-        error = Direction(xp, pred - target, share)
-        # The inverse goes inside the sum, whose squares alone may underflow.
-        return share * error.dot_of_others(error.inverse * error.unit)
+        return self.hessian_product(xp, pred, target, weight, None)
 
     def hessian_product(
         self, xp: Namespace, pred: Array, target: Array, weight: Array, vector: Array
     ) -> Array:
         share = _shares(xp, weight)
         error = Direction(xp, pred - target, share)
-        across = share * (error.inverse * error.unit) * error.dot_of_others(vector)
-        return self.second_derivative(xp, pred, target, weight) * vector - across
+        # 1 / value enters first if it is large and last if it is small, so that no part underflows.
+        raised = xp.clip(error.inverse, min=1.0) * error.unit
+        bend = error.dot_of_others(raised)
+        if vector is not None:
+            bend = bend * vector - raised * error.dot_of_others(vector)
+        return share * bend * xp.clip(error.inverse, max=1.0)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         return -self.derivative(xp, pred, target, weight)
@@ -182,18 +177,6 @@ class ScaleInvariantLogLoss(Pooled):
 
     def derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         return _through_log(xp, self._slope(xp, pred, target, weight), pred)
-
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
-        share, d, mean = self._errors(xp, pred, target, weight)
-        return 2 * share * ((1 - d + self.lambda_ * (mean - share)) / pred) / pred
-
-    def hessian_product(
-        self, xp: Namespace, pred: Array, target: Array, weight: Array, vector: Array
-    ) -> Array:
-        share, d, mean = self._errors(xp, pred, target, weight)
-        shift = row_sum(xp, share * vector / pred)
-        own = (1 - d + self.lambda_ * mean) * vector / pred
-        return 2 * share * (own - self.lambda_ * shift) / pred
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         return _through_log(xp, -self._slope(xp, pred, target, weight), target)

@@ -5,6 +5,7 @@ is fused in kernels, and is safe to differentiate to any order.
 """
 
 from xploss._graph.composites import sum_of_others
+from xploss._graph.primitives import primitive
 from xploss.special._elementwise import (
     Logistic,
     log_ratio,
@@ -33,6 +34,7 @@ __all__ = [
     "log_softmax",
     "logsumexp",
     "norm",
+    "primitive",
     "relu",
     "row_sum",
     "safe_factor",

@@ -45,6 +45,7 @@ def xlogy(xp: Namespace, x: Array, y: Array) -> Array:
     return x * xp.log(xp.where((x == 0) & ((y == 0) | (y == math.inf)), 1.0, y))
 
 
+@primitive
 def log_ratio(xp: Namespace, x: Array, y: Array, gap: Array) -> Array:
     """log(x / y), given `gap = x - y`. A difference of logarithms would cancel."""
     rising = gap > 0
@@ -57,6 +58,10 @@ def log_ratio(xp: Namespace, x: Array, y: Array, gap: Array) -> Array:
     size = xp.log1p(excess / xp.where(far, lifted, low))
     size = xp.where(far, size + math.log(lift), size)
     return xp.where(rising, size, 0 - size)
+
+
+log_ratio.rule(0)(lambda xp, t, _, x, y, gap: t / x)
+log_ratio.rule(1)(lambda xp, t, _, x, y, gap: -t / y)
 
 
 def _decay(xp: Namespace, x: Array) -> Array:

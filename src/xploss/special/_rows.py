@@ -147,6 +147,16 @@ def _(xp: Namespace, t: Array, y: tuple[Array, Array, Array], x: Array) -> tuple
     return growth, -inverse * (inverse * growth), inverse * Direction(xp, x).across(t)
 
 
+@primitive
+def _stretched(xp: Namespace, factor: Array, unit: Array, x: Array, length: Array) -> Array:
+    large = (xp.abs(factor) > 2) & (length > 2) & (length < math.inf)
+    return xp.where(large, x, unit) * (factor / xp.where(large, length, 1.0))
+
+
+_stretched.rule(0)(lambda xp, t, y, factor, unit, *_: unit * t)
+_stretched.rule(1)(lambda xp, t, y, factor, *_: factor * t)
+
+
 class Direction:
     """The Euclidean length of each row of `x`, √Σ weight · x², and the direction of the row.
 
@@ -182,9 +192,7 @@ class Direction:
 
     def scaled(self, factor: Array) -> Array:
         """factor · unit, even where a component of `unit` alone would underflow."""
-        large = (self._xp.abs(factor) > 2) & (self.length > 2) & (self.length < math.inf)
-        stretch = factor / self._xp.where(large, self.length, 1.0)
-        return self._xp.where(large, self._x, self.unit) * stretch
+        return _stretched(self._xp, factor, self.unit, self._x, self.length)
 
     def along(self, x: Array) -> Array:
         """The part of `x` along the direction."""
