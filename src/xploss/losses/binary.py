@@ -22,7 +22,7 @@ class _CrossEntropy(Logistic):
 
     def __init__(self, xp: Namespace, x: Array, yes: Array, no: Array) -> None:
         super().__init__(xp, x)
-        self._yes, self._no = yes, no
+        self._xp, self._yes, self._no = xp, yes, no
         self.wrong_side = xp.where(self.positive, no, yes)
 
     @property

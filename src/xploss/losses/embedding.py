@@ -271,42 +271,41 @@ class TripletMarginLoss(Rowwise):
         return relu(xp, _Triplet(self, xp, anchor, positive, negative).shortfall)
 
     def derivative(self, xp: Namespace, anchor: Array, positive: Array, negative: Array) -> Array:
-        return _Triplet(self, xp, anchor, positive, negative).gradient(near=1, far=1)
+        triplet = _Triplet(self, xp, anchor, positive, negative)
+        return triplet.near - triplet.far
 
     def derivative_positive(
         self, xp: Namespace, anchor: Array, positive: Array, negative: Array
     ) -> Array:
-        return _Triplet(self, xp, anchor, positive, negative).gradient(near=-1, side=1)
+        triplet = _Triplet(self, xp, anchor, positive, negative)
+        return -(triplet.near + triplet.side) if self.swap else -triplet.near
 
     def derivative_negative(
         self, xp: Namespace, anchor: Array, positive: Array, negative: Array
     ) -> Array:
-        return _Triplet(self, xp, anchor, positive, negative).gradient(far=-1, side=-1)
+        triplet = _Triplet(self, xp, anchor, positive, negative)
+        return triplet.far + triplet.side if self.swap else triplet.far
 
 
 class _Triplet:
-    """The distances anchor–positive, anchor–negative and positive–negative: near, far and side."""
+    """By how much a triplet misses its margin, and the gradient of each distance that counts.
+
+    Those are `near` for anchor − positive, `far` for anchor − negative, and with a swap `side` for
+    positive − negative.
+    """
 
     def __init__(
         self, loss: TripletMarginLoss, xp: Namespace, a: Array, p: Array, n: Array
     ) -> None:
-        near, far = (norm_of(xp, a - x + loss.eps, loss.p) for x in (p, n))
-        self.shortfall = near.excess_over(far, n - p) + loss.margin
-        shares = {"near": (near, 1.0), "far": (far, -1.0)}
+        to_positive = a - p + loss.eps
+        near = norm_of(xp, to_positive, loss.p)
+        far = norm_of(xp, a - n + loss.eps, loss.p, (to_positive, p - n))
+        self.shortfall, swapped = near.excess_over(far, n - p) + loss.margin, 0.0
         if loss.swap:
-            side = norm_of(xp, p - n + loss.eps, loss.p)
+            side = norm_of(xp, p - n + loss.eps, loss.p, (-to_positive, a - n + 2 * loss.eps))
             saving = far.excess_over(side, a - p)
-            swapped = xp.where(saving == 0, 0.5, xp.astype(saving > 0, saving.dtype))
+            swapped = xp.where(saving == 0, 0.5, xp.astype(saving > 0, a.dtype))
             self.shortfall = self.shortfall + times(xp, swapped, saving)
-            shares |= {"far": (far, swapped - 1), "side": (side, -swapped)}
         active = xp.astype(self.shortfall > 0, a.dtype)
-        self._slopes = {name: (norm, active * share) for name, (norm, share) in shares.items()}
-
-    def gradient(self, **signs: int) -> Array:
-        """For the input that enters the named distances with these signs."""
-        first, *others = (
-            norm.gradient(signs[name] * slope)
-            for name, (norm, slope) in self._slopes.items()
-            if name in signs
-        )
-        return sum(others, first)
+        self.near, self.far = near.gradient(active), far.gradient(active * (1 - swapped))
+        self.side = side.gradient(active * swapped) if loss.swap else None

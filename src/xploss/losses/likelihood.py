@@ -8,6 +8,7 @@ from xploss._loss.fields import option, param
 from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan.declarations import Input
 from xploss._plan.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
+from xploss.losses._deviance import Deviance, overflowed, products
 from xploss.special import log_ratio, row_sum, times, times_exp, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction
 
@@ -35,153 +36,6 @@ def _finite_number(value: Any) -> float:
     return float(value)
 
 
-def _overflowed(xp: Namespace, x: Array, sign: Array | None = None) -> Array:
-    """`x`, with ∞ of that sign where it came out as ∞ − ∞. The core restores an input's NaN."""
-    if sign is not None:
-        x = xp.where(xp.isnan(x) & (sign < 0), -math.inf, x)
-    return xp.where(xp.isnan(x), math.inf, x)
-
-
-def _products(xp: Namespace, *pairs: tuple[Array, Array]) -> tuple[list[Array], Array]:
-    """The product of each pair in a common unit, and that unit, which is a power of two.
-
-    Terms that overflow or underflow alone can then be added, if their sum is in range.
-    """
-    first, *others = (xp.abs(u * v) for u, v in pairs)
-    size = sum(others, first)
-    step = 2.0 ** (math.frexp(xp.finfo(size.dtype).max)[1] // 2)
-    large, small, one = size > step, size < 1 / step, xp.ones_like(size)
-    scale = xp.where(large, 1 / step, xp.where(small, step, one))
-    return [u * scale * v for u, v in pairs], xp.where(large, step, xp.where(small, 1 / step, one))
-
-
-class _Deviance:
-    """Half the Tweedie deviance of a target t from the mean μ = exp(x), and its derivatives.
-
-    With a = 1 − power and b = 2 − power it is (μᵇ − tᵇ) / b − (t μᵃ − tᵇ) / a. Each of the three
-    terms is kept as two factors, which stay in range when the term or a part of it does not.
-    """
-
-    def __init__(self, xp: Namespace, x: Array, t: Array, power: float) -> None:
-        self._xp, self._x, self._t, self._power = xp, x, t, power
-        self._a, self._b = 1 - power, 2 - power
-        root_a, root_b = self._root_of_mean(self._a), self._root_of_mean(self._b)
-        self._mean_term = root_b, root_b
-        self._cross_term = (
-            (times(xp, t, root_a), xp.where(t == 0, 1.0, root_a)) if self._a else (t, 1)
-        )
-        self._root_a = root_a
-
-    @property
-    def value(self) -> Array:
-        xp, a, b = self._xp, self._a, self._b
-        log_t = self._log_target()
-        gap = self._x - log_t
-        (mean, cross, target), unit = _products(
-            xp, self._mean_term, self._cross_term, self._target_term(log_t)
-        )
-        radius = 1 / max(abs(a), abs(b))
-
-        def rise(term: Array, k: float) -> Array:
-            """(term − tᵇ) / k, where the term is tᵇ exp(k · gap)."""
-            if k == 0:
-                return times(xp, target, gap)
-            if abs(k) * radius > 0.4:
-                return (term - target) * (1 / k)
-            close = (self._t > 0) & (xp.abs(k * gap) < 1)
-            small = target * xp.expm1(xp.where(close, k * gap, 0.0))
-            return xp.where(close, small, term - target) * (1 / k)
-
-        # The two rises cancel to first order at a good fit, so a series takes over there.
-        near = (self._t > 0) & (xp.abs(gap) < radius)
-        series = self._series(xp.where(near, gap, 0.0), radius)
-        value = xp.where(near, target * series, rise(mean, b) - rise(cross, a))
-        return _overflowed(xp, value * unit)
-
-    @property
-    def slope(self) -> Array:
-        return self._difference(1, 1)
-
-    @property
-    def curvature(self) -> Array:
-        if self._a == 0 or self._b == 0:  # one term is left, with the coefficient 1
-            u, v = self._cross_term if self._a else self._mean_term
-            return u * v
-        return self._difference(self._b, self._a)
-
-    @property
-    def target_slope(self) -> Array:
-        """(tᵃ − μᵃ) / a."""
-        xp, t, a, root = self._xp, self._t, self._a, self._root_a
-        if self._power == 0:
-            (target, mean), unit = _products(xp, (t, 1), (root, root))
-            return (target - mean) * unit
-        log_t = self._log_target()
-        if a == 0:
-            return xp.where(t > 0, log_t - self._x, -math.inf)
-        exponent = a * (log_t - self._x)
-        close = (t > 0) & (xp.abs(exponent) < 1)
-        small = times(xp, xp.expm1(xp.where(close, exponent, 0.0)) * (1 / a), root)
-        root_t = xp.where(t > 0, self._root_of_target(1, log_t), 0.0 if a > 0 else math.inf)
-        slope = xp.where(close, times(xp, small, root), (root_t - root) * ((root_t + root) / a))
-        return _overflowed(xp, slope, xp.where(t > 0, log_t - self._x, -1.0))
-
-    def _difference(self, i: float, j: float) -> Array:
-        """i μᵇ − j t μᵃ."""
-        xp = self._xp
-        (mean, cross), unit = _products(xp, self._mean_term, self._cross_term)
-        difference = (i * mean - j * cross) * unit
-        if self._a * self._b <= 0:
-            return difference
-        # Both terms grow on the same side, and may both be infinite.
-        lead = self._x - self._log_target() - math.log(j / i)
-        return _overflowed(xp, difference, i * lead)
-
-    def _series(self, gap: Array, radius: float) -> Array:
-        """The value over tᵇ: the sum over n ≥ 2 of (bⁿ⁻¹ − aⁿ⁻¹) gapⁿ / n!."""
-        a, b, z = self._a * radius, self._b * radius, gap * (1 / radius)
-        last = 2
-        while math.factorial(last) * float(self._xp.finfo(gap.dtype).eps) < 4:
-            last += 1
-        total: Array = 0.0
-        for n in range(last, 2, -1):
-            total = (total + (b ** (n - 1) - a ** (n - 1)) / (radius * math.factorial(n))) * z
-        return (total + 0.5) * gap * gap
-
-    def _log_target(self) -> Array:
-        """log t, or 0 where there is none."""
-        return self._xp.log(self._xp.where(self._t > 0, self._t, 1.0))
-
-    def _root_of_mean(self, k: float) -> Array:
-        """The square root of μᵏ."""
-        return self._xp.exp(k / 2 * self._x) if k else self._xp.ones_like(self._x)
-
-    def _root_of_target(self, order: int, log_t: Array) -> Array:
-        """The square root of t to the power of `order - power`, where t is positive."""
-        xp, t = self._xp, self._t
-        # The exponent as the dtype holds it, and the rest, which a large log t would magnify.
-        fraction, exponent = math.frexp(order - self._power)
-        grid = float(xp.finfo(t.dtype).eps) / 2
-        held = math.ldexp(round(fraction / grid) * grid, exponent)
-        rest = math.fsum([order, -self._power, -held])
-        root = xp.where(t > 0, t, 1.0) ** (held / 2)
-        return root * (1 + rest / 2 * log_t) if rest else root
-
-    def _target_term(self, log_t: Array) -> tuple[Array, Array]:
-        xp, t, power = self._xp, self._t, self._power
-        if power in (0, 1):
-            return t, (t if power == 0 else 1)
-        if power == 2:
-            return xp.ones_like(t), 1
-        # Between 1 and 2 this term never dominates, so the cheaper exponential is accurate enough.
-        if 1 < power < 1.5:
-            return t, xp.exp(self._a * log_t)
-        if 1.5 <= power < 2:
-            return xp.where(t > 0, xp.exp(self._b * log_t), 0.0), 1
-        root = xp.where(t > 0, self._root_of_target(2, log_t), 0.0)
-        return root, root
-
-
 class PoissonNLLLoss(_OfAmounts):
     r"""The negative log-likelihood of a count t under a Poisson distribution.
 
@@ -196,7 +50,7 @@ class PoissonNLLLoss(_OfAmounts):
         eps: What is added to the rate inside the logarithm, if `log_input` is false.
 
     Examples:
-        >>> xploss.PoissonNLLLoss().value_and_grad([0.0], [3])
+        >>> xploss.PoissonNLLLoss().value()_and_grad([0.0], [3])
         (np.float64(1.0), array([-2.]))
 
     References:
@@ -216,7 +70,7 @@ class PoissonNLLLoss(_OfAmounts):
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_input:
             root = xp.exp(0.5 * pred)
-            (rate, count), unit = _products(xp, (root, root), (target, 1))
+            (rate, count), unit = products(xp, (root, root), (target, 1))
             value = (rate - times(xp, count, pred)) * unit
         else:
             value = pred - xlogy(xp, target, pred + self.eps)
@@ -224,21 +78,21 @@ class PoissonNLLLoss(_OfAmounts):
             # Stirling's terms cancel the others at a good fit, so they are summed as a deviance.
             count = xp.where(target > 1, target, 1.0)
             if self.log_input:
-                deviance = _Deviance(xp, pred, count, 1).value
+                deviance = Deviance(xp, pred, count, 1).value()
             else:  # in halves, since the product alone may overflow
                 gap = self._log_gap(xp, pred, count)
                 deviance = 2 * ((pred - count) / 2 - count * (gap / 2))
             value = xp.where(target > 1, deviance + (xp.log(count) + math.log(math.tau)) / 2, value)
-        return _overflowed(xp, value)
+        return overflowed(xp, value)
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_input:
-            return _Deviance(xp, pred, target, 1).slope
+            return Deviance(xp, pred, target, 1).derivative(1)
         return 1 - target / self._divisor(xp, pred, target)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_input:
-            return _Deviance(xp, pred, target, 1).curvature
+            return Deviance(xp, pred, target, 1).derivative(2)
         rate = self._divisor(xp, pred, target)
         # The `where` keeps XLA from merging the two divisions into one by a square.
         return xp.where(xp.isinf(rate), 0.0, target / rate) / rate
@@ -252,7 +106,7 @@ class PoissonNLLLoss(_OfAmounts):
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The mean."""
-        return xp.exp(raw) if self.log_input else raw
+        return xp.exp(raw) if self.log_input else raw + self.eps
 
     def _divisor(self, xp: Namespace, pred: Array, target: Array) -> Array:
         rate = pred + self.eps
@@ -298,16 +152,16 @@ class TweedieLoss(_OfAmounts):
         return {"target": REAL if self.power <= 0 else NON_NEGATIVE if self.power < 2 else POSITIVE}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, self.power).value
+        return Deviance(xp, pred, target, self.power).value()
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, self.power).slope
+        return Deviance(xp, pred, target, self.power).derivative(1)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, self.power).curvature
+        return Deviance(xp, pred, target, self.power).derivative(2)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, self.power).target_slope
+        return Deviance(xp, pred, target, self.power).target_slope()
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The mean."""
@@ -351,7 +205,7 @@ class GaussianNLLLoss(Pointwise):
         eps: The floor ε of the variance.
 
     Examples:
-        >>> xploss.GaussianNLLLoss().value_and_grad([3.0], [1.0], [1.0], wrt=("pred", "var"))
+        >>> xploss.GaussianNLLLoss().value()_and_grad([3.0], [1.0], [1.0], wrt=("pred", "var"))
         (np.float64(2.0), (array([2.]), array([-1.5])))
 
     References:
@@ -465,16 +319,16 @@ class GeneralizedKLLoss(Rowwise):
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return row_sum(xp, _Deviance(xp, pred, target, 1).value)
+        return row_sum(xp, Deviance(xp, pred, target, 1).value())
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, 1).slope
+        return Deviance(xp, pred, target, 1).derivative(1)
 
     def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, 1).curvature
+        return Deviance(xp, pred, target, 1).derivative(2)
 
     def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
         return self.second_derivative(xp, pred, target) * vector
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return _Deviance(xp, pred, target, 1).target_slope
+        return Deviance(xp, pred, target, 1).target_slope()

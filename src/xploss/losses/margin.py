@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from xploss._loss.fields import param
 from xploss._loss.shapes import Agreement
-from xploss.special import relu, sigmoid, softplus, times, times_exp
+from xploss.special import magnitude, relu, sigmoid, softplus, times, times_exp
 from xploss.typing import Array, Namespace, Param
 
 __all__ = [
@@ -259,7 +259,7 @@ class SigmoidMarginLoss(Agreement):
 
     def _parts(self, xp: Namespace, a: Array) -> tuple[Array, Array]:
         """exp(−|a|) and 1 + tanh |a|."""
-        decay = xp.exp(xp.where(a > 0, -a, a))
+        decay = xp.exp(-magnitude(xp, a))
         return decay, 2 / (1 + decay * decay)
 
     def _sech(self, xp: Namespace, a: Array) -> Array:

@@ -6,7 +6,7 @@ from typing import ClassVar
 from xploss._loss.fields import param
 from xploss._loss.shapes import Residual
 from xploss._plan.declarations import Input
-from xploss.special import relu, times
+from xploss.special import clamp, magnitude, relu, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = [
@@ -116,11 +116,6 @@ class L1Loss(Residual):
         return xp.sign(r)
 
 
-def _clamp(xp: Namespace, r: Array, limit: Array) -> Array:
-    """`clip(r, -limit, limit)`, to which autodiff gives one side's slope at a tie, not 0.5."""
-    return xp.where(r > limit, limit, xp.where(r < -limit, -limit, r))
-
-
 class HuberLoss(Residual):
     r"""Quadratic near the target and linear beyond `delta`, so outliers pull with bounded force.
 
@@ -147,7 +142,7 @@ class HuberLoss(Residual):
         return slope * (r - slope / 2)
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
-        return _clamp(xp, r, self.delta)
+        return clamp(xp, r, self.delta)
 
 
 class SmoothL1Loss(Residual):
@@ -177,7 +172,7 @@ class SmoothL1Loss(Residual):
         return slope * (r - slope * self.beta / 2)
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
-        slope = _clamp(xp, r, self.beta) / self._width(xp)
+        slope = clamp(xp, r, self.beta) / self._width(xp)
         return xp.where(xp.abs(r) < self.beta, slope, xp.sign(r))
 
     def _width(self, xp: Namespace) -> Array:
@@ -224,7 +219,7 @@ class PseudoHuberLoss(Residual):
         return self.derivative(xp, r) * (r / (1 + _Triangle(xp, r, self.delta).cosine))
 
     def derivative(self, xp: Namespace, r: Array) -> Array:
-        return _clamp(xp, r, self.delta) / _Triangle(xp, r, self.delta).stretch
+        return clamp(xp, r, self.delta) / _Triangle(xp, r, self.delta).stretch
 
 
 class CharbonnierLoss(Residual):
@@ -286,12 +281,12 @@ class LogCoshLoss(Residual):
         return xp.where(r > 0, tanh, 0 - tanh)
 
     def second_derivative(self, xp: Namespace, r: Array) -> Array:
-        decay = xp.exp(-xp.where(r > 0, r, -r))
+        decay = xp.exp(-magnitude(xp, r))
         return (2 * decay / (1 + decay * decay)) ** 2  # 1 − tanh² would cancel
 
     def _growth(self, xp: Namespace, r: Array) -> Array:
         """exp(|r|) − 1, held constant where the loss is linear."""
-        size = xp.where(r > 0, r, -r)
+        size = magnitude(xp, r)
         return xp.expm1(xp.where(size < self._LINEAR_FROM, size, self._LINEAR_FROM))
 
 

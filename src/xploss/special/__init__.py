@@ -8,7 +8,10 @@ from xploss._graph.composites import sum_of_others
 from xploss._graph.primitives import primitive
 from xploss.special._elementwise import (
     Logistic,
+    clamp,
     log_ratio,
+    magnitude,
+    polynomial,
     relu,
     safe_factor,
     sigmoid,
@@ -25,6 +28,7 @@ __all__ = [
     "Direction",
     "Logistic",
     "Softmax",
+    "clamp",
     "digamma",
     "erf",
     "erfc",
@@ -33,7 +37,9 @@ __all__ = [
     "log_ratio",
     "log_softmax",
     "logsumexp",
+    "magnitude",
     "norm",
+    "polynomial",
     "primitive",
     "relu",
     "row_sum",

@@ -4,7 +4,9 @@ They choose between branches with `where`: `abs`, `maximum` and `clip` would put
 smooth function.
 """
 
+import functools
 import math
+from collections.abc import Sequence
 
 from xploss._graph.primitives import primitive
 from xploss.typing import Array, Namespace
@@ -14,6 +16,23 @@ from xploss.typing import Array, Namespace
 def relu(xp: Namespace, x: Array) -> Array:
     """max(0, x), with slope 0 at 0 in every framework."""
     return xp.where(x <= 0, 0.0, x)
+
+
+@primitive
+def magnitude(xp: Namespace, x: Array) -> Array:
+    """|x|, with a slope of −1 at 0, for a formula whose kinks there cancel."""
+    return xp.where(x > 0, x, -x)
+
+
+@primitive
+def clamp(xp: Namespace, x: Array, limit: Array) -> Array:
+    """`clip(x, -limit, limit)`, with a slope of 1 at both ends in every framework."""
+    return xp.where(x > limit, limit, xp.where(x < -limit, -limit, x))
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """By Horner's rule. The coefficient of the highest power comes first."""
+    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
 
 
 @primitive
@@ -65,7 +84,7 @@ log_ratio.rule(1)(lambda xp, t, _, x, y, gap: -t / y)
 
 
 def _decay(xp: Namespace, x: Array) -> Array:
-    return xp.exp(-xp.where(x > 0, x, -x))
+    return xp.exp(-magnitude(xp, x))
 
 
 @primitive
@@ -102,9 +121,8 @@ class Logistic:
     """
 
     def __init__(self, xp: Namespace, x: Array) -> None:
-        self._xp = xp
         self.positive = x > 0
-        self.magnitude = xp.where(self.positive, x, -x)
+        self.magnitude = magnitude(xp, x)
         self.probability, self.complement = sigmoid(xp, x), sigmoid_complement(xp, x)
         self.decay = _decay(xp, x)
         self.tail = xp.log1p(self.decay)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from xploss._graph.primitives import primitive
-from xploss.special._series import polynomial
+from xploss.special._elementwise import polynomial
 from xploss.typing import Array, Namespace
 
 _LGAMMA_FIT = {

@@ -3,7 +3,7 @@
 import math
 
 from xploss._graph.primitives import primitive
-from xploss.special._series import polynomial
+from xploss.special._elementwise import magnitude, polynomial
 from xploss.typing import Array, Namespace
 
 _TAIL_FIT = {
@@ -36,10 +36,6 @@ def _scaled_tail(xp: Namespace, z: Array) -> Array:
     return polynomial(1 - 6 / (z + 3), _TAIL_FIT[xp.finfo(z.dtype).bits]) / (z + 0.5)
 
 
-def _size(xp: Namespace, x: Array) -> Array:
-    return xp.where(x < 0, -x, x)  # `abs` would put a false kink at 0
-
-
 def _gaussian(xp: Namespace, x: Array) -> Array:
     """exp(−x²), with a derivative of 0 and not NaN at infinity."""
     x = xp.where(xp.abs(x) > 40, 40.0, x)
@@ -48,7 +44,7 @@ def _gaussian(xp: Namespace, x: Array) -> Array:
 
 def _tail(xp: Namespace, x: Array) -> Array:
     """erfc(|x|)."""
-    return _scaled_tail(xp, _size(xp, x)) * _gaussian(xp, x)
+    return _scaled_tail(xp, magnitude(xp, x)) * _gaussian(xp, x)
 
 
 def _near_zero(xp: Namespace, x: Array) -> tuple[Array, Array]:
@@ -62,29 +58,32 @@ def _near_zero(xp: Namespace, x: Array) -> tuple[Array, Array]:
 def erf(xp: Namespace, x: Array) -> Array:
     """The error function, 2/√π times the integral of exp(−u²) from 0 to x."""
     tail = _tail(xp, x)
-    return xp.where(*_near_zero(xp, x), xp.where(x < 0, tail - 1, 1 - tail))
+    return xp.where(*_near_zero(xp, x), xp.where(x <= 0, tail - 1, 1 - tail))
 
 
 @primitive
 def erfc(xp: Namespace, x: Array) -> Array:
     """1 − erf(x), which keeps its digits for a large x."""
     (near, series), tail = _near_zero(xp, x), _tail(xp, x)
-    return xp.where(near, 1 - series, xp.where(x < 0, 2 - tail, tail))
+    return xp.where(near, 1 - series, xp.where(x <= 0, 2 - tail, tail))
 
 
 @primitive
 def log_ndtr(xp: Namespace, x: Array) -> Array:
     """The logarithm of the standard normal distribution function, accurate in both tails."""
     z = _ROOT_HALF * x
-    scaled, negative = xp.where(x < 0, _scaled_tail(xp, _size(xp, z)), 1.0), xp.where(x < 0, x, 0.0)
+    scaled, negative = (
+        xp.where(x <= 0, _scaled_tail(xp, magnitude(xp, z)), 1.0),
+        xp.where(x <= 0, x, 0.0),
+    )
     below = xp.log(0.5 * scaled) - 0.5 * negative * negative
-    return xp.where(x < 0, below, xp.log1p(-0.5 * _tail(xp, z)))
+    return xp.where(x <= 0, below, xp.log1p(-0.5 * _tail(xp, z)))
 
 
 def _density_over_ndtr(xp: Namespace, x: Array) -> Array:
     z = _ROOT_HALF * x
-    below, above = 1 / _scaled_tail(xp, _size(xp, z)), _gaussian(xp, z) / (2 - _tail(xp, z))
-    return math.sqrt(2 / math.pi) * xp.where(x < 0, below, above)
+    below, above = 1 / _scaled_tail(xp, magnitude(xp, z)), _gaussian(xp, z) / (2 - _tail(xp, z))
+    return math.sqrt(2 / math.pi) * xp.where(x <= 0, below, above)
 
 
 erf.rule(0)(lambda xp, t, y, x: _ERF_SERIES[0] * _gaussian(xp, x) * t)
