@@ -98,7 +98,7 @@ def test_an_infinite_component_sets_the_direction(xp):
 def test_a_high_order_does_not_magnify_the_rounding_of_a_distant_anchor():
     """The gradient's two terms are below 1, so it may be off by 8 eps at most."""
     inputs = np.random.default_rng(0).normal(size=(3, 2000, 3)).astype("float32")
-    inputs[0] *= 100
+    inputs[0] *= 1e4
     loss = xploss.TripletMarginLoss(50, p=24, reduction="sum")
     with xploss.use_kernels(False):
         got, want = (loss.grad(*x) for x in (inputs, inputs.astype(float)))
