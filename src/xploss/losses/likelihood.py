@@ -50,7 +50,7 @@ class PoissonNLLLoss(_OfAmounts):
         eps: What is added to the rate inside the logarithm, if `log_input` is false.
 
     Examples:
-        >>> xploss.PoissonNLLLoss().value()_and_grad([0.0], [3])
+        >>> xploss.PoissonNLLLoss().value_and_grad([0.0], [3])
         (np.float64(1.0), array([-2.]))
 
     References:
@@ -205,7 +205,7 @@ class GaussianNLLLoss(Pointwise):
         eps: The floor ε of the variance.
 
     Examples:
-        >>> xploss.GaussianNLLLoss().value()_and_grad([3.0], [1.0], [1.0], wrt=("pred", "var"))
+        >>> xploss.GaussianNLLLoss().value_and_grad([3.0], [1.0], [1.0], wrt=("pred", "var"))
         (np.float64(2.0), (array([2.]), array([-1.5])))
 
     References:
