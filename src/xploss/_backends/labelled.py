@@ -4,10 +4,9 @@ They are recognised by their attributes, so that none of those libraries is impo
 """
 
 import copy
-import functools
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -25,11 +24,10 @@ _sources: dict[int, Any] = {}
 """By its id, the container that a parameter's plain array was made from."""
 
 
-def _has_labels(kind: type) -> bool:
-    return hasattr(kind, "__array__") and any(hasattr(kind, x) for x in ("dims", "iloc", "columns"))
-
-
-is_labelled: Callable[[type], bool] = functools.lru_cache(maxsize=256)(_has_labels)
+def is_labelled(kind: type) -> bool:
+    return hasattr(kind, "__array__") and (
+        hasattr(kind, "dims") or hasattr(kind, "iloc") or hasattr(kind, "columns")
+    )
 
 
 def source_of(x: Any) -> Any:

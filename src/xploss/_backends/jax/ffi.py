@@ -72,11 +72,11 @@ def _shared() -> Code:
     return code
 
 
-def _in_our_environment(f: Function, callee: int, argument: Value) -> Value:
+def _in_our_environment(f: Function, callee: int, *arguments: Value) -> Value:
     theirs = f.allocate(ctypes.sizeof(_environment))
     f.invoke("fegetenv", theirs)
     f.invoke("fesetenv", ctypes.addressof(_environment))
-    result = f.invoke(callee, argument)
+    result = f.invoke(callee, *arguments)
     f.invoke("fesetenv", theirs)
     return result
 
@@ -116,13 +116,13 @@ def _handle() -> Function:
             return Words(Words(buffers["buffers"])[index], _BUFFER)["data"]
 
         call = Words(f.stack(operands + outputs + len(runtime.CALL)).base, runtime.CALL)
-        start: list[Value | int] = [data(arguments, 0), kernels, f.address_of("recruit", 3)]
-        for name, value in zip(runtime.CALL, [*start, frame.base, 1], strict=True):
+        start: list[Value | int] = [kernels, f.address_of("recruit", 3), frame.base, 1]
+        for name, value in zip(runtime.CALL, start, strict=True):
             call.put(name, value)
         _ask(frame, _COUNT_THREADS, call.address("threads"))
         f.each(operands, lambda index: call.rest.put(index, data(arguments, index + 1)))
         f.each(outputs, lambda index: call.rest.put(operands + index, data(results, index)))
-        fault = _in_our_environment(f, runtime.code()["enter"], call.base)
+        fault = _in_our_environment(f, runtime.code()["enter"], data(arguments, 0), call.base)
         f.store(fault.to("int8"), data(results, outputs))
     return f.finish()
 

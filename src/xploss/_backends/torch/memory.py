@@ -24,6 +24,7 @@ _has_storage = torch._C._has_storage
 empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 
 
+@cache
 def name_of(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
@@ -42,19 +43,21 @@ class TensorMemory(Memory):
         self.default_float = name_of(default_float)
 
     def locate(self, x: Tensor) -> tuple[Hashable, Word] | None:
-        if type(x) in PLAIN_TYPES and x.is_cpu and _has_storage(x) and not x.is_neg():
-            address = x.data_ptr()
-            if (address or not x.numel()) and not x.is_nested:  # a symbolic zero has no address
-                return (x.shape, x.dtype, x.stride()), address
-        return None
+        if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg():
+            return None
+        try:
+            layout, address = (x.shape, x.dtype, x.stride()), x.data_ptr()
+        except RuntimeError:  # it is sparse, nested or a wrapper
+            return None
+        return (layout, address) if address or not x.numel() else None  # a symbolic zero has none
 
     def describe(self, layout: Any) -> ArrayInfo:
         shape, dtype, strides = layout
-        return ArrayInfo(tuple(shape), name_of(dtype), tuple([s * dtype.itemsize for s in strides]))
+        return ArrayInfo(tuple(shape), name_of(dtype), tuple(map(dtype.itemsize.__mul__, strides)))
 
     def allocator(self, array: ArrayInfo) -> Allocate:
         shape, dtype, item = array.shape, getattr(torch, array.dtype), ITEM_SIZES[array.dtype]
-        strides = tuple([stride // item for stride in array.strides])
+        strides = tuple(map(item.__rfloordiv__, array.strides))
 
         def allocate() -> tuple[Tensor, int]:
             fresh = empty(shape, strides, dtype)

@@ -1,6 +1,5 @@
 """A call on the CPU: its kernels, and the table from which the native entry launches them."""
 
-import copy
 import ctypes
 import math
 import struct
@@ -37,11 +36,9 @@ class _Program(NamedTuple):
 
     kernels: tuple[Code, ...]
     addresses: "ctypes.Array[ctypes.c_int64]"
-    call: struct.Struct
-    """Packs `runtime.CALL` and the words."""
-    launches: struct.Struct
-    operands: int
-    cells: int
+    pack_call: Callable[..., bytes]
+    """Takes the threads and the words."""
+    pack_table: Callable[..., bytes]
     summary: str
 
 
@@ -82,33 +79,36 @@ class CpuExecutable(Executable):
 
         kernels = tuple(map(compile_kernel, signatures))
         main = max(signatures, key=lambda signature: len(signature.schedule.nodes))
+        addresses = (ctypes.c_int64 * len(kernels))(*(code[KERNEL_NAME] for code in kernels))
         words = "".join("d" if array.dtype == SCALAR else "Q" for array in given.values())
+        words = "Q" * len(runtime.CALL) + words + "Q" * len([*plan.outputs, *scratch])
+        buffers = tuple(made[name] for name in (*plan.outputs, *scratch))
+        head = [len(given) + len(buffers), len(cells), len(kernels), 1, 1, 1]
+        head += _steps_and_sizes([0] * (len(given) + len(buffers)), buffers)
         program = _Program(
             kernels,
-            (ctypes.c_int64 * len(kernels))(*(code[KERNEL_NAME] for code in kernels)),
-            struct.Struct("Q" * len(runtime.CALL) + words + "Q" * len([*plan.outputs, *scratch])),
-            struct.Struct(formats),
-            len(given),
-            len(cells),
+            addresses,
+            partial(struct.Struct(words).pack, ctypes.addressof(addresses)),
+            struct.Struct("q" * len(head) + formats).pack,
             f"a fused CPU kernel in {main.schedule.dtype}, with vectors {_LANES[main.lanes]}",
         )
-        outputs, temporaries = (tuple(map(made.__getitem__, x)) for x in (plan.outputs, scratch))
-        elements = math.prod(plan.stages[-1].space)
-        return partial(cls, program, outputs, temporaries, launches, threads, elements)
+        count, elements = len(plan.outputs), math.prod(plan.stages[-1].space)
+        table = (*head, *launches)
+        return partial(cls, program, buffers[:count], buffers[count:], table, threads, elements)
 
     def __init__(
         self,
         program: _Program,
         outputs: tuple[ArrayInfo, ...],
         scratch: tuple[ArrayInfo, ...],
-        launches: list[Word],
+        table: Sequence[Word],
         threads: int,
         elements: int,
     ) -> None:
         self.program, self.outputs, self.scratch = program, outputs, scratch
-        self.summary = program.summary
-        self._launches, self._elements = program.launches.pack(*launches), elements
-        self._write_table(threads, (1, 1, 1), [0] * (program.operands + len(outputs + scratch)))
+        self.summary, self.table = program.summary, program.pack_table(*table)
+        self._numbers, self._threads, self._elements = table, threads, elements
+        self._enter, self._pack = runtime.entry(), program.pack_call
 
     def repeated(self, count: int, steps: Sequence[int]) -> Self:
         """The same for `count` examples, whose operands lie `steps` bytes apart.
@@ -119,34 +119,22 @@ class CpuExecutable(Executable):
         def stacked(array: ArrayInfo) -> ArrayInfo:
             return ArrayInfo((count, *array.shape), array.dtype, (_bytes(array), *array.strides))
 
-        result = copy.copy(self)
-        result.outputs = tuple(map(stacked, self.outputs))
-        result.scratch = tuple(map(stacked, self.scratch))
+        outputs, scratch = tuple(map(stacked, self.outputs)), tuple(map(stacked, self.scratch))
         size = max(math.ceil(_SMALLEST_CHUNK / self._elements), math.ceil(count / _MOST_CHUNKS))
         chunks = math.ceil(count / size)
-        examples = (count, size, chunks if chunks >= self._threads else 1)
+        wanted = min(chunks, count * self._elements // _SMALLEST_SHARE)
         steps = [*steps, *map(_bytes, self.outputs + self.scratch)]
-        result._write_table(max(chunks, self._threads), examples, steps)
-        return result
-
-    def _write_table(self, threads: int, examples: tuple[int, int, int], steps: list[int]) -> None:
-        program = self.program
-        pairs = [0] * (2 * len(steps))
-        pairs[::2] = steps
-        for index, array in enumerate(self.outputs + self.scratch, program.operands):
-            if (size := _bytes(array)) >= _HUGE_PAGES_FROM:
-                pairs[2 * index + 1] = size
-        head = (len(steps), program.cells, len(program.kernels), *examples, *pairs)
-        self.table = struct.pack(f"{len(head)}q", *head) + self._launches
-        self._buffer = ctypes.c_char_p(self.table)
-        table = ctypes.c_size_t.from_buffer(self._buffer).value
-        self._pack = partial(program.call.pack, table, ctypes.addressof(program.addresses))
-        self._enter, self._threads = runtime.entry(), threads
+        changed = [count, size, wanted if wanted >= self._threads else 1]
+        changed += _steps_and_sizes(steps, outputs + scratch)
+        table, first = list(self._numbers), runtime.TABLE.index("examples")
+        table[first : first + len(changed)] = changed
+        threads = max(wanted, self._threads)
+        return type(self)(self.program, outputs, scratch, table, threads, count * self._elements)
 
     def run(self, words: Sequence[Word], context: Threads) -> bool:
         if self._threads == 1:
-            return self._enter(self._pack(0, 0, 1, *words)) != 0
-        return self._enter(self._pack(*context(self._threads), *words)) != 0
+            return self._enter(self.table, self._pack(0, 0, 1, *words)) != 0
+        return self._enter(self.table, self._pack(*context(self._threads), *words)) != 0
 
     def describe(self, context: Threads) -> str:
         *_, count = context(self._threads)
@@ -155,6 +143,13 @@ class CpuExecutable(Executable):
 
 def _bytes(array: ArrayInfo) -> int:
     return math.prod(array.shape) * ITEM_SIZES[array.dtype]
+
+
+def _steps_and_sizes(steps: Sequence[int], buffers: Sequence[ArrayInfo]) -> list[int]:
+    """The table's two numbers for each word, of which the last are these buffers."""
+    sizes = [size if size >= _HUGE_PAGES_FROM else 0 for size in map(_bytes, buffers)]
+    sizes = [0] * (len(steps) - len(sizes)) + sizes
+    return [number for pair in zip(steps, sizes, strict=True) for number in pair]
 
 
 def _work(sweep: Sweep) -> int:

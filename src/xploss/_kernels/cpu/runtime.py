@@ -1,6 +1,6 @@
 """The native entry of every CPU executable: it runs the launches of a table, and shares out chunks.
 
-`enter(call)` takes the address of the words in `CALL`, which the executable's own words follow.
+`enter(table, call)` takes the address of the words in `CALL`, which the executable's words follow.
 A table holds no address, so it means the same in any process.
 
 Threads come from whichever library made the call, so that two pools never fight for the cores.
@@ -18,7 +18,7 @@ from functools import cache
 from xploss._kernels.cpu.ir import Function, Value, Words
 from xploss._kernels.cpu.jit import Code
 
-CALL = ("table", "kernels", "recruit", "context", "threads")
+CALL = ("kernels", "recruit", "context", "threads")
 """`kernels` is the address of each launch's kernel, and `threads` the most that may be used."""
 
 TABLE = ("words", "cells", "launches", "examples", "example_chunk", "example_threads")
@@ -31,6 +31,9 @@ that launches pass to each other. The first cell is the fault flag, and the resu
 LAUNCH = ("arrays", "filled", "size", "chunks", "threads")
 """How a launch begins. Then comes, for each array, the index of its word or cell, or −1 to leave
 it. Then come the `filled` words with which its block of `size` words begins."""
+
+_EXAMPLES = ("table", "call", "threads", "fault")
+"""The block of the loop over examples."""
 
 _JOB = ("users", "joined", "done", "kernel", "block", "chunks", "threads")
 """A loop that threads share. A claim counter for each chunk follows. It lies on the heap until its
@@ -49,9 +52,9 @@ def code() -> Code:
 
 
 @cache
-def entry() -> Callable[[bytes], int]:
+def entry() -> Callable[[bytes, bytes], int]:
     """`enter`, which releases the GIL while it runs."""
-    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p)(code()["enter"])
+    return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code()["enter"])
 
 
 def add_user(job: Value) -> None:
@@ -60,9 +63,8 @@ def add_user(job: Value) -> None:
 
 
 def _enter() -> Function:
-    f = Function("enter", ["call"])
-    call = Words(f.arguments[0], CALL)
-    table = Words(call["table"], TABLE)
+    f = Function("enter", ["table", "call"])
+    table, call = Words(f.arguments[0], TABLE), Words(f.arguments[1], CALL)
 
     def ask_for_huge_pages(word: Value) -> None:
         """With small pages, the faults in a fresh result take longer than the kernel."""
@@ -75,18 +77,18 @@ def _enter() -> Function:
         f.each(table["words"], ask_for_huge_pages)
     # Either the examples are shared out, or the chunks within each.
     threads = table["example_threads"].at_most(call["threads"])
-    block = f.words([call.base, (threads > 1).select(1, call["threads"]), 0])
+    within = (threads > 1).select(1, call["threads"])
+    block = Words(f.words([table.base, call.base, within, 0]).base, _EXAMPLES)
     chunks = (table["examples"] + table["example_chunk"] - 1) // table["example_chunk"]
     f.invoke("share", call.base, f.address_of("examples", 2), block.base, chunks, threads)
-    return f.finish(block[2])
+    return f.finish(block["fault"])
 
 
 def _examples() -> Function:
-    """A kernel whose chunks are examples. Its block is the call, a limit on threads and a flag."""
+    """A kernel whose chunks are examples."""
     f = Function("examples", ["block", "chunk"])
-    block, chunk = Words(f.arguments[0]), f.arguments[1]
-    call = Words(block[0], CALL)
-    table = Words(call["table"], TABLE)
+    block, chunk = Words(f.arguments[0], _EXAMPLES), f.arguments[1]
+    table, call = Words(block["table"], TABLE), Words(block["call"], CALL)
     count, cells = table["words"], table["cells"]
     words, stack = f.stack(count + cells), f.stack(cells)
     f.each(cells, lambda cell: words.put(count + cell, stack.address(cell)))
@@ -94,14 +96,14 @@ def _examples() -> Function:
 
     def launch(index: Value, at: Sequence[Value]) -> list[Value]:
         kernel = Words(call["kernels"])[index]
-        return [f.invoke("launch", call.base, at[0], kernel, words.base, block[1])]
+        return [f.invoke("launch", call.base, at[0], kernel, words.base, block["threads"])]
 
     def run(example: Value) -> None:
         f.each(count, lambda i: words.put(i, call.rest[i] + (first + example) * table.rest[2 * i]))
         stack.put(0, 0)
         f.loop(0, table["launches"], [table.rest.address(2 * count)], launch)
         with f.only_if(stack[0].compare("ne", 0)):
-            f.atomic("or", block.address(2), 1)
+            f.atomic("or", block.address("fault"), 1)
 
     f.each((table["examples"] - first).at_most(table["example_chunk"]), run)
     return f.finish()
