@@ -45,3 +45,10 @@ def test_large_relevance_outlives_the_softmax(xp):
     want = 2.0**40 * np.exp(-100)
     got = xp.run(xploss.ListwiseSoftmaxLoss(), "value_and_grad", *inputs)
     assert_close(got, (want, np.array([-want, want])))
+
+
+def test_listwise_charges_any_relevance_of_padding_infinitely(xp):
+    inputs = np.float32([[0, -inf]]), np.float32([[1, 0]])
+    assert xp.run(xploss.ListwiseSoftmaxLoss(), "grad", *inputs, wrt="target").tolist() == [
+        [0, inf]
+    ]

@@ -175,11 +175,9 @@ class BCELoss(Pointwise):
     def _surprisals(self, xp: Namespace, pred: Array) -> tuple[Array, Array]:
         """−log p and −log(1 − p). The second reaches the floor only at p = 1."""
         log = xp.log(xp.where(pred > 0, pred, 1.0))
-        # XLA's log1p(−p) is off by a hundred ulp near p = 0.4.
-        odds = pred / xp.where(pred < 1, 1 - pred, 1.0)
         return (
             -xp.where((pred > 0) & (log > _LOG_FLOOR), log, _LOG_FLOOR),
-            xp.where(pred < 1, xp.log1p(odds), -_LOG_FLOOR),
+            -xp.where(pred < 1, xp.log1p(-xp.where(pred < 1, pred, 0.0)), _LOG_FLOOR),
         )
 
     def _variance(self, xp: Namespace, pred: Array) -> Array:

@@ -94,8 +94,7 @@ class PoissonNLLLoss(_OfAmounts):
         if self.log_input:
             return Deviance(xp, pred, target, 1).derivative(2)
         rate = self._divisor(xp, pred, target)
-        # The `where` keeps XLA from merging the two divisions into one by a square.
-        return xp.where(xp.isinf(rate), 0.0, target / rate) / rate
+        return times(xp, target / rate, 1 / rate)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
         slope = -pred if self.log_input else -xp.log(pred + self.eps)

@@ -293,7 +293,7 @@ class FocalLoss(_SoftmaxPenalty):
     def _focus(self, xp: Namespace, p: _Probability) -> Array:
         """(1 − p)^γ, or 0 where 1 − p underflows."""
         certain, small = self._is_certain(xp, p), p.value < 0.25
-        # A large γ would magnify the rounding of a complement near 1. XLA's log1p is poor at −0.4.
+        # A large γ would magnify the rounding of a complement near 1.
         log_complement = xp.where(
             small,
             xp.log1p(xp.where(small, -p.value, 0.0)),

@@ -89,8 +89,7 @@ class ListwiseSoftmaxLoss(Rowwise):
         negligible = softmax.rest < float(xp.finfo(pred.dtype).eps)
         of_rest = row_sum(xp, xp.where(softmax.top, 0.0, share))
         at_top = xp.where(negligible, of_rest, total * xp.log1p(softmax.rest))
-        half_gap = xp.where(softmax.top & xp.isinf(pred), 0.0, softmax.peak / 2 - pred / 2)
-        return at_top + 2 * row_sum(xp, times(xp, target, half_gap))
+        return at_top + 2 * row_sum(xp, times(xp, target, self._half_gap(xp, softmax, pred)))
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
         softmax, total, share = self._allot(xp, pred, target)
@@ -101,7 +100,12 @@ class ListwiseSoftmaxLoss(Rowwise):
         return xp.where(total == math.inf, xp.where(target == total, -total, total), slope)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return -self._allot(xp, pred, target)[0].log_probability
+        softmax, *_ = self._allot(xp, pred, target)
+        return 2 * self._half_gap(xp, softmax, pred) + xp.log1p(softmax.rest)
+
+    def _half_gap(self, xp: Namespace, softmax: Softmax, pred: Array) -> Array:
+        """Half of each score's distance from the best, which whole could overflow."""
+        return xp.where(softmax.top & xp.isinf(pred), 0.0, softmax.peak / 2 - pred / 2)
 
     def _allot(self, xp: Namespace, pred: Array, target: Array) -> tuple[Softmax, Array, Array]:
         """The softmax p, the total relevance, and their product, which outlasts p's range."""

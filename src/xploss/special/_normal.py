@@ -77,7 +77,8 @@ def log_ndtr(xp: Namespace, x: Array) -> Array:
         xp.where(x <= 0, x, 0.0),
     )
     below = xp.log(0.5 * scaled) - 0.5 * negative * negative
-    return xp.where(x <= 0, below, xp.log1p(-0.5 * _tail(xp, z)))
+    tail = _tail(xp, z)
+    return xp.where(x <= 0, below, -xp.log1p(tail / (2 - tail)))
 
 
 def _density_over_ndtr(xp: Namespace, x: Array) -> Array:
