@@ -43,7 +43,8 @@ class WithThreeInputs(WithLoss):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler():
+def _fresh_compiler(monkeypatch):
+    monkeypatch.setattr(custom_op, "FEWEST_COMPILED", 2**14)
     torch.compiler.reset()
 
 

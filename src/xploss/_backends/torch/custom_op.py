@@ -28,7 +28,7 @@ from xploss._plan.spec import Spec, torch_is_compiling
 from xploss._plan.stage import SCALAR, ArrayInfo
 from xploss.typing import Array
 
-FEWEST_COMPILED = 2**14
+FEWEST_COMPILED = 2**16
 """With fewer elements, Inductor's code for the formulas is quicker than a call into Python."""
 FEWEST_IN_EXAMPLE = 16
 """With fewer elements in each example of a `vmap`, the formulas are quicker."""
