@@ -38,6 +38,58 @@ def test_each_closed_form_is_the_derivative_of_its_formula(case):
             assert_near(twin.hvp(*inputs, vector=vector), loss.hvp(*inputs, vector=vector))
 
 
+@every_case
+def test_each_closed_form_takes_its_formulas_side_of_a_kink(case):
+    loss, inputs = case.loss, case.sample("float64")
+    with xploss.use_kernels(False):
+        for landmark in case.landmarks * case.fused:
+            pred = np.broadcast_to(landmark(loss, *case.dense(inputs)), inputs[0].shape)
+            on_kink = pred.astype(float), *inputs[1:]
+            assert_near(stripped(loss, "formula").grad(*on_kink), loss.grad(*on_kink))
+
+
+@every_case
+def test_the_gradient_for_each_parameter(case):
+    loss, inputs, shape = case.loss, case.sample("float64"), case.unit_shape()
+    keywords = {"sample_weight": np.arange(shape[0]) if shape else None}
+    with xploss.use_kernels(False):
+        for name, x in zip(loss._spec.parameters, loss._effective, strict=True):
+            if x is None or not case.fused:
+                continue
+            step = 1e-7 * np.random.default_rng(0).uniform(0.5, 1, np.shape(x)) * (abs(x) + 1e-2)
+            step = np.where(loss._spec.parameters[name].domain.outside(x + 2 * step), -step, step)
+            here, near, far = (
+                loss.replace(**{name: x + k * step})(*inputs, **keywords).sum() for k in range(3)
+            )
+            got = loss.grad(*inputs, wrt=name, **keywords)
+            assert got.shape == np.shape(x)
+            want = 2 * (near - here) - (far - here) / 2
+            np.testing.assert_allclose(np.sum(got * step), want, 1e-5, 1e-14 * abs(here))
+
+
+@pytest.mark.parametrize(
+    ("loss", "target", "name"),
+    [
+        (xploss.HuberLoss(0.2), "dense", "delta"),
+        (xploss.QuantileLoss([0.1, 0.2, 0.6, 0.9], reduction="none"), "dense", "quantile"),
+        (xploss.CrossEntropyLoss([1, 2, 3, 4]), "labels", "class_weight"),
+        (xploss.DiceLoss(), "masked", "smooth"),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_a_parameters_gradient_on_every_backend(xp, loss, target, name):
+    inputs = PRED.astype("float32"), LABELS if target == "labels" else TARGET.astype("float32")
+    keywords = {"wrt": name, "where": PRED > 0.2} if target == "masked" else {"wrt": name}
+    with xploss.use_kernels(False):
+        want = loss.value_and_grad(*inputs, **keywords)
+    assert_close(xp.run(loss, "value_and_grad", *inputs, **keywords), want)
+
+
+def test_a_parameter_that_is_switched_off_has_no_gradient():
+    with pytest.raises(ValueError, match="class_weight is switched off"):
+        xploss.CrossEntropyLoss().grad(PRED, LABELS, wrt="class_weight")
+
+
 def of_formula(base, formula):
     return type("Own", (base,), {"formula": lambda self, *args: formula(*args)})(reduction="sum")
 

@@ -47,7 +47,7 @@ def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     if pred.size == 0:
         return tuple(da.zeros(slot.shape, dtype=slot.dtype) for slot in plan.stages[0].results)
 
-    owners = {gradient_of(name): arrays[name] for name in loss._spec.input_names}
+    owners = {gradient_of(name): x for name, x in arrays.items()}
     divisor = None
     for step, chunks in _steps(call, pred):
         if request == (VALUE,) and TOTAL_WEIGHT in arrays and divisor is None:

@@ -69,7 +69,7 @@ class Loss(_Declarative):
         out: Array | tuple[Array, ...] | None = None,
         **named: Array,
     ) -> Array:
-        """The gradient for the first input, or for the one that `wrt` names.
+        """The gradient for the first input, or for the input or parameter that `wrt` names.
 
         If `wrt` is a tuple of names, the result is a tuple of gradients. They are written into
         `out` if that is given, which must have their shapes and dtypes.

@@ -83,6 +83,7 @@ class Hooks:
     def __init__(self, spec: "Spec") -> None:
         self._spec = spec
         self._traced: dict[_Signature, _Traced] = {}
+        self._traceable: dict[str, bool] = {}
         self._counted: dict[tuple[bool, tuple[str, ...]], frozenset[str] | None] = {}
 
     def call(self, output: str, xp: Namespace, arguments: _Arguments) -> Array:
@@ -166,14 +167,16 @@ class Hooks:
         return self._counted[labels, parameters]
 
     def _traces(self, output: str) -> bool:
-        signatures = _typical_signatures(self._spec)
-        return all(isinstance(self._trace(x, [output])[output], Node) for x in signatures)
+        if output not in self._traceable:
+            traced = (self._trace(x, [output])[output] for x in _typical_signatures(self._spec))
+            self._traceable[output] = all(isinstance(x, Node) for x in traced)
+        return self._traceable[output]
 
     def _for(self, signature: _Signature) -> _Traced:
         if signature not in self._traced:
             self._check_unchanged()
             spec = self._spec
-            outputs = [VALUE, *map(gradient_of, (*spec.input_names, *spec.parameters)), HESSIAN]
+            outputs = [VALUE, *map(gradient_of, spec.variables), HESSIAN]
             outputs += [HVP] * spec.cls._has_rows
             self._traced[signature] = self._trace(signature, filter(spec.template._writes, outputs))
         return self._traced[signature]

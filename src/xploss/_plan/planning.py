@@ -141,8 +141,8 @@ class _Planner:
         return "bool" if name == MASK and self.given[name].dtype == "bool" else self.dtype
 
     def _input_of(self, output: str) -> str | None:
-        """The input whose shape a derivative has."""
-        owners = {gradient_of(item.name): item.name for item in self.loss.inputs}
+        """The input or parameter whose shape a derivative has."""
+        owners = {gradient_of(name): name for name in self.loss._spec.variables}
         return {HESSIAN: self.first, HVP: self.first, **owners}.get(output)
 
     def _check_available(self, output: str) -> None:
@@ -152,8 +152,10 @@ class _Planner:
         if output != VALUE and owner is None:
             raise ValueError(
                 f"{name}: wrt is {output.removeprefix(gradient_of(''))!r}, but must be among "
-                f"the inputs {self.loss._spec.input_names}."
+                f"the inputs and parameters {self.loss._spec.variables}."
             )
+        if owner is not None and owner not in self.given:
+            raise ValueError(f"{name}: {owner} is switched off, so it has no gradient.")
         if owner is not None and owner == self.layout.labels:
             raise ValueError(f"{name}: {owner} holds class labels, which have no gradient.")
         if owner in self.integers:
@@ -247,12 +249,16 @@ class _Planner:
         if TOTAL_WEIGHT in self.arrays and not results.keys().isdisjoint(counted):
             evaluate({VALUE: results.pop(VALUE, self._result(VALUE))})
 
-        # The gradient of an input that was broadcast is computed in full, and then summed.
-        broadcast = {}
-        for item in loss.inputs:
-            axes = layout.unit_axes if item.per_row else layout.axes[self.first]
-            output = gradient_of(item.name)
-            if output in results and self.given[item.name].shape != layout.shape_of(axes):
+        # The gradient of an operand that was broadcast is computed in full, and then summed.
+        broadcast, spec = {}, loss._spec
+        per_row = {item.name for item in loss.inputs if item.per_row}
+        per_row |= {
+            name for name, x in spec.parameters.items() if loss._has_rows and not x.per_class
+        }
+        for name in spec.variables:
+            axes = layout.unit_axes if name in per_row else layout.axes[self.first]
+            output = gradient_of(name)
+            if output in results and self.given[name].shape != layout.shape_of(axes):
                 broadcast[output] = results.pop(output)
                 results[output + IN_FULL] = layout.shape_of(axes), axes, self.dtype
         evaluate(results)

@@ -48,6 +48,7 @@ class _Evaluation:
         self._scope, self._operands, self._sums_rows = scope, operands, program.sums_rows
         self._xp = xp = scope.xp
         self._parts = program.parts
+        self._within_units = program.traits.within_units
         self._counted = program.traits.counted or ()
         self._spec = spec = program.traits.spec
         self._pred = pred = operands[spec.input_names[0]]
@@ -89,7 +90,10 @@ class _Evaluation:
             x = xp.where(batch.active | (self._kept & xp.isfinite(x)), x, 0.0) * scale
         else:
             x = self._masked(x) * scale
-        return x if batch.kept_elements is None else xp.where(batch.kept_elements, x, 0.0)
+        per_row = owner in self._spec.variables and owner not in self._within_units
+        return (
+            x if per_row or batch.kept_elements is None else xp.where(batch.kept_elements, x, 0.0)
+        )
 
     def fault(self) -> Array:
         xp, fault = self._xp, self._batch.fault()

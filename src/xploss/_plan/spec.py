@@ -44,6 +44,9 @@ class Spec:
         self.options = options
         self.inputs, self.parameters = cls._operands_for(options)
         self.input_names = tuple(declared.name for declared in self.inputs)
+        in_formula = [name for name, x in self.parameters.items() if not x.multiplies]
+        self.variables = (*self.input_names, *in_formula)
+        """What the formula is a function of."""
         self.operand_names = (*self.input_names, *self.parameters, WEIGHT, MASK, VECTOR, UPSTREAM)
         self.first_gradient = (gradient_of(self.input_names[0]),)
         self.template = self.bind([None] * len(self.parameters))
@@ -55,7 +58,7 @@ class Spec:
     @cached_property
     def closed_forms(self) -> frozenset[str]:
         """The operands whose gradient can be requested, because it is written or derived."""
-        return frozenset(name for name in self.input_names if self.hooks.gives(gradient_of(name)))
+        return frozenset(name for name in self.variables if self.hooks.gives(gradient_of(name)))
 
     @staticmethod
     def of(cls: type[Definition], options: tuple[Any, ...]) -> "Spec":

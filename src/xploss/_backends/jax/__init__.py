@@ -18,7 +18,7 @@ from xploss._kernels.executable import Unfused
 from xploss._plan.definition import Definition
 from xploss._plan.request import VALUE as VALUE
 from xploss._plan.request import Operands, Request, gradient_of
-from xploss._plan.spec import Spec
+from xploss._plan.spec import Spec, named
 from xploss.typing import Array
 
 
@@ -100,7 +100,7 @@ def _partitions(spec: Spec, request: Request, operands: Operands) -> list[jax.P]
     """A gradient is sharded like its input, and any other output like the prediction."""
     stages = plan_for(spec, request, operands, autodiff.library()).stages
     axes = {slot.name: slot.axes for stage in stages for slot in stage.results}
-    inputs = zip(spec.input_names, operands, strict=False)
+    inputs = named(spec, operands).items()
     own = {gradient_of(name): jax.typeof(x).sharding.spec for name, x in inputs}
     pred = jax.typeof(operands[0]).sharding.spec
     return [*(own.get(out, jax.P(*(pred[axis] for axis in axes[out]))) for out in request), jax.P()]
