@@ -45,7 +45,9 @@ def test_each_closed_form_takes_its_formulas_side_of_a_kink(case):
         for landmark in case.landmarks * case.fused:
             pred = np.broadcast_to(landmark(loss, *case.dense(inputs)), inputs[0].shape)
             on_kink = pred.astype(float), *inputs[1:]
-            assert_near(stripped(loss, "formula").grad(*on_kink), loss.grad(*on_kink))
+            derived, written = stripped(loss, "formula").grad(*on_kink), loss.grad(*on_kink)
+            regions = getattr(loss, "surrogate_regions", lambda *_: {})(np, *on_kink)
+            assert_near(np.where(regions.get("pred", False), written, derived), written)
 
 
 @every_case

@@ -172,6 +172,10 @@ class BCELoss(Pointwise):
         if_yes, if_no = self._surprisals(xp, pred)
         return if_yes - if_no
 
+    def surrogate_regions(self, xp: Namespace, pred: Array, target: Array) -> dict[str, Array]:
+        """The gradient's floor is not that of the logarithms."""
+        return {"pred": pred * (1 - pred) <= _VARIANCE_FLOOR}
+
     def _surprisals(self, xp: Namespace, pred: Array) -> tuple[Array, Array]:
         """−log p and −log(1 − p). The second reaches the floor only at p = 1."""
         log = xp.log(xp.where(pred > 0, pred, 1.0))
