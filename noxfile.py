@@ -58,6 +58,13 @@ def matrix(session):
     pytest(session, "--quick-xla", "--matrix")
 
 
+@nox.session
+def fuzz(session):
+    """Compare the kernels with the formulas on 2,000 random calls in odd layouts."""
+    install(session, "test")
+    session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
 @nox.session(python=["3.11", "3.13"])
 def python(session):
     """Run the tests on each supported Python."""

@@ -1,0 +1,46 @@
+"""A short run of the fuzzer. `nox -s fuzz` is the long one."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+if sys.platform == "win32":
+    pytest.skip("guard pages need mprotect", allow_module_level=True)
+
+from tests.cases import CASES
+from tests.fuzz.routes import difference
+
+
+def python(*arguments):
+    """In a process of its own, since a step into a guard page ends it."""
+    root = Path(__file__).parents[1]
+    return subprocess.run([sys.executable, *arguments], cwd=root, capture_output=True, text=True)
+
+
+def test_kernels_and_formulas_agree():
+    done = python("-m", "tests.fuzz", "--calls", str(len(CASES)))
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_a_read_past_an_array_crashes():
+    program = """if True:
+        import ctypes, numpy as np
+        from tests.fuzz.layouts import lay_out
+        x = lay_out(np.random.default_rng(0), np.ones(3), tidy=True)
+        print(ctypes.string_at(x.ctypes.data, x.nbytes) == x.tobytes(), flush=True)
+        ctypes.string_at(x.ctypes.data - 1, x.nbytes + 2)"""
+    done = python("-c", program)
+    assert done.stdout == "True\n"
+    assert done.returncode < 0
+
+
+@pytest.mark.parametrize("wrong", [1.01, np.nan, np.inf])
+def test_one_wrong_element_is_a_difference(wrong):
+    want = np.ones(100, "float32")
+    assert difference([want], [want], [want]) is None
+    assert "1 of 100, at (99,)" in difference(
+        [np.append(want[1:], np.float32(wrong))], [want], [want]
+    )
