@@ -1,7 +1,6 @@
 """Losses of the lead that the target's score has over the other classes'."""
 
 import math
-from collections.abc import Callable
 from typing import ClassVar
 
 from xploss._loss.fields import option, param
@@ -22,15 +21,9 @@ def _violation(xp: Namespace, margin: Array, own: Array, rival: Array) -> Array:
     return relu(xp, _shortfall(xp, margin, own, rival))
 
 
-def _with_limit(xp: Namespace, function: Callable[[Array], Array], scores: Array) -> Array:
-    """`function(scores)`, where ∞ − ∞ takes the sign that large finite scores give."""
-    result, far = (
-        function(scores),
-        function(xp.where(xp.isinf(scores), xp.sign(scores), 0.0) * 2**20),
-    )
-    return xp.where(
-        xp.isnan(result), xp.where(far < 0, -math.inf, xp.full_like(far, math.inf)), result
-    )
+def _settled(xp: Namespace, x: Array, trend: Array) -> Array:
+    """`x`, where ∞ − ∞ is the infinity that has the sign of `trend`."""
+    return xp.where(xp.isnan(x), xp.where(trend < 0, -math.inf, xp.full_like(x, math.inf)), x)
 
 
 def _count(xp: Namespace, marked: Array, like: Array) -> Array:
@@ -220,14 +213,16 @@ class MultiMarginLoss(Multiclass):
         return self._penalty(xp, pred, target, self._weight(target))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        def slope(x: Array) -> Array:
-            return self._against_target(xp, target, self._pushes(xp, x, target))
-
-        cancels = self.p == 2 and target.is_label is None
-        return _with_limit(xp, slope, pred) if cancels else slope(pred)
+        pushes = self._pushes(xp, pred, target)
+        slope = self._against_target(xp, target, pushes)
+        if self.p == 1 or target.is_label is not None:
+            return slope
+        rates = xp.where(pushes == math.inf, 1 - target.dense, 0.0)
+        return _settled(xp, slope, rates - target.dense * row_sum(xp, rates))
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return _with_limit(xp, lambda x: self._target_slope(xp, x, target), pred)
+        large = xp.where(xp.isinf(pred), xp.sign(pred), 0.0) * 2**20
+        return _settled(xp, *(self._target_slope(xp, x, target) for x in (pred, large)))
 
     def _target_slope(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         # A class's target enters the row's weight, its own rivalry, and the score to beat.
