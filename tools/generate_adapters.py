@@ -17,9 +17,10 @@ from types import ModuleType
 import xploss
 from xploss._loss import fields
 from xploss._plan.declarations import Parameter as Declared
+from xploss.losses import pairs
 
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
-LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__)]
+LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__ + pairs.__all__)]
 
 # The classes that `torch.nn` has too. For each: its constructor's arguments, less the deprecated
 # ones and with a default where that is not the loss's, and its inputs where it has other names.

@@ -11,6 +11,9 @@ from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.domains import Domain
 from xploss.losses import *  # noqa: F403
+from xploss.losses import pairs as _pairs
+from xploss.losses.linear_head import LinearHead, TokenStatistics
+from xploss.losses.pairs import *  # noqa: F403
 from xploss.plotting import plot
 
 __version__ = "0.1.0"
@@ -20,6 +23,7 @@ __all__ = [
     "ClassTarget",
     "Domain",
     "Input",
+    "LinearHead",
     "Loss",
     "Multiclass",
     "Pointwise",
@@ -27,6 +31,7 @@ __all__ = [
     "Residual",
     "Rowwise",
     "Sum",
+    "TokenStatistics",
     "boosting",
     "option",
     "param",
@@ -36,7 +41,8 @@ __all__ = [
     "use_kernels",
 ]
 __all__ += _losses.__all__
+__all__ += _pairs.__all__
 
 # A pickle then holds the public name, which stays when a class moves to another file.
-for _name in (*_losses.__all__, "Sum"):
+for _name in (*_losses.__all__, *_pairs.__all__, "LinearHead", "Sum", "TokenStatistics"):
     globals()[_name].__module__ = __name__

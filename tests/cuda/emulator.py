@@ -110,6 +110,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def __getitem__(self, index):
         return _on_host(np.ndarray.__getitem__)(self, index)
 
+    def __setitem__(self, index, value):
+        _on_host(np.ndarray.__setitem__)(self, index, value)
+
     def __array_ufunc__(self, ufunc, method, *inputs, **options):
         return _on_host(getattr(ufunc, method))(*inputs, **options)
 

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise
 from xploss._plan.declarations import Input, Option, Parameter
 from xploss._plan.definition import Definition
@@ -81,6 +82,7 @@ class Sum(Definition):
 
     terms: tuple[_Kind, ...]
     _declared: ClassVar[dict[str, Parameter | Option]] = {"reduction": Option(), "terms": Option()}
+    _run_on = Loss._run_on
 
     @classmethod
     def _operands_for(

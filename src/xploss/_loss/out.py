@@ -7,6 +7,7 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
+from xploss._backends.blocks.loop import InBlocks
 from xploss._backends.labelled import source_of
 from xploss._plan.request import VALUE, Operands, Request
 from xploss.typing import Array
@@ -22,7 +23,7 @@ def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple
     if any(_overlap(a, b) for a, b in itertools.combinations(arrays, 2)):
         raise ValueError(f"{label} has the same memory for two derivatives. Give each its own.")
     given = dict(zip(derivatives, arrays, strict=True))
-    if loss._spec is None:  # a sum of several passes
+    if loss._spec is None or isinstance(loss, InBlocks):  # no one kernel gives the results
         results = loss._run_on(backend, request, operands)
     elif backend is numpy_backend:
         results = numpy_backend.run_reusing(loss, request, operands, given)

@@ -11,6 +11,7 @@ from xploss._loss.fields import clean
 from xploss._loss.loss import Loss
 from xploss._loss.one_pass import COEFFICIENT, passes
 from xploss._loss.out import run_into
+from xploss._loss.products import OfProducts
 from xploss._plan.request import HVP, VALUE, Operands, Request
 from xploss.typing import Array
 
@@ -113,6 +114,9 @@ class Sum(Loss):
         sample_weight, where = keywords.pop("sample_weight", None), keywords.pop("where", None)
         operands, lines = self._operands(inputs, keywords, sample_weight, where), []
         for _, part in self._passes:
+            if isinstance(part, OfProducts):
+                lines.append(part.explain())
+                continue
             spec = part._spec
             request = (VALUE, *spec.first_gradient * (spec.input_names[0] in spec.closed_forms))
             way = backend_of(operands[0]).explain(part, request, operands_of(part, operands))
@@ -157,7 +161,7 @@ class Sum(Loss):
     def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
         totals: list[Array] = []
         for coefficient, part in self._passes:
-            results = list(backend.run(part, request, operands_of(part, operands)))
+            results = list(part._run_on(backend, request, operands_of(part, operands)))
             if type(coefficient) is not float and backend_of(coefficient) is not backend:
                 coefficient = float(coefficient)
             if not _is_one(coefficient):
@@ -208,6 +212,8 @@ def share_a_denominator(terms: Sequence[Loss], ndim: int) -> bool:
     """Whether the terms divide by the same number, for any data with so many axes."""
 
     def divides_by(index: int, term: Loss) -> object:
+        if isinstance(term, OfProducts):
+            return index
         pairs = zip(term._spec.parameters, term._effective, strict=True)
         given = tuple(name for name, x in pairs if x is not None)
         if any(term._spec.hooks.counted(labels, given) is not None for labels in (False, True)):

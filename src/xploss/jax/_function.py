@@ -9,8 +9,10 @@ from xploss._backends import jax as jax_backend
 from xploss._loss.loss import Loss
 from xploss._loss.sums import terms_of
 from xploss._plan.request import VALUE
+from xploss.losses.linear_head import OPTIONAL, LinearHead
 
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
+_KEYWORD, _EITHER = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+_REQUIRED = inspect.Parameter.empty
 
 
 def evaluate(loss: Loss, *inputs: Any, sample_weight: Any, where: Any) -> jax.Array:
@@ -29,13 +31,13 @@ class LossFunction:
         self.loss = loss
         self.__name__ = type(loss).__name__
         self.__doc__ = type(loss).__doc__
-        keywords = {
-            name: getattr(part, name) for part in (*terms_of(loss), loss) for name in part._declared
-        }
+        parts = (*terms_of(loss.loss if isinstance(loss, LinearHead) else loss), loss)
+        keywords = {name: getattr(part, name) for part in parts for name in part._declared}
+        defaults = dict.fromkeys(OPTIONAL if isinstance(loss, LinearHead) else ())
         keywords |= {"sample_weight": None, "where": None}
         self.__signature__ = inspect.Signature(
             [
-                inspect.Parameter(x.name, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+                inspect.Parameter(x.name, _EITHER, default=defaults.get(x.name, _REQUIRED))
                 for x in loss.inputs
             ]
             + [inspect.Parameter(name, _KEYWORD, default=value) for name, value in keywords.items()]
@@ -44,9 +46,10 @@ class LossFunction:
     def __call__(
         self, *inputs: Any, sample_weight: Any = None, where: Any = None, **settings: Any
     ) -> jax.Array:
-        given = self.__signature__.bind(*inputs, **settings)
-        loss = self.loss.replace(**given.kwargs) if given.kwargs else self.loss
-        return evaluate(loss, *given.args, sample_weight=sample_weight, where=where)
+        given = self.__signature__.bind(*inputs, **settings).arguments
+        inputs = tuple(given.pop(x.name, None) for x in self.loss.inputs)
+        loss = self.loss.replace(**given) if given else self.loss
+        return evaluate(loss, *inputs, sample_weight=sample_weight, where=where)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.loss,)

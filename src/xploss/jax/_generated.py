@@ -13,6 +13,7 @@ __all__ = [
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
     "charbonnier_loss",
+    "clip_loss",
     "contrastive_loss",
     "cosine_embedding_loss",
     "cosine_loss",
@@ -31,6 +32,7 @@ __all__ = [
     "hinge_embedding_loss",
     "hinge_loss",
     "huber_loss",
+    "info_nce_loss",
     "jaccard_loss",
     "kl_div_loss",
     "l1_loss",
@@ -48,6 +50,7 @@ __all__ = [
     "multiclass_hinge_loss",
     "multiclass_perceptron_loss",
     "nll_loss",
+    "nt_xent_loss",
     "perceptron_loss",
     "periodic_loss",
     "poisson_nll_loss",
@@ -56,6 +59,7 @@ __all__ = [
     "quantile_loss",
     "rmse_loss",
     "scale_invariant_log_loss",
+    "sig_lip_loss",
     "sigmoid_margin_loss",
     "smooth_hinge_loss",
     "smooth_l1_loss",
@@ -64,6 +68,7 @@ __all__ = [
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
     "sum_squared_error_loss",
+    "sup_con_loss",
     "triplet_margin_loss",
     "tversky_loss",
     "tweedie_loss",
@@ -145,6 +150,33 @@ def binary_focal_loss(
     """
     loss = losses.BinaryFocalLoss(gamma=gamma, alpha=alpha, reduction=reduction)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def clip_loss(
+    queries: Array,
+    keys: Array,
+    *,
+    temperature: Param = 0.07,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The mean of `InfoNCELoss` in both directions.
+
+    Use it to align two kinds of embedding, such as of images and their captions. Its inputs are
+    those of `InfoNCELoss`. A key after the first N is a negative, but looks for no query.
+
+    $$ \ell_i = -\frac12 \log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}
+       - \frac12 \log \frac{\exp s_{ii}}{\sum_j \exp s_{ji}}, \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+    loss = losses.CLIPLoss(temperature=temperature, reduction=reduction, block_size=block_size)
+    return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
 
 
 def capsule_margin_loss(
@@ -694,6 +726,33 @@ def huber_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def info_nce_loss(
+    queries: Array,
+    keys: Array,
+    *,
+    temperature: Param = 0.07,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The cross-entropy of finding each query's own key among all the keys.
+
+    Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
+    i matches query i, and any keys after the first N are further negatives. A masked pair is no
+    negative either, whereas `sample_weight` weighs only its query.
+
+    $$ \ell_i = -\log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}, \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+    loss = losses.InfoNCELoss(temperature=temperature, reduction=reduction, block_size=block_size)
+    return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
+
+
 def jaccard_loss(
     pred: Array,
     target: Array,
@@ -1116,6 +1175,34 @@ def nll_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def nt_xent_loss(
+    embeddings: Array,
+    labels: Array,
+    *,
+    temperature: Param = 0.07,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The cross-entropy of each positive pair against its anchor's negatives.
+
+    Use it for self-supervised learning, with one label for all the views of a sample. Its inputs
+    are those of `SupConLoss`, and with two views the losses are equal. The negatives N are the
+    samples with another label. The mean is over the positive pairs.
+
+    $$ \ell_i = -\sum_{p \in P_i} \log
+       \frac{\exp s_{ip}}{\exp s_{ip} + \sum_{n \in N_i} \exp s_{in}}, \quad
+       s_{ij} = \frac{\cos(x_i, x_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+    loss = losses.NTXentLoss(temperature=temperature, reduction=reduction, block_size=block_size)
+    return evaluate(loss, embeddings, labels, sample_weight=sample_weight, where=where)
+
+
 def perceptron_loss(
     pred: Array,
     target: Array,
@@ -1311,6 +1398,35 @@ def scale_invariant_log_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def sig_lip_loss(
+    queries: Array,
+    keys: Array,
+    *,
+    temperature: Param = 0.1,
+    bias: Param = -10.0,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The logistic loss of telling, for every query and key, whether they match.
+
+    Use it like `CLIPLoss`, above all with small batches. Its inputs are those of `InfoNCELoss`.
+
+    $$ \ell_i = -\log \sigma(s_{ii}) - \sum_{j \ne i} \log \sigma(-s_{ij}), \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} + b $$
+
+    Args:
+        temperature: τ, which can be trained.
+        bias: b, which can be trained. It starts low, because most pairs do not match.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+    loss = losses.SigLIPLoss(
+        temperature=temperature, bias=bias, reduction=reduction, block_size=block_size
+    )
+    return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
+
+
 def sigmoid_margin_loss(
     pred: Array,
     target: Array,
@@ -1483,6 +1599,35 @@ def sum_squared_error_loss(
     """
     loss = losses.SumSquaredErrorLoss(reduction=reduction)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def sup_con_loss(
+    embeddings: Array,
+    labels: Array,
+    *,
+    temperature: Param = 0.1,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""Draws each embedding towards all others of its label, and away from the rest.
+
+    Use it to learn embeddings from class labels. `embeddings` has shape `(N, D)`, and `labels` has
+    an integer for each. An anchor's positives P are the other samples with its label, and one that
+    has none is left out. A masked sample is no positive or negative either, whereas
+    `sample_weight` weighs only its anchor.
+
+    $$ \ell_i = -\frac{1}{|P_i|} \sum_{p \in P_i} \log
+       \frac{\exp s_{ip}}{\sum_{j \ne i} \exp s_{ij}}, \quad
+       s_{ij} = \frac{\cos(x_i, x_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+    loss = losses.SupConLoss(temperature=temperature, reduction=reduction, block_size=block_size)
+    return evaluate(loss, embeddings, labels, sample_weight=sample_weight, where=where)
 
 
 def triplet_margin_loss(

@@ -23,10 +23,12 @@ from xploss.losses.margin import *  # noqa: F403
 from xploss.losses.multiclass import *  # noqa: F403
 from xploss.losses.multiclass_margin import *  # noqa: F403
 from xploss.losses.overlap import *  # noqa: F403
+from xploss.losses.pairs import *  # noqa: F403
 from xploss.losses.ranking import *  # noqa: F403
 from xploss.losses.regression import *  # noqa: F403
 from xploss.losses.relative import *  # noqa: F403
 
+# Those that are one formula, which the losses over all pairs are not.
 __all__: list[str] = []
 __all__ += binary.__all__
 __all__ += capsule.__all__

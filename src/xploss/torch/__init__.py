@@ -2,9 +2,10 @@
 
 from xploss.torch import _generated
 from xploss.torch._generated import *  # noqa: F403
+from xploss.torch._head import LinearCrossEntropyLoss, LinearHead
 from xploss.torch._module import LossModule, SumModule, module
 
-__all__ = ["LossModule", "SumModule", "module"]
+__all__ = ["LinearCrossEntropyLoss", "LinearHead", "LossModule", "SumModule", "module"]
 __all__ += _generated.__all__
 
 # A checkpoint then holds the public name.

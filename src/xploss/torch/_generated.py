@@ -13,6 +13,7 @@ __all__ = [
     "BCELoss",
     "BCEWithLogitsLoss",
     "BinaryFocalLoss",
+    "CLIPLoss",
     "CapsuleMarginLoss",
     "CategoricalCrossEntropyLoss",
     "CharbonnierLoss",
@@ -34,6 +35,7 @@ __all__ = [
     "HingeEmbeddingLoss",
     "HingeLoss",
     "HuberLoss",
+    "InfoNCELoss",
     "JaccardLoss",
     "KLDivLoss",
     "L1Loss",
@@ -51,6 +53,7 @@ __all__ = [
     "MulticlassHingeLoss",
     "MulticlassPerceptronLoss",
     "NLLLoss",
+    "NTXentLoss",
     "PerceptronLoss",
     "PeriodicLoss",
     "PoissonNLLLoss",
@@ -59,6 +62,7 @@ __all__ = [
     "QuantileLoss",
     "RMSELoss",
     "ScaleInvariantLogLoss",
+    "SigLIPLoss",
     "SigmoidMarginLoss",
     "SmoothHingeLoss",
     "SmoothL1Loss",
@@ -67,6 +71,7 @@ __all__ = [
     "SquaredEpsilonInsensitiveLoss",
     "SquaredHingeLoss",
     "SumSquaredErrorLoss",
+    "SupConLoss",
     "TripletMarginLoss",
     "TverskyLoss",
     "TweedieLoss",
@@ -197,6 +202,48 @@ class BinaryFocalLoss(_Module):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((input, target), sample_weight, where)
+
+
+class CLIPLoss(_Module):
+    r"""The mean of `InfoNCELoss` in both directions.
+
+    Use it to align two kinds of embedding, such as of images and their captions. Its inputs are
+    those of `InfoNCELoss`. A key after the first N is a negative, but looks for no query.
+
+    $$ \ell_i = -\frac12 \log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}
+       - \frac12 \log \frac{\exp s_{ii}}{\sum_j \exp s_{ji}}, \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.CLIPLoss
+
+    temperature: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        temperature: Param = 0.07,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(temperature=temperature, reduction=reduction, block_size=block_size)
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((queries, keys), sample_weight, where)
 
 
 class CapsuleMarginLoss(_Module):
@@ -1018,6 +1065,48 @@ class HuberLoss(_Module, nn.HuberLoss):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class InfoNCELoss(_Module):
+    r"""The cross-entropy of finding each query's own key among all the keys.
+
+    Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
+    i matches query i, and any keys after the first N are further negatives. A masked pair is no
+    negative either, whereas `sample_weight` weighs only its query.
+
+    $$ \ell_i = -\log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}, \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.InfoNCELoss
+
+    temperature: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        temperature: Param = 0.07,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(temperature=temperature, reduction=reduction, block_size=block_size)
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((queries, keys), sample_weight, where)
+
+
 class JaccardLoss(_Module):
     r"""One minus the intersection over the union: `TverskyLoss` with both prices at 1.
 
@@ -1650,6 +1739,49 @@ class NLLLoss(_Module, nn.NLLLoss):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class NTXentLoss(_Module):
+    r"""The cross-entropy of each positive pair against its anchor's negatives.
+
+    Use it for self-supervised learning, with one label for all the views of a sample. Its inputs
+    are those of `SupConLoss`, and with two views the losses are equal. The negatives N are the
+    samples with another label. The mean is over the positive pairs.
+
+    $$ \ell_i = -\sum_{p \in P_i} \log
+       \frac{\exp s_{ip}}{\exp s_{ip} + \sum_{n \in N_i} \exp s_{in}}, \quad
+       s_{ij} = \frac{\cos(x_i, x_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.NTXentLoss
+
+    temperature: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        temperature: Param = 0.07,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(temperature=temperature, reduction=reduction, block_size=block_size)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((embeddings, labels), sample_weight, where)
+
+
 class PerceptronLoss(_Module):
     r"""Linear in the agreement a = score · label where it is negative, and 0 elsewhere.
 
@@ -1941,6 +2073,51 @@ class ScaleInvariantLogLoss(_Module):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class SigLIPLoss(_Module):
+    r"""The logistic loss of telling, for every query and key, whether they match.
+
+    Use it like `CLIPLoss`, above all with small batches. Its inputs are those of `InfoNCELoss`.
+
+    $$ \ell_i = -\log \sigma(s_{ii}) - \sum_{j \ne i} \log \sigma(-s_{ij}), \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} + b $$
+
+    Args:
+        temperature: τ, which can be trained.
+        bias: b, which can be trained. It starts low, because most pairs do not match.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.SigLIPLoss
+
+    temperature: Param
+    bias: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        temperature: Param = 0.1,
+        bias: Param = -10.0,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(
+            temperature=temperature, bias=bias, reduction=reduction, block_size=block_size
+        )
+
+    def forward(
+        self,
+        queries: Tensor,
+        keys: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((queries, keys), sample_weight, where)
+
+
 class SigmoidMarginLoss(_Module):
     r"""A smooth step from 2 down to 0 in the agreement a = score · label.
 
@@ -2194,6 +2371,50 @@ class SumSquaredErrorLoss(_Module, nn.MSELoss):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((input, target), sample_weight, where)
+
+
+class SupConLoss(_Module):
+    r"""Draws each embedding towards all others of its label, and away from the rest.
+
+    Use it to learn embeddings from class labels. `embeddings` has shape `(N, D)`, and `labels` has
+    an integer for each. An anchor's positives P are the other samples with its label, and one that
+    has none is left out. A masked sample is no positive or negative either, whereas
+    `sample_weight` weighs only its anchor.
+
+    $$ \ell_i = -\frac{1}{|P_i|} \sum_{p \in P_i} \log
+       \frac{\exp s_{ip}}{\sum_{j \ne i} \exp s_{ij}}, \quad
+       s_{ij} = \frac{\cos(x_i, x_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.SupConLoss
+
+    temperature: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        temperature: Param = 0.1,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(temperature=temperature, reduction=reduction, block_size=block_size)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        labels: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((embeddings, labels), sample_weight, where)
 
 
 class TripletMarginLoss(_Module, nn.TripletMarginLoss):

@@ -15,6 +15,7 @@ from xploss._loss.fields import clean
 from xploss._loss.loss import Loss
 from xploss._loss.sums import Sum, clean_coefficient
 from xploss._plan.request import VALUE
+from xploss.losses.linear_head import LinearHead
 
 _VALUE_ONLY = (VALUE,)
 _PRIVATE = "_Module__"
@@ -66,7 +67,7 @@ class _Module(nn.Module):
             None,
         )
         backend = torch_backend if type(pred) is Tensor else backend_of(pred)
-        return backend.run(loss, _VALUE_ONLY, operands)[0]
+        return loss._run_on(backend, _VALUE_ONLY, operands)[0]
 
     def __with_tensors(self, parameters: Sequence[Any]) -> list[Any]:
         """Read afresh, because `.to`, `load_state_dict` and `functional_call` replace them."""
@@ -186,8 +187,10 @@ class LossModule(_Module):
             raise TypeError(
                 f"xploss.torch.module needs a loss such as xploss.MSELoss(), not {loss!r}."
             )
-        if isinstance(loss, Sum):
-            raise TypeError("LossModule takes one loss. For a sum, use xploss.torch.module.")
+        if isinstance(loss, Sum | LinearHead):
+            raise TypeError(
+                "LossModule takes one loss. For a sum or a head, use xploss.torch.module."
+            )
         vars(self)["loss_class"] = type(loss)
         super().__init__(**{name: getattr(loss, name) for name in loss._declared})
 
@@ -264,7 +267,7 @@ class SumModule(nn.Module):
         return [getattr(self, f"coefficient_{index}") for index in range(len(self.terms))]
 
 
-def module(loss: Loss) -> LossModule | SumModule:
+def module(loss: Loss) -> Any:
     """Wraps any loss, such as one of your own, as a `torch.nn.Module`. It keeps the loss's axis.
 
     Examples:
@@ -274,4 +277,8 @@ def module(loss: Loss) -> LossModule | SumModule:
         >>> criterion(torch.tensor([1.0, 3.0]), torch.zeros(2))
         tensor(10.)
     """
+    if isinstance(loss, LinearHead):
+        from xploss.torch import _head  # whose criterion this function makes
+
+        return _head.LinearHead(loss.loss, block_size=loss.block_size)
     return SumModule(loss) if isinstance(loss, Sum) else LossModule(loss)

@@ -1,0 +1,24 @@
+"""Losses of a matrix product that is too large to hold: one loop, and its form in each library."""
+
+import sys
+
+from xploss._backends.blocks import eager
+from xploss._backends.blocks.loop import InBlocks
+from xploss._backends.protocol import Backend
+from xploss._plan.request import Operands, Request
+from xploss.typing import Array
+
+
+def run(
+    backend: Backend, loss: InBlocks, request: Request, operands: Operands
+) -> tuple[Array, ...]:
+    """The requested outputs, in the library of `backend`."""
+    if backend is sys.modules.get("xploss._backends.torch"):
+        import xploss._backends.blocks.torch as torch_blocks
+
+        return torch_blocks.run(loss, request, operands)
+    if backend is sys.modules.get("xploss._backends.jax"):
+        import xploss._backends.blocks.jax as jax_blocks
+
+        return jax_blocks.run(loss, request, operands)
+    return eager.run(backend, loss, request, operands)

@@ -1,0 +1,309 @@
+"""Losses over all pairs of a batch of embeddings, in memory that is linear in the batch."""
+
+import math
+from typing import ClassVar
+
+from xploss._loss.fields import param
+from xploss._loss.pairs import AllPairs, Comparison, Pairs
+from xploss._loss.shapes import Multiclass
+from xploss._plan.class_target import ClassTarget
+from xploss._plan.declarations import Input
+from xploss._plan.layout import WEIGHT
+from xploss.special import Softmax, row_sum, sigmoid, softplus
+from xploss.typing import Array, Namespace, Param
+
+__all__ = ["CLIPLoss", "InfoNCELoss", "NTXentLoss", "SigLIPLoss", "SupConLoss"]
+
+
+class _Matching(Multiclass):
+    """The cross-entropy of one row of scores."""
+
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return -Softmax(xp, pred).at(target.expect(pred)).log_probability
+
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        softmax = Softmax(xp, pred)
+        missing = softmax.at(target.expect(pred)).complement
+        return xp.where(target.is_label, -missing, softmax.probability)
+
+
+class _MatchingBothWays(Multiclass):
+    """With each column's log-sum-exp c, the rows add up to the cross-entropies of both directions.
+
+    That is because log Σ exp(s) is the least value of c − 1 + Σ exp(s − c), a sum over the rows.
+    """
+
+    column_totals: Param | None = param(default=None, per_class=True)
+
+    inputs: ClassVar[tuple[Input, ...]] = (*Multiclass.inputs, Input("column_loss", per_row=True))
+
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget, loss: Array) -> Array:
+        own = target.expect(pred)
+        gap = own - target.expect(self.column_totals)
+        others = row_sum(xp, xp.where(target.is_label, 0.0, xp.exp(pred - self.column_totals)))
+        return others + (xp.expm1(gap) - gap) - Softmax(xp, pred).at(own).log_probability
+
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget, loss: Array) -> Array:
+        # The gap is also minus the column's loss, which has not lost its digits to a difference.
+        softmax = Softmax(xp, pred)
+        own = xp.expm1(-loss) - softmax.at(target.expect(pred)).complement
+        others = softmax.probability + xp.exp(pred - self.column_totals)
+        return xp.where(target.is_label, own, others)
+
+
+class _EachPair(Multiclass):
+    """The logistic losses of one row of scores."""
+
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        return row_sum(xp, softplus(xp, xp.where(target.is_label, -pred, pred)))
+
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        wrong = sigmoid(xp, xp.where(target.is_label, -pred, pred))
+        return xp.where(target.is_label, -wrong, wrong)
+
+
+class _InGroups(Multiclass):
+    """A mean over an anchor's positives, which are the `count` other members of its group."""
+
+    groups: Param | None = param(default=None, per_class=True)
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        *Multiclass.inputs,
+        Input("group", per_row=True),
+        Input("count", per_row=True),
+    )
+
+    def _positive(self, target: ClassTarget, group: Array) -> Array:
+        return (self.groups == group) & ~target.is_label  # type: ignore[operator]
+
+    def _softmax_without(self, xp: Namespace, pred: Array, left_out: Array) -> Softmax:
+        """A finite score for those keeps a row with no others from NaN."""
+        return Softmax(xp, xp.where(left_out, float(xp.finfo(pred.dtype).min) / 2, pred))
+
+
+class _AgainstAll(_InGroups):
+    """Each positive competes with every other sample."""
+
+    def formula(
+        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
+    ) -> Array:
+        log_p = self._softmax_without(xp, pred, target.is_label).log_probability
+        return -row_sum(xp, xp.where(self._positive(target, group), log_p, 0.0)) / count
+
+    def derivative(
+        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
+    ) -> Array:
+        softmax = self._softmax_without(xp, pred, target.is_label)
+        shortfall = xp.where(count == 1, -softmax.complement, softmax.probability - 1 / count)
+        return xp.where(self._positive(target, group), shortfall, softmax.probability)
+
+
+class _AgainstNegatives(_InGroups):
+    """Each positive competes with the negatives alone."""
+
+    def formula(
+        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
+    ) -> Array:
+        losses = softplus(xp, self._log_odds(xp, pred, target, group))
+        return row_sum(xp, losses) / count
+
+    def derivative(
+        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
+    ) -> Array:
+        wrong, same = sigmoid(xp, self._log_odds(xp, pred, target, group)), self.groups == group
+        pushed = self._softmax_without(xp, pred, same).probability * row_sum(xp, wrong)
+        return xp.where(same, -wrong, pushed) * (1 / count)
+
+    def _log_odds(self, xp: Namespace, pred: Array, target: ClassTarget, group: Array) -> Array:
+        """Of the negatives against each positive, and −∞ elsewhere."""
+        negatives = self._softmax_without(xp, pred, self.groups == group)
+        return xp.where(
+            self._positive(target, group), -negatives.at(pred).log_probability, -math.inf
+        )
+
+
+class _QueriesAndKeys(AllPairs):
+    inputs: ClassVar[tuple[Input, ...]] = (Input("queries"), Input("keys", predicted=True))
+
+
+class InfoNCELoss(_QueriesAndKeys):
+    r"""The cross-entropy of finding each query's own key among all the keys.
+
+    Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
+    i matches query i, and any keys after the first N are further negatives. A masked pair is no
+    negative either, whereas `sample_weight` weighs only its query.
+
+    $$ \ell_i = -\log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}, \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+
+    Examples:
+        >>> loss = xploss.InfoNCELoss(temperature=1.0)
+        >>> round(float(loss([[2.0, 0.0]], [[1.0, 0.0], [0.0, 3.0]])), 4)
+        0.3133
+
+    References:
+        van den Oord, Li and Vinyals (2018), Representation learning with contrastive predictive
+        coding.
+    """
+
+    @classmethod
+    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
+        return [Comparison(pairs, _Matching, "queries", "keys")]
+
+
+class CLIPLoss(_QueriesAndKeys):
+    r"""The mean of `InfoNCELoss` in both directions.
+
+    Use it to align two kinds of embedding, such as of images and their captions. Its inputs are
+    those of `InfoNCELoss`. A key after the first N is a negative, but looks for no query.
+
+    $$ \ell_i = -\frac12 \log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}
+       - \frac12 \log \frac{\exp s_{ii}}{\sum_j \exp s_{ji}}, \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+
+    Examples:
+        >>> images = captions = [[1.0, 0.0], [0.0, 1.0]]
+        >>> round(float(xploss.CLIPLoss(temperature=1.0)(images, captions)), 4)
+        0.3133
+
+    References:
+        Radford et al. (2021), Learning transferable visual models from natural language
+        supervision.
+    """
+
+    @classmethod
+    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
+        if WEIGHT in pairs.weights or pairs.options["reduction"] == "none":
+            directions = (("queries", "keys"), ("keys", "queries"))
+            return [Comparison(pairs, _Matching, *names, share=0.5) for names in directions]
+        # Where all pairs count alike, both directions share the products of their gradients.
+        queries, keys = pairs.scaled["queries"], pairs.scaled["keys"]
+        loss = Comparison(pairs, _Matching, "keys", "queries", reduction="none").value()
+        totals = loss + pairs.xp.sum(queries * keys[: pairs.count, :], axis=-1)
+        columns = {
+            "column_loss": loss,
+            "column_totals": pairs.padded(totals, keys.shape[0], math.inf),
+        }
+        both = _MatchingBothWays
+        return [Comparison(pairs, both, "queries", "keys", 0.5, stationary=(*columns,), **columns)]
+
+
+class SigLIPLoss(_QueriesAndKeys):
+    r"""The logistic loss of telling, for every query and key, whether they match.
+
+    Use it like `CLIPLoss`, above all with small batches. Its inputs are those of `InfoNCELoss`.
+
+    $$ \ell_i = -\log \sigma(s_{ii}) - \sum_{j \ne i} \log \sigma(-s_{ij}), \quad
+       s_{ij} = \frac{\cos(q_i, k_j)}{\tau} + b $$
+
+    Args:
+        temperature: τ, which can be trained.
+        bias: b, which can be trained. It starts low, because most pairs do not match.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+
+    Examples:
+        >>> images = captions = [[1.0, 0.0], [0.0, 1.0]]
+        >>> round(float(xploss.SigLIPLoss()(images, captions)), 4)
+        0.6932
+
+    References:
+        Zhai, Mustafa, Kolesnikov and Beyer (2023), Sigmoid loss for language image pre-training.
+    """
+
+    temperature: Param = param(default=0.1, gt=0)
+    bias: Param = param(default=-10.0)
+
+    @classmethod
+    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
+        return [Comparison(pairs, _EachPair, "queries", "keys", bias=pairs.number("bias"))]
+
+
+class _Labelled(AllPairs):
+    inputs: ClassVar[tuple[Input, ...]] = (Input("embeddings"), Input("labels", integer=True))
+
+    @classmethod
+    def _in_groups(cls, pairs: Pairs, row_loss: type[_InGroups], by_pairs: bool) -> Comparison:
+        """Each anchor counts once, or `by_pairs` once for each of its positives."""
+        xp, labels = pairs.xp, pairs.arrays["labels"]
+        labels = xp.astype(labels, xp.arange(0).dtype) if labels.dtype == xp.bool else labels
+        # A label's rank is small enough to be exact as a float.
+        ranks = xp.astype(xp.searchsorted(xp.sort(labels), labels), pairs.dtype)
+        groups = pairs.masked(ranks, -1.0)
+        first, last = (xp.searchsorted(xp.sort(groups), groups, side=x) for x in ("left", "right"))
+        count = xp.astype(last - first - 1, pairs.dtype)
+        weight = count if by_pairs else xp.clip(count, max=1.0)
+        operands = {"groups": groups, "group": groups, "count": xp.clip(count, min=1.0)}
+        operands[WEIGHT] = weight * xp.astype(
+            pairs.weights.get(WEIGHT, weight * 0 + 1), pairs.dtype
+        )
+        return Comparison(pairs, row_loss, "embeddings", "embeddings", **operands)
+
+
+class SupConLoss(_Labelled):
+    r"""Draws each embedding towards all others of its label, and away from the rest.
+
+    Use it to learn embeddings from class labels. `embeddings` has shape `(N, D)`, and `labels` has
+    an integer for each. An anchor's positives P are the other samples with its label, and one that
+    has none is left out. A masked sample is no positive or negative either, whereas
+    `sample_weight` weighs only its anchor.
+
+    $$ \ell_i = -\frac{1}{|P_i|} \sum_{p \in P_i} \log
+       \frac{\exp s_{ip}}{\sum_{j \ne i} \exp s_{ij}}, \quad
+       s_{ij} = \frac{\cos(x_i, x_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+
+    Examples:
+        >>> loss = xploss.SupConLoss(temperature=1.0, reduction="none")
+        >>> loss([[1.0, 0.0], [2.0, 0.0], [0.0, 1.0]], [7, 7, 9]).round(4)
+        array([0.3133, 0.3133, 0.    ])
+
+    References:
+        Khosla et al. (2020), Supervised contrastive learning.
+    """
+
+    temperature: Param = param(default=0.1, gt=0)
+
+    @classmethod
+    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
+        return [cls._in_groups(pairs, _AgainstAll, by_pairs=False)]
+
+
+class NTXentLoss(_Labelled):
+    r"""The cross-entropy of each positive pair against its anchor's negatives.
+
+    Use it for self-supervised learning, with one label for all the views of a sample. Its inputs
+    are those of `SupConLoss`, and with two views the losses are equal. The negatives N are the
+    samples with another label. The mean is over the positive pairs.
+
+    $$ \ell_i = -\sum_{p \in P_i} \log
+       \frac{\exp s_{ip}}{\exp s_{ip} + \sum_{n \in N_i} \exp s_{in}}, \quad
+       s_{ij} = \frac{\cos(x_i, x_j)}{\tau} $$
+
+    Args:
+        temperature: τ, which can be trained.
+        block_size: The most rows of scores that exist at once. By default some hundreds.
+
+    Examples:
+        >>> views = [[1.0, 0.0], [0.0, 1.0], [2.0, 0.0], [0.0, 2.0]]
+        >>> round(float(xploss.NTXentLoss(temperature=1.0)(views, [0, 1, 0, 1])), 4)
+        0.5514
+
+    References:
+        Chen, Kornblith, Norouzi and Hinton (2020), A simple framework for contrastive learning of
+        visual representations.
+    """
+
+    @classmethod
+    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
+        return [cls._in_groups(pairs, _AgainstNegatives, by_pairs=True)]
