@@ -14,7 +14,7 @@ PRED, TARGET = np.array([3.0]), np.array([1.0])
 
 @pytest.fixture(autouse=True)
 def _empty_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(stored, "FOLDER", tmp_path)
+    monkeypatch.setattr(stored, "PATH", tmp_path / "oracle.sqlite")
 
 
 def check_slope(slope, *, delta=0.5, factor=1, pred=PRED):

@@ -3,20 +3,31 @@
 Nothing here is committed: a fresh clone computes each result once.
 """
 
+import atexit
+import functools
 import hashlib
-import os
 import pickle
+import sqlite3
 from pathlib import Path
 
-FOLDER = Path(__file__).parents[2] / ".pytest_cache" / "oracle"
+PATH = Path(__file__).parents[2] / ".pytest_cache" / "oracle.sqlite"
+
+
+@functools.cache
+def _database(path):
+    path.parent.mkdir(exist_ok=True)
+    database = sqlite3.connect(path, timeout=600, isolation_level=None)  # every worker writes to it
+    database.execute("PRAGMA synchronous = OFF")
+    database.execute("CREATE TABLE IF NOT EXISTS results (key PRIMARY KEY, result)")
+    atexit.register(database.close)
+    return database
 
 
 def stored(key, compute):
-    """What `compute()` gave when it was last called for a key with the same `repr`."""
-    path = FOLDER / hashlib.sha256(repr(key).encode()).hexdigest()
-    if not path.exists():
-        FOLDER.mkdir(parents=True, exist_ok=True)
-        draft = path.with_suffix(f".{os.getpid()}")  # other processes write here too
-        draft.write_bytes(pickle.dumps(compute()))
-        draft.replace(path)
-    return pickle.loads(path.read_bytes())
+    """What `compute()` gave when it was first called for a key with the same `repr`."""
+    database, digest = _database(PATH), hashlib.sha256(repr(key).encode()).digest()
+    if found := database.execute("SELECT result FROM results WHERE key = ?", [digest]).fetchall():
+        return pickle.loads(found[0][0])
+    result = compute()
+    database.execute("REPLACE INTO results VALUES (?, ?)", [digest, pickle.dumps(result)])
+    return result
