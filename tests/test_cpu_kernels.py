@@ -57,7 +57,7 @@ def test_any_layout_with_masks_and_weights(case, layout):
     assert_kernel_equals_formula(case.loss, LAYOUTS[layout](pred), *others, **keywords)
 
 
-@pytest.mark.parametrize("classes", [1, 2, 15, 16, 17, 64, 65, 100, 1000])
+@pytest.mark.parametrize("classes", [1, 2, 4, 7, 15, 16, 17, 64, 65, 100, 1000, 4096, 4097])
 @pytest.mark.parametrize("rows", [1, 33, 700])
 def test_every_length_of_row(dtype, rows, classes):
     logits, labels = (
@@ -141,7 +141,8 @@ def test_kernels_compile_for_aarch64(case):
             case.loss.value_and_grad(*case.sample(dtype, (*case.shape[:-1], length)))
     assert signatures
     for signature in signatures:
-        module = target.module(module_text([emit(signature, target.vector_bytes)]))
+        kernel = emit(signature, target.vector_bytes, has_float16=target.has_float16)
+        module = target.module(module_text([kernel]))
         assert "fmul\tv" in target.machine().emit_assembly(module)
 
 
@@ -153,6 +154,13 @@ class Identity(xploss.Pointwise):
         return target
 
 
+@pytest.fixture(params=[None, "x86-64"])
+def with_and_without_half_instructions(request):
+    with compiling_for(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("with_and_without_half_instructions")
 @pytest.mark.parametrize("half", [np.float16, ml_dtypes.bfloat16])
 def test_half_precision_is_read_and_rounded_exactly(half):
     loss, every = Identity(reduction="none"), np.arange(2**16, dtype="uint16").view(half)

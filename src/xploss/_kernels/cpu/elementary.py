@@ -3,15 +3,17 @@
 Each reduces its argument exactly, or nearly so, and sums a polynomial whose error is well below
 half an ulp. They are right for subnormals, infinities and NaN.
 
-A vector with no extreme argument takes a shorter path. Both paths give the same bits, so a result
+A vector with no unusual argument takes a shorter path. Both paths give the same bits, so a result
 does not depend on its neighbours.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.polynomial import Chebyshev, Polynomial
 
 from xploss._kernels.cpu.ir import INDEX, Carried, Type, Value
 
@@ -22,6 +24,7 @@ class _Format(NamedTuple):
     bias: int
     exp_terms: int
     log_terms: int
+    log1p_terms: int
     sine_terms: int
     ln2: tuple[float, float]
     """ln 2 as a sum, whose first part can be multiplied by any exponent without rounding."""
@@ -36,19 +39,32 @@ def _split_ln2(bits: int) -> tuple[float, float]:
 
 
 _FORMATS = {
-    "float32": _Format("int32", 23, 127, 5, 4, 6, _split_ln2(12)),
-    "float64": _Format("int64", 52, 1023, 11, 10, 11, _split_ln2(32)),
+    "float32": _Format("int32", 23, 127, 5, 3, 4, 6, _split_ln2(12)),
+    "float64": _Format("int64", 52, 1023, 11, 7, 10, 11, _split_ln2(32)),
 }
 
 
-def _economised(series: Sequence[float], bound: float, terms: int) -> list[float]:
-    """The polynomial of so many terms that is about the nearest to a series between ±bound."""
+def _economised(series: list[float], interval: tuple[float, float], terms: int) -> list[float]:
+    """The polynomial of so many terms that is about the nearest to a series on an interval."""
     rest = np.array(series)
     while len(rest) > terms:
-        chebyshev = np.polynomial.chebyshev.cheb2poly(np.eye(len(rest))[-1])
-        chebyshev /= bound ** np.arange(len(rest))
+        chebyshev = Polynomial.cast(Chebyshev.basis(len(rest) - 1, interval)).coef
         rest = (rest - rest[-1] / chebyshev[-1] * chebyshev)[:-1]
     return list(rest)
+
+
+@cache
+def _exp_series(terms: int) -> list[float]:
+    """Of (exp(r) − 1 − r) / r²."""
+    taylor = [1 / math.factorial(n + 2) for n in range(terms + 3)]
+    return _economised(taylor, (-math.log(2) / 2, math.log(2) / 2), terms)
+
+
+@cache
+def _log_series(largest: float, terms: int) -> list[float]:
+    """Of 2 (atanh(s) − s) / s³, in s², where s = f / (2 + f) and f is at most `largest`."""
+    taylor = [2 / (2 * n + 3) for n in range(2 * terms + 2)]
+    return _economised(taylor, (0.0, (largest / (2 + largest)) ** 2), terms)
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
@@ -83,8 +99,7 @@ def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
     form = _FORMATS[x.type.dtype]
     k, exponent = _nearest_integer(x, 1 / math.log(2))
     r = k.fma(-form.ln2[1], k.fma(-form.ln2[0], x))
-    taylor = [1 / math.factorial(n) for n in range(2, 18)]
-    return exponent, r, _horner(r, _economised(taylor, math.log(2) / 2, form.exp_terms))
+    return exponent, r, _horner(r, _exp_series(form.exp_terms))
 
 
 def exp(x: Value) -> Value:
@@ -131,14 +146,15 @@ def _split_exponent(x: Value) -> tuple[Value, Value]:
     return exponent, (bits - (exponent << form.fraction_bits)).view(x.type.dtype)
 
 
-def _log_of_parts(exponent: Value, f: Value) -> Value:
-    """log(2**exponent * (1 + f)), by the series of 2 atanh(f / (2 + f))."""
-    form = _FORMATS[f.type.dtype]
-    k = exponent.to("int32").to(f.type.dtype)
+def _log_of_parts(exponent: Value | None, f: Value, series: list[float]) -> Value:
+    """log(2**exponent * (1 + f)), by a `_log_series`."""
     s = f / (f + 2.0)
     square = s * s
-    series = _polynomial(square, [2 / (2 * n + 3) for n in range(form.log_terms)])
-    return k.fma(form.ln2[0], f + s.fma(square.fma(series, -f), k * form.ln2[1]))
+    rest = square.fma(_horner(square, series), -f)
+    if exponent is None:
+        return f + s * rest
+    k, ln2 = exponent.to("int32").to(f.type.dtype), _FORMATS[f.type.dtype].ln2
+    return k.fma(ln2[0], f + s.fma(rest, k * ln2[1]))
 
 
 def _log_at_limits(x: Value, logarithm: Value) -> Value:
@@ -150,32 +166,43 @@ def _log_at_limits(x: Value, logarithm: Value) -> Value:
 def log(x: Value) -> Value:
     form = _FORMATS[x.type.dtype]
     smallest_normal = 2.0 ** (1 - form.bias)
+    series = _log_series(math.sqrt(2) - 1, form.log_terms)
 
     def normal() -> Value:
         exponent, m = _split_exponent(x)
-        return _log_of_parts(exponent, m - 1.0)
+        return _log_of_parts(exponent, m - 1.0, series)
 
     def extreme() -> Value:
         subnormal = x < smallest_normal
         exponent, m = _split_exponent(subnormal.select(x * 2.0**form.fraction_bits, x))
         exponent = subnormal.select(exponent - form.fraction_bits, exponent)
-        return _log_at_limits(x, _log_of_parts(exponent, m - 1.0))
+        return _log_at_limits(x, _log_of_parts(exponent, m - 1.0, series))
 
     return x.function.choose(((x >= smallest_normal) & (x < math.inf)).all(), normal, extreme)
 
 
 def log1p(x: Value) -> Value:
-    rounded = x + 1.0
-    exponent, m = _split_exponent(rounded)
-    # Taking f from x instead of from m recovers the digits that 1 + x rounded away.
-    scale = _power_of_two(-exponent, x.type.dtype)
-    f, moderate = x.fma(scale, scale - 1.0), rounded < 2.0**20
-    result = x.function.choose(
-        (moderate & (rounded > 0.0)).all(),
-        lambda: _log_of_parts(exponent, f),
-        lambda: _log_at_limits(rounded, _log_of_parts(exponent, moderate.select(f, m - 1.0))),
-    )
-    return (abs(x) < 2.0**-60).select(x, result)
+    """Between 0 and 1, where every softplus has it, the argument needs no reduction."""
+    series = _log_series(1.0, _FORMATS[x.type.dtype].log1p_terms)
+    is_small = (x >= 0.0) & (x <= 1.0)
+
+    def reduced() -> Value:
+        rounded = x + 1.0
+        exponent, m = _split_exponent(rounded)
+        exponent = is_small.select(0, exponent)
+        # Taking f from x instead of from m recovers the digits that 1 + x rounded away.
+        scale = _power_of_two(-exponent, x.type.dtype)
+        f, moderate = x.fma(scale, scale - 1.0), rounded < 2.0**20
+        result = x.function.choose(
+            (moderate & (rounded > 0.0)).all(),
+            lambda: _log_of_parts(exponent, f, series),
+            lambda: _log_at_limits(
+                rounded, _log_of_parts(exponent, moderate.select(f, m - 1.0), series)
+            ),
+        )
+        return (abs(x) < 2.0**-60).select(x, result)
+
+    return x.function.choose(is_small.all(), lambda: _log_of_parts(None, x, series), reduced)
 
 
 _PI_ERROR = 1.2246467991473532e-16  # π less its nearest double

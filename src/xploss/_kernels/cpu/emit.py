@@ -19,9 +19,9 @@ KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")
 
 
-def emit(signature: Signature, vector_bytes: int) -> Function:
+def emit(signature: Signature, vector_bytes: int, *, has_float16: bool = False) -> Function:
     """A kernel for vector registers of this size."""
-    function = Function(KERNEL_NAME, ["block", "chunk"])
+    function = Function(KERNEL_NAME, ["block", "chunk"], has_float16=has_float16)
     address, chunk = function.arguments
     frame = Frame(function, signature, address, vector_bytes)
     frame.load_arguments()
@@ -77,9 +77,9 @@ def _loop_over_units(
     state: Carried,
     body: Callable[[Value, Value | None, Carried], Carried],
 ) -> Carried:
-    if frame.signature.lanes != "along":
+    if frame.signature.lanes == "across":
         return frame.vector_loop(begin, end, state, body)
-    size = group_size(frame)
+    size = group_size(frame) if frame.signature.lanes == "along" else end.like(frame.lanes)
     return frame.function.loop(
         begin, end, state, lambda i, state: body(i, (end - i).at_most(size), state), step=size
     )

@@ -17,6 +17,7 @@ _SCALAR_TYPES = {
     "int16": "i16",
     "int32": "i32",
     "int64": "i64",
+    "float16": "half",
     "float32": "float",
     "float64": "double",
 }
@@ -203,8 +204,10 @@ Carried = Sequence[Value]
 class Function:
     """One function of 64-bit integers. An address is such an integer too."""
 
-    def __init__(self, name: str, arguments: Sequence[str]) -> None:
+    def __init__(self, name: str, arguments: Sequence[str], *, has_float16: bool = False) -> None:
         self.name = name
+        self.has_float16 = has_float16
+        """Whether the CPU can convert to and from it."""
         self.arguments = [Value(self, INDEX, f"%{argument}") for argument in arguments]
         self._header = f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind #0"
         self.declarations: dict[str, str] = {}

@@ -40,6 +40,11 @@ class Target(NamedTuple):
         """Narrower registers are used in pairs, which hides their latency."""
         return 64 if "+avx512dq" in self.features else 32
 
+    @property
+    def has_float16(self) -> bool:
+        """Whether it converts half precision without a library, which the process may lack."""
+        return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
+
     def tuned_for(self, signature: Signature) -> "Target":
         """With AVX-512BW, LLVM joins the masks of a pair of registers and keeps splitting them.
 
@@ -104,4 +109,5 @@ class Code:
 def compile_kernel(signature: Signature) -> Code:
     """The code with the function `KERNEL_NAME`."""
     target = host()
-    return Code([emit(signature, target.vector_bytes)], target.tuned_for(signature))
+    kernel = emit(signature, target.vector_bytes, has_float16=target.has_float16)
+    return Code([kernel], target.tuned_for(signature))

@@ -37,11 +37,11 @@ class _WideSum(_Reduction):
     If all lanes are to be combined in the end, they are first added in pairs, to convert fewer.
     """
 
-    def __init__(self, *, pairs: bool) -> None:
-        self._pairs = pairs
+    def __init__(self, dtype: str, *, pairs: bool) -> None:
+        self._dtype, self._pairs = dtype, pairs
 
     def start(self, function: Function, lanes: int) -> list[Value]:
-        wide = Type("float64", lanes // 2 if self._pairs else lanes)
+        wide = Type(self._dtype, lanes // 2 if self._pairs else lanes)
         return [function.constant(wide, 0.0), function.constant(Type("float32", lanes), 0.0)]
 
     def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
@@ -49,7 +49,10 @@ class _WideSum(_Reduction):
 
     def settle(self, state: Carried) -> Carried:
         wide, x = state
-        return [wide + (operator.add(*x.halves()) if self._pairs else x).to("float64"), x.like(0.0)]
+        return [
+            wide + (operator.add(*x.halves()) if self._pairs else x).to(self._dtype),
+            x.like(0.0),
+        ]
 
     def combine(self, state: Carried) -> list[Value]:
         return [state[0].fold(operator.add)]
@@ -110,9 +113,19 @@ class Reductions:
     """The reductions of one loop, with their states laid end to end."""
 
     def __init__(
-        self, function: Function, nodes: Sequence[Node], lanes: int, *, lanes_apart: bool
+        self,
+        function: Function,
+        nodes: Sequence[Node],
+        lanes: int,
+        *,
+        lanes_apart: bool,
+        steps: int = 0,
     ) -> None:
-        """With `lanes_apart`, read the results with `per_lane`, and otherwise with `over_lanes`."""
+        """With `lanes_apart`, read the results with `per_lane`, and otherwise with `over_lanes`.
+
+        `steps` is a bound on the loop's, if one is known.
+        """
+        is_short = 0 < steps <= _STEPS_TO_SETTLE**2  # and then it has too few roundings to matter
         self._parts: list[tuple[_Reduction, slice]] = []
         self.start: list[Value] = []
         for node in nodes:
@@ -124,7 +137,7 @@ class Reductions:
             elif node.dtype == "float64" or not lanes:
                 reduction = _CompensatedSum()
             else:
-                reduction = _WideSum(pairs=not lanes_apart)
+                reduction = _WideSum("float32" if is_short else "float64", pairs=not lanes_apart)
             first = len(self.start)
             self.start += reduction.start(function, lanes)
             self._parts.append((reduction, slice(first, len(self.start))))
@@ -147,11 +160,11 @@ class Reductions:
         return [x for reduction, part in self._parts for x in reduction.settle(state[part])]
 
     def per_lane(self, state: Carried) -> list[Value]:
-        """What each lane has reduced. Sums are still in float64."""
+        """What each lane has reduced. Sums may still be in float64."""
         state = self._settle(state)
         return [reduction.result(state[part]) for reduction, part in self._parts]
 
     def over_lanes(self, state: Carried) -> list[Value]:
-        """What all lanes have reduced, as scalars. Sums are still in float64."""
+        """What all lanes have reduced, as scalars. Sums may still be in float64."""
         state = self._settle(state)
         return [reduction.result(reduction.combine(state[part])) for reduction, part in self._parts]

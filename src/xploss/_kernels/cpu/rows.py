@@ -32,6 +32,9 @@ class UnitGroup:
         stored = [name for row_pass in schedule.passes for name in row_pass.stores]
         if self._frame.signature.lanes == "tiled":
             self._load_tiles(stored)
+            for name in schedule.operands:
+                if name not in self._tiles:  # a CPU's own prefetcher may not follow masked loads
+                    self._units.prefetch(name, self._origins)
         for row_pass, parked in zip(schedule.passes, parking, strict=True):
             self._emit_pass(row_pass, parked)
         for name in stored:
@@ -71,12 +74,13 @@ class UnitGroup:
         return frame.evaluate([source], dict(self._known), read)[0]
 
     def _load_tiles(self, stored: list[str]) -> None:
-        frame, schedule = self._frame, self._schedule
+        frame, schedule, count = self._frame, self._schedule, self._units.count
+        assert count is not None
         read = {node for row_pass in schedule.passes for node in row_pass.body}
         dtypes = {name: node.dtype for name, node in schedule.operands.items() if node in read}
         for name, dtype in {**dtypes, **dict.fromkeys(stored, schedule.dtype)}.items():
             if frame.access[name].across != "same" or name in stored:
-                self._tiles[name] = Tile(frame, name, dtype, self._origins[name], self._units.count)
+                self._tiles[name] = Tile(frame, name, dtype, self._origins[name], count)
                 if name not in stored:
                     self._tiles[name].load()
 

@@ -16,6 +16,7 @@ WIDEST_VECTOR = 32
 SHELF_ELEMENTS = 4096
 """A *shelf* is memory on the stack, with a value for each element of a group's rows."""
 _SHORT_LOOPS = (4, 8, 127)
+_NARROW_TILES = (4, 8, 16)
 
 
 class Access(NamedTuple):
@@ -33,7 +34,7 @@ class Signature(NamedTuple):
     schedule: Schedule
     lanes: Lanes
     loop_size: int
-    """A bound on the size of the vectorised loop, if that is short whatever the batch; else 0."""
+    """A bound on the size of the innermost axis, if that is short whatever the batch; else 0."""
     has_shelves: bool
     """Whether the rows are short enough for them."""
     unit_rank: int
@@ -46,7 +47,7 @@ class Signature(NamedTuple):
         if sweep.rows_are_innermost:
             whole = sweep.row.count == sweep.row.sizes[-1] == sweep.last_row_size
             lanes = "tiled" if whole and sweep.row.count <= LONGEST_TILED_ROW else "along"
-        along_rows = _element_arrays(sweep.schedule) if lanes == "along" else []
+        along_rows = element_arrays(sweep.schedule) if lanes == "along" else []
         arrays = tuple(
             Access(
                 name,
@@ -72,11 +73,12 @@ class Signature(NamedTuple):
         Two registers hide latency, if the loop fills them.
         """
         register = vector_bytes // ITEM_SIZES[self.schedule.dtype]
-        lanes = min(register, self.loop_size) if self.loop_size else 2 * register
+        is_short = self.loop_size and self.lanes != "tiled"
+        lanes = min(register, self.loop_size) if is_short else 2 * register
         return register if self.lanes == "along" else lanes, lanes
 
 
-def _element_arrays(schedule: Schedule) -> list[str]:
+def element_arrays(schedule: Schedule) -> list[str]:
     """The operands and results that may change along a row."""
     levels = {name: node.level for name, node in schedule.operands.items()} | dict(schedule.levels)
     return [name for name, level in levels.items() if level == Level.ELEMENT]
@@ -84,7 +86,7 @@ def _element_arrays(schedule: Schedule) -> list[str]:
 
 def _loop_size(sweep: Sweep, lanes: Lanes) -> int:
     if lanes == "tiled":
-        return 0
+        return next((bound for bound in _NARROW_TILES if sweep.row.count <= bound), 0)
     size = (sweep.row if lanes == "along" else sweep.units).sizes[-1]
     # One loop over all units is short or not by the batch size, which must not matter here.
     repeats = any(

@@ -76,10 +76,12 @@ def _raw_dtype(storage: str) -> str:
     return storage if storage in ("float32", "float64") else f"int{8 * ITEM_SIZES[storage]}"
 
 
-# Half precision is converted with integer code, which every CPU has.
+# Where the CPU has no instruction for it, half precision is converted with integer code.
 
 
 def _from_float16(half: Value) -> Value:
+    if half.function.has_float16:
+        return half.view("float16").to("float32")
     bits = half.to("int32", unsigned=True)
     magnitude = bits & 0x7FFF
     shift = (magnitude < 0x7C00).select(bits.like(_HALF_EXPONENT_SHIFT), 2 * _HALF_EXPONENT_SHIFT)
@@ -94,6 +96,8 @@ def _round_off(bits: Value, dropped: int) -> Value:
 
 
 def _to_float16(x: Value) -> Value:
+    if x.function.has_float16:
+        return x.to("float16").view("int16")
     size = abs(x)
     normal = _round_off(size.at_most(65536.0).view("int32") - _HALF_EXPONENT_SHIFT, 13)
     # Beside 0.5 a float32 has the spacing of the subnormal halves, so the addition rounds.

@@ -9,7 +9,7 @@ from xploss._graph.nodes import Level
 from xploss._kernels.cpu.frame import Addresses, Frame, Known
 from xploss._kernels.cpu.ir import Carried, Type, Value
 from xploss._kernels.cpu.reductions import Reductions
-from xploss._kernels.cpu.signature import SHELF_ELEMENTS
+from xploss._kernels.cpu.signature import SHELF_ELEMENTS, element_arrays
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.cpu.tiles import Tile
 from xploss._kernels.schedule import RowPass
@@ -17,6 +17,7 @@ from xploss._plan.stage import POSITION
 
 _GROUP_ELEMENTS = SHELF_ELEMENTS // 2
 _LONGEST_PREFETCHED_ROW = 2**15
+_VECTORS_AHEAD = 4
 
 
 class Position(NamedTuple):
@@ -50,18 +51,30 @@ class Units:
         stride = frame.strides[name][frame.unit_loop]
         return Place(access.storage, addresses[name], access.across, stride, frame.lanes, self.mask)
 
+    def prefetch(self, name: str, addresses: Addresses) -> None:
+        """Asks for an array's elements of some later units."""
+        place = self.place(name, addresses)
+        if place.step == "dense":
+            place.prefetch(place.stride * (_VECTORS_AHEAD * place.lanes))
+
 
 def walk_across(
     units: Units, tiles: Mapping[str, Tile], row_pass: RowPass, known: Known, visit: Visit
 ) -> Carried:
     """All rows at once, each in its own lane. Returns the result of each reduction."""
     frame = units.frame
-    reductions = Reductions(frame.function, row_pass.reductions, frame.lanes, lanes_apart=True)
+    is_tiled = frame.signature.lanes == "tiled"
+    steps = frame.signature.loop_size if is_tiled else 0
+    reductions = Reductions(
+        frame.function, row_pass.reductions, frame.lanes, lanes_apart=True, steps=steps
+    )
 
     def step(origins: Addresses, index: Value, state: Carried) -> Carried:
         addresses = frame.advance(origins, [index], frame.element_loop)
         for tile in tiles.values() if row_pass is frame.signature.schedule.passes[0] else ():
             tile.prefetch_next(index)
+        for name in () if is_tiled else _prefetched(frame, row_pass):
+            units.prefetch(name, addresses)
 
         def locate(name: str) -> Place:
             return tiles[name].column(index) if name in tiles else units.place(name, addresses)
@@ -149,10 +162,11 @@ def _prefetched(frame: Frame, row_pass: RowPass) -> list[str]:
     """The arrays whose next rows are fetched during this pass. Longer passes take more of them."""
     passes = frame.signature.schedule.passes
     shares: list[list[str]] = [[] for _ in passes]
-    for access in frame.signature.arrays:
-        if access.along == "dense" and access.storage != POSITION:
+    for name in element_arrays(frame.signature.schedule):
+        access = frame.access[name]
+        if "dense" in (access.along, access.across) and access.storage != POSITION:
             slack = [len(p.body) / (len(x) + 1) for p, x in zip(passes, shares, strict=True)]
-            shares[slack.index(max(slack))].append(access.name)
+            shares[slack.index(max(slack))].append(name)
     return shares[passes.index(row_pass)]
 
 
