@@ -30,7 +30,11 @@ def loss_and_inputs(name, shape, dtype="float32"):
         loss = loss.replace(axis=1)
     elif name in ("CapsuleMarginLoss", "GeneralizedDiceLoss"):
         shape = (size // 160, 10, 16) if name == "CapsuleMarginLoss" else (size // 320, 80, 4)
+    elif name == "BoxIoULoss":
+        shape = (size // 4, 4)
     inputs = inputs_for(loss, shape, dtype)
+    if name == "BoxIoULoss":
+        inputs = [np.sort(x.reshape(-1, 2, 2), axis=1).reshape(shape) for x in inputs]
     if name.endswith("dense"):
         inputs[1] = torch.softmax(torch.from_numpy(inputs[0][::-1].copy()), -1).numpy()
     return loss, inputs

@@ -15,7 +15,53 @@ def margin(xp, v, t):
     return t * (0.9 - v).clip(min=0) ** 2 + 0.5 * (1 - t) * (v - 0.1).clip(min=0) ** 2
 
 
+def log_softmax(xp, x):
+    return x.log_softmax(-1) if xp is torch else jax.nn.log_softmax(x)
+
+
+def log_sigmoid(xp, x):
+    return (torch.nn.functional.logsigmoid if xp is torch else jax.nn.log_sigmoid)(x)
+
+
+def divergence(xp, log_q, log_p):
+    return (xp.exp(log_q) * (log_q - log_p)).sum(-1)
+
+
+def jensen_shannon(xp, student, teacher):
+    log_p, log_q = log_softmax(xp, student), log_softmax(xp, teacher)
+    log_m = xp.logaddexp(log_p, log_q) - np.log(2)
+    return (divergence(xp, log_p, log_m) + divergence(xp, log_q, log_m)) / 2
+
+
+def clipped_policy(xp, new, old, advantage):
+    ratio = xp.exp(new - old)
+    return -xp.minimum(ratio * advantage, ratio.clip(0.8, 1.2) * advantage)
+
+
+def asymmetric(xp, x, t):
+    p = 1 / (1 + xp.exp(-x))
+    m = (p - 0.05).clip(min=0)
+    return -(t * (1 - p) * xp.log(p) + (1 - t) * m**4 * xp.log(1 - m)).sum(-1)
+
+
+def giou(xp, a, b):
+    def area(low, high):
+        sides = (high - low).clip(min=0)
+        return sides[:, 0] * sides[:, 1]
+
+    both = area(xp.maximum(a[:, :2], b[:, :2]), xp.minimum(a[:, 2:], b[:, 2:]))
+    hull = area(xp.minimum(a[:, :2], b[:, :2]), xp.maximum(a[:, 2:], b[:, 2:]))
+    union = area(a[:, :2], a[:, 2:]) + area(b[:, :2], b[:, 2:]) - both
+    return 1 - both / (union + 1e-7) + (hull - union) / (hull + 1e-7)
+
+
 PLAIN = {
+    "DistillationLoss": lambda xp, s, t: divergence(xp, log_softmax(xp, t), log_softmax(xp, s)),
+    "JensenShannonLoss": jensen_shannon,
+    "DPOLoss": lambda xp, c, r, ref_c, ref_r: -log_sigmoid(xp, 0.1 * (c - r - ref_c + ref_r)),
+    "ClippedPolicyLoss": clipped_policy,
+    "AsymmetricLoss": asymmetric,
+    "BoxIoULoss": giou,
     "SumSquaredErrorLoss": lambda xp, p, t: ((p - t) ** 2).sum(-1),
     "HalfSumSquaredErrorLoss": lambda xp, p, t: ((p - t) ** 2).sum(-1) / 2,
     "MarginLoss": margin,

@@ -175,6 +175,9 @@ def _path_by_meaning(loss: Loss, width: int) -> _Path | None:
     if isinstance(loss, builtin.TripletMarginLoss):
         label = "anchor, with the positive at 0 and the negative at 2"
         return _Path(label, (-1, 3), lambda x: [x], {"": [[0.0], [2.0]]})
+    if isinstance(loss, builtin.BoxIoULoss):
+        label, square = "shift of a unit square, beside a box of 1 by 2", [0.0, 0.0, 1.0, 2.0]
+        return _Path(label, (_OFF_THE_BOUND, _SPAN), lambda x: [x, 0, x + 1, 1], {"": [square]})
     if isinstance(loss, builtin.NLLLoss):
         label, rest = "log-probability of the true class", [-1.0] * (width - 1)
         return _Path(label, (-_SPAN, 0), lambda x: [x, *rest], {"": [0]})

@@ -1,5 +1,7 @@
 """Written by tools/generate_adapters.py from the loss classes. Do not edit."""
 
+from typing import Literal
+
 import jax
 
 from xploss import losses
@@ -7,18 +9,23 @@ from xploss.jax._function import evaluate
 from xploss.typing import Array, Param, Reduction
 
 __all__ = [
+    "asymmetric_loss",
     "bce_loss",
     "bce_with_logits_loss",
     "binary_focal_loss",
+    "box_io_u_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
     "charbonnier_loss",
     "clip_loss",
+    "clipped_policy_loss",
     "contrastive_loss",
     "cosine_embedding_loss",
     "cosine_loss",
     "cross_entropy_loss",
     "dice_loss",
+    "distillation_loss",
+    "dpo_loss",
     "dwd_loss",
     "epsilon_insensitive_loss",
     "exponential_loss",
@@ -34,6 +41,7 @@ __all__ = [
     "huber_loss",
     "info_nce_loss",
     "jaccard_loss",
+    "jensen_shannon_loss",
     "kl_div_loss",
     "l1_loss",
     "listwise_softmax_loss",
@@ -74,6 +82,36 @@ __all__ = [
     "tweedie_loss",
     "wasserstein_critic_loss",
 ]
+
+
+def asymmetric_loss(
+    pred: Array,
+    target: Array,
+    *,
+    gamma_neg: Param = 4.0,
+    gamma_pos: Param = 1.0,
+    clip: Param = 0.05,
+    reduction: Reduction = "batchmean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""A focal loss that turns down negative labels more than positive ones, and drops easy ones.
+
+    Use it for multi-label classification with few positives in each row. It takes logits x, with
+    p = σ(x). The default reduction sums each sample's labels, and averages over the samples.
+
+    $$ \ell = -t\,(1 - p)^{\gamma_+} \log p - (1 - t)\, m^{\gamma_-} \log(1 - m), \qquad
+       m = \max(p - \text{clip}, 0) $$
+
+    Args:
+        gamma_neg: How sharply γ₋ the easy negatives are scaled down.
+        gamma_pos: How sharply γ₊ the easy positives are.
+        clip: The probability below which a negative costs nothing.
+    """
+    loss = losses.AsymmetricLoss(
+        gamma_neg=gamma_neg, gamma_pos=gamma_pos, clip=clip, reduction=reduction
+    )
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
 def bce_loss(
@@ -149,6 +187,37 @@ def binary_focal_loss(
         alpha: The weight α of the positive class. With None, the first factor is left out.
     """
     loss = losses.BinaryFocalLoss(gamma=gamma, alpha=alpha, reduction=reduction)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def box_io_u_loss(
+    pred: Array,
+    target: Array,
+    *,
+    kind: Literal["iou", "giou", "diou", "ciou"] = "giou",
+    eps: Param = 1e-07,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""One minus the intersection over the union of two boxes, plus a term that draws them near.
+
+    Use it to regress bounding boxes. Each row is `(x1, y1, x2, y2)`: two opposite corners, in
+    either order. It is finite for equal, disjoint and empty boxes.
+
+    $$ \ell = 1 - \frac{I}{U + \epsilon} + \text{penalty} $$
+
+    Args:
+        kind: `"iou"` has no penalty, and so no gradient for disjoint boxes. `"giou"` adds the share
+            of the enclosing box that neither covers. `"diou"` adds the squared distance between the
+            centres, over the enclosing box's squared diagonal. `"ciou"` also adds
+            v² / (1 − IoU + v), where v = (2 Δθ / π)² and θ is the angle of a box's diagonal. Its
+            gradient is the true one, where torchvision holds v / (1 − IoU + v) fixed.
+        eps: What is added to each denominator.
+        axis: The axis of the four coordinates.
+    """
+    loss = losses.BoxIoULoss(kind=kind, eps=eps, reduction=reduction, axis=axis)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -266,6 +335,38 @@ def charbonnier_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def clipped_policy_loss(
+    log_prob: Array,
+    old_log_prob: Array,
+    advantage: Array,
+    *,
+    epsilon_low: Param = 0.2,
+    epsilon_high: Param = 0.2,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The policy-gradient objective of PPO and GRPO, which stops rewarding a large change.
+
+    Use it for reinforcement learning. Its inputs are each action's `log_prob`, its `old_log_prob`
+    under the policy that drew it, and its `advantage` A, which may be one number for each sequence.
+    Mask the prompt and the padding with `where`.
+
+    $$ \ell = -\min\left(\rho A,\ \operatorname{clip}(\rho, 1 - \varepsilon_\text{low},
+       1 + \varepsilon_\text{high})\, A\right), \qquad \rho = e^{x - x_\text{old}} $$
+
+    Args:
+        epsilon_low: How far the ratio ρ of a bad action may fall before its gradient stops.
+        epsilon_high: How far that of a good action may rise.
+    """
+    loss = losses.ClippedPolicyLoss(
+        epsilon_low=epsilon_low, epsilon_high=epsilon_high, reduction=reduction
+    )
+    return evaluate(
+        loss, log_prob, old_log_prob, advantage, sample_weight=sample_weight, where=where
+    )
+
+
 def contrastive_loss(
     pred: Array,
     other: Array,
@@ -354,6 +455,8 @@ def cross_entropy_loss(
     reduction: Reduction = "mean",
     axis: int = -1,
     ignore_index: int | None = None,
+    z_loss: Param = 0.0,
+    softcap: Param | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -368,6 +471,10 @@ def cross_entropy_loss(
     Args:
         class_weight: The weight w of each class.
         label_smoothing: The share ε of each target that is spread evenly over the classes.
+        z_loss: The weight of a further term, (log Σ exp x)², which keeps the logits from drifting
+            together. It is multiplied by the row's Σ w t.
+        softcap: With a number c, each logit is first replaced by c · tanh(x / c), so that even −∞
+            rules nothing out.
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
     """
@@ -377,8 +484,51 @@ def cross_entropy_loss(
         reduction=reduction,
         axis=axis,
         ignore_index=ignore_index,
+        z_loss=z_loss,
+        softcap=softcap,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def dpo_loss(
+    chosen: Array,
+    rejected: Array,
+    reference_chosen: Array,
+    reference_rejected: Array,
+    *,
+    beta: Param = 0.1,
+    label_smoothing: Param = 0.0,
+    loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid",
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""Asks a policy to favour the chosen answer over the rejected one, more than a reference does.
+
+    Use it to train on pairs of answers without a reward model. Its inputs are the log-probabilities
+    of whole sequences: `chosen`, `rejected`, `reference_chosen` and `reference_rejected`.
+
+    $$ \ell = -(1 - \varepsilon) \log \sigma(\beta z) - \varepsilon \log \sigma(-\beta z), \qquad
+       z = (c - r) - (c_\text{ref} - r_\text{ref}) $$
+
+    Args:
+        beta: β. The larger it is, the nearer the policy stays to the reference.
+        label_smoothing: The chance ε that a pair is labelled the wrong way round.
+        loss_type: `"sigmoid"` for the formula above, `"hinge"` for max(0, 1 − βz), or `"ipo"` for
+            (z − 1 / 2β)². The last two have no smoothing.
+    """
+    loss = losses.DPOLoss(
+        beta=beta, label_smoothing=label_smoothing, loss_type=loss_type, reduction=reduction
+    )
+    return evaluate(
+        loss,
+        chosen,
+        rejected,
+        reference_chosen,
+        reference_rejected,
+        sample_weight=sample_weight,
+        where=where,
+    )
 
 
 def dwd_loss(
@@ -428,6 +578,37 @@ def dice_loss(
             axes for one loss per class.
     """
     loss = losses.DiceLoss(smooth=smooth, reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def distillation_loss(
+    pred: Array,
+    target: Array,
+    *,
+    temperature: Param = 1.0,
+    reverse: bool = False,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The Kullback–Leibler divergence between the softmax of a teacher's logits and a student's.
+
+    Use it to train a small model on the outputs of a large one. `pred` holds the student's logits
+    and `target` the teacher's. Each row has one loss, so the mean is per token. A logit of −∞ rules
+    its class out.
+
+    $$ \ell = T^2 \sum_c q_c \log \frac{q_c}{p_c}, \qquad
+       p = \operatorname{softmax}(x / T), \quad q = \operatorname{softmax}(t / T) $$
+
+    Args:
+        temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
+        reverse: Whether p and q change places, so that the student seeks the teacher's modes.
+        axis: The axis of the classes.
+    """
+    loss = losses.DistillationLoss(
+        temperature=temperature, reverse=reverse, reduction=reduction, axis=axis
+    )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -775,6 +956,39 @@ def jaccard_loss(
             axes for one loss per class.
     """
     loss = losses.JaccardLoss(smooth=smooth, reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def jensen_shannon_loss(
+    pred: Array,
+    target: Array,
+    *,
+    beta: Param = 0.5,
+    temperature: Param = 1.0,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""How far the softmaxes of a student's logits and a teacher's are from their mixture.
+
+    Use it for distillation where the loss should stay bounded. `pred` holds the student's logits
+    and `target` the teacher's. Each row has one loss, so the mean is per token.
+
+    $$ \ell = \beta \sum_c q_c \log \frac{q_c}{m_c} + (1 - \beta) \sum_c p_c \log \frac{p_c}{m_c},
+       \qquad m = \beta q + (1 - \beta) p $$
+
+    Here p = softmax(x / T) and q = softmax(t / T). There is no factor T².
+
+    Args:
+        beta: The teacher's share β of the mixture. The loss vanishes at 0 and at 1, which are
+            refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
+        temperature: T, which flattens both distributions.
+        axis: The axis of the classes.
+    """
+    loss = losses.JensenShannonLoss(
+        beta=beta, temperature=temperature, reduction=reduction, axis=axis
+    )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 

@@ -1,6 +1,7 @@
 """Written by tools/generate_adapters.py from the loss classes. Do not edit."""
 
 from types import MappingProxyType
+from typing import Literal
 
 from torch import Tensor, nn
 
@@ -10,19 +11,24 @@ from xploss.torch._module import _Module
 from xploss.typing import Array, Param, Reduction
 
 __all__ = [
+    "AsymmetricLoss",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BinaryFocalLoss",
+    "BoxIoULoss",
     "CLIPLoss",
     "CapsuleMarginLoss",
     "CategoricalCrossEntropyLoss",
     "CharbonnierLoss",
+    "ClippedPolicyLoss",
     "ContrastiveLoss",
     "CosineEmbeddingLoss",
     "CosineLoss",
     "CrossEntropyLoss",
+    "DPOLoss",
     "DWDLoss",
     "DiceLoss",
+    "DistillationLoss",
     "EpsilonInsensitiveLoss",
     "ExponentialLoss",
     "FocalLoss",
@@ -37,6 +43,7 @@ __all__ = [
     "HuberLoss",
     "InfoNCELoss",
     "JaccardLoss",
+    "JensenShannonLoss",
     "KLDivLoss",
     "L1Loss",
     "ListwiseSoftmaxLoss",
@@ -77,6 +84,50 @@ __all__ = [
     "TweedieLoss",
     "WassersteinCriticLoss",
 ]
+
+
+class AsymmetricLoss(_Module):
+    r"""A focal loss that turns down negative labels more than positive ones, and drops easy ones.
+
+    Use it for multi-label classification with few positives in each row. It takes logits x, with
+    p = σ(x). The default reduction sums each sample's labels, and averages over the samples.
+
+    $$ \ell = -t\,(1 - p)^{\gamma_+} \log p - (1 - t)\, m^{\gamma_-} \log(1 - m), \qquad
+       m = \max(p - \text{clip}, 0) $$
+
+    Args:
+        gamma_neg: How sharply γ₋ the easy negatives are scaled down.
+        gamma_pos: How sharply γ₊ the easy positives are.
+        clip: The probability below which a negative costs nothing.
+    """
+
+    _loss_class = losses.AsymmetricLoss
+
+    gamma_neg: Param
+    gamma_pos: Param
+    clip: Param
+    reduction: Reduction
+
+    def __init__(
+        self,
+        gamma_neg: Param = 4.0,
+        gamma_pos: Param = 1.0,
+        clip: Param = 0.05,
+        *,
+        reduction: Reduction = "batchmean",
+    ) -> None:
+        super().__init__(gamma_neg=gamma_neg, gamma_pos=gamma_pos, clip=clip, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class BCELoss(_Module, nn.BCELoss):
@@ -191,6 +242,53 @@ class BinaryFocalLoss(_Module):
         self, gamma: Param = 2.0, alpha: Param | None = None, *, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(gamma=gamma, alpha=alpha, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class BoxIoULoss(_Module):
+    r"""One minus the intersection over the union of two boxes, plus a term that draws them near.
+
+    Use it to regress bounding boxes. Each row is `(x1, y1, x2, y2)`: two opposite corners, in
+    either order. It is finite for equal, disjoint and empty boxes.
+
+    $$ \ell = 1 - \frac{I}{U + \epsilon} + \text{penalty} $$
+
+    Args:
+        kind: `"iou"` has no penalty, and so no gradient for disjoint boxes. `"giou"` adds the share
+            of the enclosing box that neither covers. `"diou"` adds the squared distance between the
+            centres, over the enclosing box's squared diagonal. `"ciou"` also adds
+            v² / (1 − IoU + v), where v = (2 Δθ / π)² and θ is the angle of a box's diagonal. Its
+            gradient is the true one, where torchvision holds v / (1 − IoU + v) fixed.
+        eps: What is added to each denominator.
+        axis: The axis of the four coordinates.
+    """
+
+    _loss_class = losses.BoxIoULoss
+
+    kind: Literal["iou", "giou", "diou", "ciou"]
+    eps: Param
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self,
+        kind: Literal["iou", "giou", "diou", "ciou"] = "giou",
+        eps: Param = 1e-07,
+        *,
+        reduction: Reduction = "mean",
+        axis: int = -1,
+    ) -> None:
+        super().__init__(kind=kind, eps=eps, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -381,6 +479,45 @@ class CharbonnierLoss(_Module):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class ClippedPolicyLoss(_Module):
+    r"""The policy-gradient objective of PPO and GRPO, which stops rewarding a large change.
+
+    Use it for reinforcement learning. Its inputs are each action's `log_prob`, its `old_log_prob`
+    under the policy that drew it, and its `advantage` A, which may be one number for each sequence.
+    Mask the prompt and the padding with `where`.
+
+    $$ \ell = -\min\left(\rho A,\ \operatorname{clip}(\rho, 1 - \varepsilon_\text{low},
+       1 + \varepsilon_\text{high})\, A\right), \qquad \rho = e^{x - x_\text{old}} $$
+
+    Args:
+        epsilon_low: How far the ratio ρ of a bad action may fall before its gradient stops.
+        epsilon_high: How far that of a good action may rise.
+    """
+
+    _loss_class = losses.ClippedPolicyLoss
+
+    epsilon_low: Param
+    epsilon_high: Param
+    reduction: Reduction
+
+    def __init__(
+        self, epsilon_low: Param = 0.2, epsilon_high: Param = 0.2, *, reduction: Reduction = "mean"
+    ) -> None:
+        super().__init__(epsilon_low=epsilon_low, epsilon_high=epsilon_high, reduction=reduction)
+
+    def forward(
+        self,
+        log_prob: Tensor,
+        old_log_prob: Array,
+        advantage: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((log_prob, old_log_prob, advantage), sample_weight, where)
+
+
 class ContrastiveLoss(_Module):
     r"""Pulls similar vectors together, and pushes dissimilar ones a margin apart.
 
@@ -509,6 +646,10 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     Args:
         weight: The weight w of each class.
         label_smoothing: The share ε of each target that is spread evenly over the classes.
+        z_loss: The weight of a further term, (log Σ exp x)², which keeps the logits from drifting
+            together. It is multiplied by the row's Σ w t.
+        softcap: With a number c, each logit is first replaced by c · tanh(x / c), so that even −∞
+            rules nothing out.
         axis: The axis of the classes.
         ignore_index: A label that masks its row.
     """
@@ -521,6 +662,8 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     reduction: Reduction
     label_smoothing: Param
     axis: int
+    z_loss: Param
+    softcap: Param | None
 
     def __init__(
         self,
@@ -530,6 +673,8 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
         label_smoothing: Param = 0.0,
         *,
         axis: int = 1,
+        z_loss: Param = 0.0,
+        softcap: Param | None = None,
     ) -> None:
         super().__init__(
             weight=weight,
@@ -537,6 +682,8 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
             reduction=reduction,
             label_smoothing=label_smoothing,
             axis=axis,
+            z_loss=z_loss,
+            softcap=softcap,
         )
 
     def forward(
@@ -549,6 +696,57 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((input, target), sample_weight, where)
+
+
+class DPOLoss(_Module):
+    r"""Asks a policy to favour the chosen answer over the rejected one, more than a reference does.
+
+    Use it to train on pairs of answers without a reward model. Its inputs are the log-probabilities
+    of whole sequences: `chosen`, `rejected`, `reference_chosen` and `reference_rejected`.
+
+    $$ \ell = -(1 - \varepsilon) \log \sigma(\beta z) - \varepsilon \log \sigma(-\beta z), \qquad
+       z = (c - r) - (c_\text{ref} - r_\text{ref}) $$
+
+    Args:
+        beta: β. The larger it is, the nearer the policy stays to the reference.
+        label_smoothing: The chance ε that a pair is labelled the wrong way round.
+        loss_type: `"sigmoid"` for the formula above, `"hinge"` for max(0, 1 − βz), or `"ipo"` for
+            (z − 1 / 2β)². The last two have no smoothing.
+    """
+
+    _loss_class = losses.DPOLoss
+
+    beta: Param
+    label_smoothing: Param
+    loss_type: Literal["sigmoid", "hinge", "ipo"]
+    reduction: Reduction
+
+    def __init__(
+        self,
+        beta: Param = 0.1,
+        label_smoothing: Param = 0.0,
+        loss_type: Literal["sigmoid", "hinge", "ipo"] = "sigmoid",
+        *,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(
+            beta=beta, label_smoothing=label_smoothing, loss_type=loss_type, reduction=reduction
+        )
+
+    def forward(
+        self,
+        chosen: Tensor,
+        rejected: Array,
+        reference_chosen: Array,
+        reference_rejected: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value(
+            (chosen, rejected, reference_chosen, reference_rejected), sample_weight, where
+        )
 
 
 class DWDLoss(_Module):
@@ -612,6 +810,51 @@ class DiceLoss(_Module):
         axis: int | tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(smooth=smooth, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class DistillationLoss(_Module):
+    r"""The Kullback–Leibler divergence between the softmax of a teacher's logits and a student's.
+
+    Use it to train a small model on the outputs of a large one. `pred` holds the student's logits
+    and `target` the teacher's. Each row has one loss, so the mean is per token. A logit of −∞ rules
+    its class out.
+
+    $$ \ell = T^2 \sum_c q_c \log \frac{q_c}{p_c}, \qquad
+       p = \operatorname{softmax}(x / T), \quad q = \operatorname{softmax}(t / T) $$
+
+    Args:
+        temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
+        reverse: Whether p and q change places, so that the student seeks the teacher's modes.
+        axis: The axis of the classes.
+    """
+
+    _loss_class = losses.DistillationLoss
+
+    temperature: Param
+    reverse: bool
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self,
+        temperature: Param = 1.0,
+        reverse: bool = False,
+        *,
+        reduction: Reduction = "mean",
+        axis: int = -1,
+    ) -> None:
+        super().__init__(temperature=temperature, reverse=reverse, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1134,6 +1377,53 @@ class JaccardLoss(_Module):
         axis: int | tuple[int, ...] | None = None,
     ) -> None:
         super().__init__(smooth=smooth, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class JensenShannonLoss(_Module):
+    r"""How far the softmaxes of a student's logits and a teacher's are from their mixture.
+
+    Use it for distillation where the loss should stay bounded. `pred` holds the student's logits
+    and `target` the teacher's. Each row has one loss, so the mean is per token.
+
+    $$ \ell = \beta \sum_c q_c \log \frac{q_c}{m_c} + (1 - \beta) \sum_c p_c \log \frac{p_c}{m_c},
+       \qquad m = \beta q + (1 - \beta) p $$
+
+    Here p = softmax(x / T) and q = softmax(t / T). There is no factor T².
+
+    Args:
+        beta: The teacher's share β of the mixture. The loss vanishes at 0 and at 1, which are
+            refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
+        temperature: T, which flattens both distributions.
+        axis: The axis of the classes.
+    """
+
+    _loss_class = losses.JensenShannonLoss
+
+    beta: Param
+    temperature: Param
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self,
+        beta: Param = 0.5,
+        temperature: Param = 1.0,
+        *,
+        reduction: Reduction = "mean",
+        axis: int = -1,
+    ) -> None:
+        super().__init__(beta=beta, temperature=temperature, reduction=reduction, axis=axis)
 
     def forward(
         self,
