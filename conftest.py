@@ -48,9 +48,11 @@ def _runs_by_default(item):
     case, xp = params.get("case"), params.get("xp")
     if getattr(xp, "is_route", False) and not item.get_closest_marker("every_route"):
         return False
-    if case in CASES and getattr(xp, "slow", False):
-        return case.typical or (case in FIRST_CASES and params.get("dtype") != "float64")
-    return True
+    if not getattr(xp, "slow", False) or (case in CASES and case.typical):
+        return True
+    if xp.name == "jax" and (case in CASES or item.path.parent.name == "losses"):
+        return False  # an eager call runs the same jitted formulas as jax-jit does
+    return case not in CASES or (case in FIRST_CASES and params.get("dtype") != "float64")
 
 
 def pytest_collection_finish():
