@@ -9,13 +9,20 @@ import numpy as np
 
 import xploss
 from benchmarks.timing import Ratio, race
+from xploss.special import Direction, row_sum
 
 SHAPE, ROUNDS = (4096, 1000), 7
 NAMES = "CrossEntropy BCEWithLogits Huber Cosine TripletMargin LogCosh Focal Dice"
 
 
+def cosine(self, xp, pred, target):
+    return 1 - row_sum(xp, Direction(xp, pred).unit * Direction(xp, target).unit)
+
+
 def without_derivatives(loss):
-    return type("FormulaOnly", (type(loss),), {"formula": type(loss).formula})()
+    """The built-in cosine's formula has a second branch for small angles, and this has not."""
+    formula = cosine if isinstance(loss, xploss.CosineLoss) else type(loss).formula
+    return type("FormulaOnly", (type(loss),), {"formula": formula})()
 
 
 def inputs_for(loss):

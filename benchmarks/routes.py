@@ -74,6 +74,22 @@ def _with_new_sizes(criterion, inputs):
     return run
 
 
+def _without_kernels(runners):
+    """The plain path, which other devices and exported models take."""
+
+    def both(loss, inputs):
+        with xploss.use_kernels(False):
+            found = runners(loss, inputs)
+
+        def ours():
+            with xploss.use_kernels(False):
+                return found[0]()
+
+        return found and (ours, found[1])
+
+    return both
+
+
 _LARGE = [(1024, 1000), (4096, 1000), (16384, 1000)]
 
 ROUTES = [
@@ -88,5 +104,7 @@ ROUTES = [
         _in_torch(by_torch),
     ),
     Route("Eager torch, a new batch size on each call", [(1200, 100)], _in_torch(_with_new_sizes)),
+    Route("Kernels off, jax.jit", _LARGE, _without_kernels(_in_jax)),
+    Route("Kernels off, eager torch", _LARGE, _without_kernels(_in_torch(by_torch))),
     Route("Eager torch, 128×10", [(128, 10)], _in_torch(by_torch)),
 ]

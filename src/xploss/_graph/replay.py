@@ -25,7 +25,7 @@ class Arrays(Protocol):
     length: int
     """That of a row."""
     reusable: tuple[int, ...] | None
-    """The shape of the intermediates that may be overwritten, if the namespace takes `out`."""
+    """The shape of the intermediates that may be overwritten, if all functions take `out`."""
     natives: Mapping[str, Callable[..., Array]]
     """The library's own versions of primitives."""
 
@@ -127,7 +127,7 @@ class _Run:
         if op == "primitive":
             call = node.detail.primitive.name, args
             if call not in self._calls:
-                found = arrays.natives[call[0]](*map(self.array, args))
+                found = arrays.natives[call[0]](*map(self.array, args), **self._out(node))
                 self._calls[call] = dict(enumerate(found if type(found) is tuple else [found]))
             return self._calls[call].pop(node.detail.position)
         return getattr(arrays, op)(self.array(args[0]))
@@ -136,9 +136,8 @@ class _Run:
         xp, args = self._arrays.xp, node.args
         if node.op == "cast":
             return xp.astype(self.array(args[0]), self._arrays.dtype_named(node.dtype))
-        if self._spare.get(node.dtype) and any(map(self._is_reusable, args)):
-            function = getattr(xp, _ELEMENTWISE[node.op])
-            return function(*map(self.array, args), out=self._spare[node.dtype].pop())
+        if out := self._out(node):
+            return getattr(xp, _ELEMENTWISE[node.op])(*map(self.array, args), **out)
         if node.op == "where":
             if_true = self.array(args[1]) if self._is_number(args[2]) else self.values[args[1]]
             return xp.where(self.array(args[0]), if_true, self.values[args[2]])
@@ -154,6 +153,11 @@ class _Run:
             if node.op == "cast":
                 return args[0].astype(node.dtype).item()
             return getattr(np, _ELEMENTWISE[node.op])(*args).item()
+
+    def _out(self, node: Node) -> dict[str, Array]:
+        """The keyword that has an elementwise node overwrite a spare array, if one fits."""
+        fits = self._spare.get(node.dtype) and any(map(self._is_reusable, node.args))
+        return {"out": self._spare[node.dtype].pop()} if fits else {}
 
     def _is_reusable(self, node: Node) -> bool:
         shape = self._arrays.reusable

@@ -14,6 +14,7 @@ def row_sum(xp: Namespace, x: Array) -> Array:
     return xp.sum(x, axis=-1, keepdims=True)
 
 
+@primitive
 def _below_peak(xp: Namespace, x: Array, peak: Array) -> Array:
     """x − peak, where an infinite peak is 0 below itself."""
     return xp.where((x == peak) & (peak == math.inf), 0.0, x - peak)
@@ -157,6 +158,15 @@ _stretched.rule(0)(lambda xp, t, y, factor, unit, *_: unit * t)
 _stretched.rule(1)(lambda xp, t, y, factor, *_: factor * t)
 
 
+@primitive
+def _equal_to(xp: Namespace, accurate: Array, plain: Array) -> Array:
+    """The accurate form of a value, with the derivative of its plain form."""
+    return accurate
+
+
+_equal_to.rule(1)(lambda xp, t, *_: t)
+
+
 class Direction:
     """The Euclidean length of each row of `x`, √Σ weight · x², and the direction of the row.
 
@@ -212,7 +222,8 @@ class Direction:
         first, second = xp.where(x.zero, 0.0, x.root * a), xp.where(y.zero, 0.0, y.root * b)
         excess = row_sum(xp, self._weighted(gap) * (x.rows * a + y.rows * b))
         excess = excess / xp.where(x.zero & y.zero, 1.0, first + second)
-        return xp.where(xp.isfinite(excess), excess, (first - second) * peak)
+        excess = xp.where(xp.isfinite(excess), excess, (first - second) * peak)
+        return _equal_to(xp, excess, self.length - other.length)
 
 
 def norm(xp: Namespace, x: Array) -> Array:

@@ -11,10 +11,12 @@ from torch import Tensor
 from xploss._graph.nodes import FormulaError
 from xploss._graph.symbolic import READS_A_TRAINED_TENSOR
 
+_BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
-def _sign(x: Tensor) -> Tensor:
+
+def _sign(x: Tensor, **out: Tensor) -> Tensor:
     """array-api-compat's assigns through a mask, which `vmap` cannot."""
-    return torch.where(x.isnan(), x, torch.sign(x))
+    return torch.where(x.isnan(), x, torch.sign(x), **out)
 
 
 def _where(condition: Tensor, x: Any, y: Any, **out: Tensor) -> Tensor:
@@ -24,11 +26,29 @@ def _where(condition: Tensor, x: Any, y: Any, **out: Tensor) -> Tensor:
     return torch.where(condition, x, y, **out)
 
 
+def _blend(condition: Tensor, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
+    """`where`. On the CPU, torch's takes a branch for each element, which is slow if mispredicted."""
+    if out is None:
+        return _where(condition, x, y)
+    if out.dtype not in _BITS or not condition.shape == x.shape == y.shape:
+        return _where(condition, x, y, out=out)
+    bits = _BITS[out.dtype]
+    change = torch.bitwise_xor(x.view(bits), y.view(bits)).mul_(condition)
+    torch.bitwise_xor(change, y.view(bits), out=out.view(bits))
+    return out
+
+
 def _any(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
     """On the CPU, torch's takes twenty times as long as the maximum of the same bytes."""
     if not x.numel():
         return array_api_compat.torch.any(x, axis=axis, keepdims=keepdims)
     return x.view(torch.uint8).amax(() if axis is None else axis, keepdims).view(torch.bool)
+
+
+def _below_peak(x: Tensor, peak: Tensor, **out: Tensor) -> Tensor:
+    """A difference is NaN only beside a peak that is not finite, and stays so unless that is ∞."""
+    spoiled = peak.clamp(max=0) * 0
+    return torch.sub(x, peak, **out).nan_to_num_(0, torch.inf, -torch.inf).add_(spoiled)
 
 
 def _without_trained_tensors(
@@ -51,13 +71,14 @@ xp.where = _where
 eager_xp = SimpleNamespace(**vars(xp))
 """For code that nothing traces or differentiates."""
 eager_xp.any = _any
+eager_xp.where = _blend
 eager_xp.takes_out = True
 eager_xp.without_trained_tensors = _without_trained_tensors
-# Each of these spares a selection, which the CPU makes with a branch for every element.
 eager_xp.natives = {
-    "relu": torch.relu,
+    "relu": lambda x, **out: torch.clamp_min(x, 0, **out),
+    "_below_peak": _below_peak,
     "magnitude": torch.abs,
-    "clamp": lambda x, limit: torch.clamp(x, -limit, limit),
+    "clamp": lambda x, limit, **out: torch.clamp(x, -limit, limit, **out),
     "sigmoid": torch.sigmoid,
-    "sigmoid_complement": lambda x: torch.neg(x).sigmoid_(),
+    "sigmoid_complement": lambda x, **out: torch.neg(x, **out).sigmoid_(),
 }
