@@ -100,7 +100,8 @@ class _PlainScope:
         self.concrete = library.concrete
         self.detach = library.detach
         self.device = library.device
-        self.natives = {name: getattr(xp, name) for name in STANDARD} | getattr(xp, "natives", {})
+        standard = {name: getattr(xp, name) for name in STANDARD}
+        self.natives: Mapping[str, Callable[..., Array]] = standard | getattr(xp, "natives", {})
         self._library = library
         self._slots = {slot.name: slot for slot in stage.operands}
         self._positions = positions

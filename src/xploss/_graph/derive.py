@@ -97,7 +97,9 @@ def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Chang
         return xp.astype(changes[0], node.dtype)
 
     # The rest may work along the row, which a change must then fill as its argument does.
-    filled = [t if t is None else xp.spread(t, x) for t, x in zip(changes, args, strict=True)]
+    filled: list[Change] = [
+        t if t is None else xp.spread(t, x) for t, x in zip(changes, args, strict=True)
+    ]
     if node.op == "primitive":
         function, position, _ = node.detail
         results = function(xp, *args)

@@ -168,7 +168,7 @@ class Batch:
         # A row's extremes are found without an array of comparisons. A NaN hides them.
         low, high = (f(self._operands[name], axis=-1, keepdims=True) for f in (xp.min, xp.max))
         rounding = dict(self._traits.rounding).get(name, 0.0)
-        return domain.outside(low, rounding) | domain.outside(high, rounding) | xp.isnan(high)
+        return any_of([*(domain.outside(x, rounding) for x in (low, high)), xp.isnan(high)])
 
     def _per_unit(self, name: str, condition: Array) -> Array:
         if self._by_rows and name in self._traits.within_units:

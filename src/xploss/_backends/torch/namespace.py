@@ -27,7 +27,7 @@ def _where(condition: Tensor, x: Any, y: Any, **out: Tensor) -> Tensor:
 
 
 def _blend(condition: Tensor, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-    """`where`. On the CPU, torch's takes a branch for each element, which is slow if mispredicted."""
+    """`where`. On the CPU, torch's branches for each element, and is slow if that is erratic."""
     if out is None:
         return _where(condition, x, y)
     if out.dtype not in _BITS or not condition.shape == x.shape == y.shape:
@@ -45,10 +45,10 @@ def _any(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tenso
     return x.view(torch.uint8).amax(() if axis is None else axis, keepdims).view(torch.bool)
 
 
-def _below_peak(x: Tensor, peak: Tensor, **out: Tensor) -> Tensor:
+def _below_peak(x: Tensor, peak: Tensor, out: Tensor | None = None) -> Tensor:
     """A difference is NaN only beside a peak that is not finite, and stays so unless that is ∞."""
     spoiled = peak.clamp(max=0) * 0
-    return torch.sub(x, peak, **out).nan_to_num_(0, torch.inf, -torch.inf).add_(spoiled)
+    return torch.sub(x, peak, out=out).nan_to_num_(0, torch.inf, -torch.inf).add_(spoiled)
 
 
 def _without_trained_tensors(
