@@ -344,9 +344,9 @@ class _Unit:
 @functools.cache
 def _sources(reference):
     """A digest of the oracle, of a definition, and of all that a definition may call."""
-    here = Path(__file__)
-    cases = sorted((here.parents[1] / "cases").glob("*.py"))
-    files = [here, here.with_name("textbook.py"), Path(inspect.getfile(reference)), *cases]
+    tests = Path(__file__).parents[1]
+    files = [*sorted(tests.glob("support/*.py")), *sorted(tests.glob("cases/*.py"))]
+    files.append(Path(inspect.getfile(reference)))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
