@@ -99,6 +99,10 @@ class Oracle:
         error, description = max(self.errors(name, got))
         assert error <= BOUND, f"{error:.3g} (1 + κ) eps: {description}"
 
+    def relieves(self, name):
+        """Whether this output may be off by 8 eps of the largest of its terms."""
+        return any(name in unit._largest_terms() for unit in self.units)
+
     def skipped(self, dtype):
         """For each exact result, whether anything would pass for it."""
         info = np.finfo(dtype)
