@@ -1,4 +1,4 @@
-"""Writes the torch classes and the JAX functions from the loss classes.
+"""Writes the torch classes and functions and the JAX functions from the loss classes.
 
 They are source and not made at import, so that an IDE and mypy see real signatures and docstrings.
 Run `nox -s adapters` after adding a loss or changing its fields or docstring.
@@ -44,6 +44,32 @@ DROP_INS = {
     "SmoothL1Loss": ("reduction, beta", ""),
     "SoftMarginLoss": ("reduction", ""),
     "TripletMarginLoss": ("margin, p, eps, swap, reduction", ""),
+}
+# Their functions in `torch.nn.functional`: the name, and the arguments after the inputs. Any other
+# function has its class's name in snake case, and its module's arguments.
+OLD = "size_average, reduce, reduction"
+FUNCTIONS = {
+    "BCELoss": ("binary_cross_entropy", f"weight, {OLD}"),
+    "BCEWithLogitsLoss": ("binary_cross_entropy_with_logits", f"weight, {OLD}, pos_weight"),
+    "CosineEmbeddingLoss": ("cosine_embedding_loss", f"margin, {OLD}"),
+    "CrossEntropyLoss": (
+        "cross_entropy",
+        "weight, size_average, ignore_index, reduce, reduction, label_smoothing",
+    ),
+    "GaussianNLLLoss": ("gaussian_nll_loss", "full, eps, reduction"),
+    "HingeEmbeddingLoss": ("hinge_embedding_loss", f"margin, {OLD}"),
+    "HuberLoss": ("huber_loss", "reduction, delta, weight"),
+    "KLDivLoss": ("kl_div", f"{OLD}, log_target"),
+    "L1Loss": ("l1_loss", f"{OLD}, weight"),
+    "MSELoss": ("mse_loss", f"{OLD}, weight"),
+    "MarginRankingLoss": ("margin_ranking_loss", f"margin, {OLD}"),
+    "MultiLabelSoftMarginLoss": ("multilabel_soft_margin_loss", f"weight, {OLD}"),
+    "MultiMarginLoss": ("multi_margin_loss", f"p, margin, weight, {OLD}"),
+    "NLLLoss": ("nll_loss", "weight, size_average, ignore_index, reduce, reduction"),
+    "PoissonNLLLoss": ("poisson_nll_loss", "log_input, full, size_average, eps, reduce, reduction"),
+    "SmoothL1Loss": ("smooth_l1_loss", f"{OLD}, beta"),
+    "SoftMarginLoss": ("soft_margin_loss", OLD),
+    "TripletMarginLoss": ("triplet_margin_loss", f"margin, p, eps, swap, {OLD}"),
 }
 # highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
@@ -189,6 +215,69 @@ def torch_source():
     )
 
 
+def function_name(name):
+    return FUNCTIONS[name][0] if name in FUNCTIONS else snake_case(name)
+
+
+def torch_function(public, conventions):
+    name = public.__name__
+    cls, peer = getattr(conventions, name, public), DROP_INS.get(name)
+    settings = {p.name: (p, field) for p, field in torch_settings(cls, peer)}
+    declared = {
+        key: declaration(key, annotation(cls, field), p.default)
+        for key, (p, field) in settings.items()
+    }
+    values = {field: key for key, (_, field) in settings.items()}
+    positional = [key for key, (p, _) in settings.items() if peer and p.kind != p.KEYWORD_ONLY]
+    positional = FUNCTIONS[name][1].split(", ") if name in FUNCTIONS else positional
+    inputs = ["input" if item.name == "pred" else item.name for item in cls.inputs]
+    if peer and peer[1] and not settings.keys() & set(peer[1].split(", ")):
+        inputs = peer[1].split(", ")
+
+    weight = "sample_weight"
+    if "reduce" in positional:
+        declared |= {key: f"{key}: bool | None = None" for key in ("size_average", "reduce")}
+        values["reduction"] = "reduction_of(size_average, reduce, reduction)"
+    if "weight" in positional and "weight" not in declared:
+        declared["weight"] = "weight: Param | None = None"
+        if name == "HuberLoss":  # whose weight alone stays out of the mean's denominator
+            values["weight"] = "weight"
+        else:
+            weight = "both_weights(weight, sample_weight)"
+
+    arguments = [f"{inputs[0]}: Tensor", *(f"{item}: Array" for item in inputs[1:])]
+    arguments += [*map(declared.pop, positional), "*", *declared.values(), WEIGHTS]
+    keywords = ", ".join(f"{field}={value}" for field, value in values.items())
+    text = f"{description(public).splitlines()[0]}\n\nSee `xploss.torch.{name}`."
+    if peer:
+        text += f"\nA drop-in for `torch.nn.functional.{function_name(name)}`."
+    given = ", ".join(inputs) + "," * (len(inputs) == 1)
+    return "\n".join(
+        [
+            f"def {function_name(name)}({', '.join(arguments)}) -> Tensor:",
+            docstring(text),
+            f"    return evaluate({name!r}, ({given}), {weight}, where, {keywords})",
+        ]
+    )
+
+
+def functional_source():
+    conventions = load_conventions()
+    names = [function_name(cls.__name__) for cls in LOSSES]
+    return "\n".join(
+        [
+            HEADER.replace('"""', '"""Every loss as a function of tensors.\n\n', 1),
+            "from typing import Literal",
+            "from torch import Tensor",
+            "from xploss.torch._function import both_weights, evaluate, reduction_of",
+            "from xploss.torch._head import linear_cross_entropy",
+            "from xploss.typing import Array, Param, Reduction",
+            f"__all__ = {[*names, 'linear_cross_entropy']}",
+            *(torch_function(cls, conventions) for cls in LOSSES),
+        ]
+    )
+
+
 def jax_function(cls):
     settings = inspect.signature(cls).parameters.values()
     inputs = [item.name for item in cls.inputs]
@@ -232,6 +321,7 @@ def generated_files():
     """The text that each generated file should have."""
     sources = {"torch": torch_source(), "jax": jax_source()}
     paths = {PACKAGE / package / "_generated.py": source for package, source in sources.items()}
+    paths[PACKAGE / "torch" / "functional.py"] = functional_source()
     return {path: tidy(source, path) for path, source in paths.items()}
 
 

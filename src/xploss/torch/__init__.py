@@ -1,6 +1,7 @@
-"""Every loss as a `torch.nn.Module`."""
+"""Every loss as a `torch.nn.Module`, and in `functional` as a function."""
 
 from xploss.torch import _generated
+from xploss.torch import functional as functional
 from xploss.torch._generated import *  # noqa: F403
 from xploss.torch._head import LinearCrossEntropyLoss, LinearHead
 from xploss.torch._module import LossModule, SumModule, module

@@ -103,7 +103,7 @@ class LinearCrossEntropyLoss(getattr(nn, "LinearCrossEntropyLoss", _WeightedLoss
         _WeightedLoss.__init__(self, weight, reduction=reduction)
         self.num_classes, self.out_features, self.options = num_classes, out_features, options
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
-        self._of_logits()  # checks the settings
+        _of_logits(reduction, ignore_index, label_smoothing)  # checks the settings
         count = num_classes * math.prod(out_features)
         self.linear = nn.Linear(in_features, count, bias=bias, device=device, dtype=dtype)
 
@@ -111,22 +111,58 @@ class LinearCrossEntropyLoss(getattr(nn, "LinearCrossEntropyLoss", _WeightedLoss
         self, input: Tensor, target: Tensor, *, sample_weight: Any = None, where: Any = None
     ) -> Tensor:
         """The value of the loss."""
-        loss, layer = self._of_logits(), self.linear
-        weights = {"sample_weight": sample_weight, "where": where}
-        if self.out_features:
-            logits = layer(input).unflatten(-1, (self.num_classes, *self.out_features))
-            return _with(loss, axis=-1 - len(self.out_features))(logits, target, **weights)
-        size = getattr(self.options, "batch_chunk_size", None)
-        head = linear_head.LinearHead(loss, block_size=size)
-        return head(input, layer.weight, target, layer.bias, **weights)
-
-    def _of_logits(self) -> Loss:
-        loss = _conventions.CrossEntropyLoss(
-            label_smoothing=self.label_smoothing,
-            ignore_index=-100 if self.ignore_index is None else self.ignore_index,
+        layer, classes = self.linear, (self.num_classes, *self.out_features)
+        return linear_cross_entropy(
+            input,
+            layer.weight.unflatten(0, classes) if self.out_features else layer.weight,
+            target,
+            linear_bias=layer.bias,
+            weight=self.weight,
             reduction=self.reduction,
+            ignore_index=self.ignore_index,
+            label_smoothing=self.label_smoothing,
+            options=self.options,
+            sample_weight=sample_weight,
+            where=where,
         )
-        return _with(loss, class_weight=self.weight)
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: str = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    options: Any = None,
+    sample_weight: Any = None,
+    where: Any = None,
+) -> Tensor:
+    """The cross-entropy of a linear layer's output, which is never held whole.
+
+    See `xploss.torch.LinearCrossEntropyLoss`.
+    A drop-in for `torch.nn.functional.linear_cross_entropy`.
+    """
+    loss = _with(_of_logits(reduction, ignore_index, label_smoothing), class_weight=weight)
+    weights = {"sample_weight": sample_weight, "where": where}
+    if linear_weight.ndim > 2:
+        bias = None if linear_bias is None else linear_bias.flatten()
+        logits = nn.functional.linear(input, linear_weight.flatten(0, -2), bias)
+        logits = logits.unflatten(-1, linear_weight.shape[:-1])
+        return _with(loss, axis=1 - linear_weight.ndim)(logits, target, **weights)
+    head = linear_head.LinearHead(loss, block_size=getattr(options, "batch_chunk_size", None))
+    return head(input, linear_weight, target, linear_bias, **weights)
+
+
+def _of_logits(reduction: Any, ignore_index: int | None, label_smoothing: float) -> Loss:
+    return _conventions.CrossEntropyLoss(
+        label_smoothing=label_smoothing,
+        ignore_index=-100 if ignore_index is None else ignore_index,
+        reduction=reduction,
+    )
 
 
 def _with(loss: Any, **changes: Any) -> Any:

@@ -57,7 +57,8 @@ class _Module(nn.Module):
         if type(pred) is not Tensor and isinstance(pred, fx.Proxy):
             return self.__as_one_node(pred.tracer, inputs, sample_weight, where)
         if self._class_axis_option and getattr(pred, "ndim", None) == 1:
-            loss, inputs = self.__unbatched(*inputs)
+            inputs = unbatched(type(self), *inputs)
+            loss = self.__unbatched_loss if inputs[0].ndim == 1 else loss
         operands = (
             *inputs,
             *self.__with_tensors(loss._effective),
@@ -84,15 +85,6 @@ class _Module(nn.Module):
             path = tracer.path_of_module(self)
         module = tracer.create_proxy("get_attr", path, (), {})
         return tracer.create_proxy("call_method", "_loss_value", (module, *arguments), {})
-
-    def __unbatched(self, pred: Any, target: Any) -> tuple[Loss, tuple[Any, ...]]:
-        """The loss and inputs for a single row, whose label torch also takes in shape (1,)."""
-        is_integer = isinstance(target, Tensor) and not target.is_floating_point()
-        if not (self.__loss._takes_class_target and is_integer and target.shape == (1,)):
-            return self.__unbatched_loss, (pred, target)
-        if isinstance(self, nn.MultiMarginLoss):  # its result has the label's shape
-            return self.__loss, (pred[None], target)
-        return self.__unbatched_loss, (pred, target[0])
 
     def __fields(self) -> dict[str, str]:
         """The field of the loss for each setting."""
@@ -177,6 +169,15 @@ class _Module(nn.Module):
                 for name, field in self.__fields().items()
             }
         )
+
+
+def unbatched(module: type[_Module], pred: Any, target: Any) -> tuple[Any, Any]:
+    """The inputs for a single row, whose label torch also takes in shape (1,)."""
+    is_integer = isinstance(target, Tensor) and not target.is_floating_point()
+    if not (module._loss_class._takes_class_target and is_integer and target.shape == (1,)):
+        return pred, target
+    # The result of this one has the label's shape.
+    return (pred[None], target) if issubclass(module, nn.MultiMarginLoss) else (pred, target[0])
 
 
 class LossModule(_Module):
