@@ -206,6 +206,15 @@ def test_a_trained_tensor_that_a_formula_reads_is_refused(formula, tracked):
         loss(torch.ones(3, requires_grad=tracked), torch.zeros(3))
 
 
+def test_so_is_a_value_that_jax_differentiates():
+    def value(scale):
+        loss = type("Own", (xploss.Residual,), {"formula": lambda _, xp, r: scale * r})()
+        return loss(jax.numpy.ones(1), ZERO)
+
+    with pytest.raises(TypeError, match=r"xploss\.param"):
+        jax.grad(value)(2.0)
+
+
 def test_a_tensor_that_is_not_trained_is_a_constant():
     class Weighted(xploss.Residual):
         def formula(self, xp, r):

@@ -1,6 +1,7 @@
 """What the plain path does, and leaves undone, when it replays a graph."""
 
 import collections
+import io
 import weakref
 
 import numpy as np
@@ -91,3 +92,11 @@ def test_torchs_own_functions_keep_the_results_at_infinities(length):
     run = xploss.CrossEntropyLoss(reduction="none").value_and_grad
     labels = np.zeros(4, int)
     assert_close(tuple(x.numpy() for x in run(torch.tensor(pred), labels)), run(pred, labels))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_a_condition_on_a_python_number_can_be_traced():
+    loss = xploss.CrossEntropyLoss(label_smoothing=0.1)
+    traced = torch.jit.trace(lambda *inputs: loss(*inputs), (LOGITS, LABELS))
+    torch.jit.save(traced, io.BytesIO())
+    assert traced(LOGITS[:2], LABELS[:2]) == pytest.approx(loss(LOGITS[:2], LABELS[:2]))

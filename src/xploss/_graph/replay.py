@@ -142,8 +142,9 @@ class _Run:
             if_true = self.array(args[1]) if self._is_number(args[2]) else self.values[args[1]]
             return xp.where(self.array(args[0]), if_true, self.values[args[2]])
         operation, values = OPERATIONS[node.op], [self.values[arg] for arg in args]
-        # torch would divide a number by way of the reciprocal, which may overflow.
-        if operation.operator and not (node.op == "div" and self._is_number(args[0])):
+        # torch would divide a number by way of the reciprocal, and cannot trace a Python bool.
+        numerator = node.op == "div" and self._is_number(args[0])
+        if operation.operator and not numerator and bool not in map(type, values):
             return operation.operator(*values)
         return getattr(xp, operation.standard)(*map(self.array, args))
 
@@ -167,7 +168,7 @@ class _Run:
         return type(self.values[node]) in _NUMBERS
 
     def _full(self, shape: tuple[int, ...], value: Any, like: Node) -> Array:
-        arrays = self._arrays
+        arrays, value = self._arrays, int(value) if type(value) is bool else value
         return arrays.xp.full(
             shape, value, dtype=arrays.dtype_named(like.dtype), device=arrays.device
         )

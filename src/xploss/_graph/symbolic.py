@@ -244,7 +244,7 @@ class SymbolicNamespace:
         return self.full_like(x, 1, dtype=dtype)
 
     def _constant(self, value: Any, dtype: str, level: Level) -> Symbol:
-        if getattr(value, "requires_grad", False):
+        if getattr(value, "requires_grad", False) or hasattr(value, "primal"):  # torch, JAX
             raise FormulaError(READS_A_TRAINED_TENSOR)
         if not isinstance(value, int | float | np.generic | np.ndarray) or np.ndim(value):
             raise NotFusableError("the formula uses an array that is not an input or a parameter")
