@@ -1,6 +1,6 @@
 """The operations that a traced formula is made of."""
 
-from collections.abc import Container, Hashable, Iterable
+from collections.abc import Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any
@@ -78,3 +78,18 @@ def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
             found.add(node)
             pending += node.args
     return sorted(found, key=lambda node: node.order)
+
+
+def listing(results: Mapping[str, Node]) -> str:
+    """A graph as text, with a line for each node and its level."""
+    names = {node: name for name, node in results.items()}
+    lines = []
+    for node in ancestry(results.values()):
+        if node.op in ("operand", "constant"):
+            names[node] = str(node.detail)
+            continue
+        op = node.detail.primitive.name if node.op == "primitive" else node.op
+        call = f"{op}({', '.join(names[arg] for arg in node.args)})"
+        name = names.setdefault(node, f"v{len(lines)}")
+        lines.append(f"{node.level.name.lower():8} {name} = {call}\n")
+    return "".join(lines)
