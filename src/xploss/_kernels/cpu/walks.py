@@ -159,15 +159,19 @@ def _padded_row(frame: Frame) -> Value:
 
 
 def _prefetched(frame: Frame, row_pass: RowPass) -> list[str]:
-    """The arrays whose next rows are fetched during this pass. Longer passes take more of them."""
-    passes = frame.signature.schedule.passes
-    shares: list[list[str]] = [[] for _ in passes]
-    for name in element_arrays(frame.signature.schedule):
-        access = frame.access[name]
-        if "dense" in (access.along, access.across) and access.storage != POSITION:
-            slack = [len(p.body) / (len(x) + 1) for p, x in zip(passes, shares, strict=True)]
-            shares[slack.index(max(slack))].append(name)
-    return shares[passes.index(row_pass)]
+    """The arrays whose next rows are fetched during this pass.
+
+    The first pass is short and busy reading this row, so the operands wait for the second.
+    """
+    schedule = frame.signature.schedule
+    second = schedule.passes[:2][-1]
+    return [
+        name
+        for name in element_arrays(schedule)
+        if row_pass is (second if name in schedule.operands else schedule.passes[0])
+        and "dense" in (frame.access[name].along, frame.access[name].across)
+        and frame.access[name].storage != POSITION
+    ]
 
 
 def _for_each_run(
