@@ -7,7 +7,8 @@ import xploss
 from tests.support.cpu import X86_TARGETS, compiling_for
 
 INLINE = ["exp", "expm1", "log", "log1p", "log2", "log10", "tanh", "sin", "cos", "pow"]
-UNARY = "abs acos acosh asin asinh atan atanh ceil cosh floor negative positive reciprocal round"
+INLINE += ["atan", "atan2"]
+UNARY = "abs acos acosh asin asinh atanh ceil cosh floor negative positive reciprocal round"
 UNARY += " sign signbit sinh sqrt square tan trunc isfinite isinf"
 BINARY = "pow atan2 copysign hypot logaddexp maximum minimum remainder less_equal greater not_equal"
 

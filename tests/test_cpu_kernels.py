@@ -69,6 +69,20 @@ def test_every_length_of_row(dtype, rows, classes):
     assert_kernel_equals_formula(loss.replace(axis=0), logits.T.copy(), labels)
 
 
+@pytest.mark.parametrize("length", [3, 40, 100, 700, 4096, 5000])
+def test_a_row_does_not_depend_on_the_rows_beside_it(length):
+    pred, target = RNG.normal(size=(2, 37, length)).astype("float32")
+    pred[5, 1], pred[20] = np.inf, 1e-30  # for which the whole group takes the rare branches
+    labels = RNG.integers(length, size=37)
+    for loss, other in [(xploss.CosineLoss, target), (xploss.CrossEntropyLoss, labels)]:
+        together = loss(reduction="none").value_and_grad(pred, other)
+        for row in (0, 5, 6, 20, 36):
+            alone = loss(reduction="none").value_and_grad(pred[[row]], other[[row]])
+            for got, want in zip(together, alone, strict=True):
+                np.testing.assert_array_equal(got[[row]], want)
+        assert_kernel_equals_formula(loss(reduction="none"), pred[21:], other[21:])
+
+
 @pytest.mark.parametrize("shape", [(2, 2**19 + 77), (1, 3, 2**18 + 5), (2, 300, 2000)])
 def test_rows_long_enough_to_be_cut_into_parts(shape):
     pred, target = RNG.random((2, *shape[:-1], shape[-1] + 1), "float32")[..., 1:]

@@ -26,6 +26,7 @@ class _Format(NamedTuple):
     log_terms: int
     log1p_terms: int
     sine_terms: int
+    atan_terms: int
     ln2: tuple[float, float]
     """ln 2 as a sum, whose first part can be multiplied by any exponent without rounding."""
 
@@ -39,8 +40,8 @@ def _split_ln2(bits: int) -> tuple[float, float]:
 
 
 _FORMATS = {
-    "float32": _Format("int32", 23, 127, 5, 3, 4, 6, _split_ln2(12)),
-    "float64": _Format("int64", 52, 1023, 11, 7, 10, 11, _split_ln2(32)),
+    "float32": _Format("int32", 23, 127, 5, 3, 4, 6, 6, _split_ln2(12)),
+    "float64": _Format("int64", 52, 1023, 11, 7, 10, 11, 13, _split_ln2(32)),
 }
 
 
@@ -65,6 +66,13 @@ def _log_series(largest: float, terms: int) -> list[float]:
     """Of 2 (atanh(s) − s) / s³, in s², where s = f / (2 + f) and f is at most `largest`."""
     taylor = [2 / (2 * n + 3) for n in range(2 * terms + 2)]
     return _economised(taylor, (0.0, (largest / (2 + largest)) ** 2), terms)
+
+
+@cache
+def _atan_series(terms: int) -> list[float]:
+    """Of (atan(z) − z) / z³, in z², where |z| is at most ½."""
+    taylor = [(-1) ** (n + 1) / (2 * n + 3) for n in range(2 * terms + 2)]
+    return _economised(taylor, (0.0, 0.25), terms)
 
 
 def _horner(x: Value, coefficients: Sequence[float]) -> Value:
@@ -94,20 +102,22 @@ def _power_of_two(exponent: Value, dtype: str) -> Value:
     return ((exponent + form.bias) << form.fraction_bits).view(dtype)
 
 
-def _exp_parts(x: Value) -> tuple[Value, Value, Value]:
-    """k, r and s such that exp(x) = 2**k * (1 + r + r * r * s)."""
+def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value, Value]:
+    """k, r and s such that exp(x + low) = 2**k * (1 + r + r * r * s)."""
     form = _FORMATS[x.type.dtype]
     k, exponent = _nearest_integer(x, 1 / math.log(2))
     r = k.fma(-form.ln2[1], k.fma(-form.ln2[0], x))
+    r = r + low if low else r
     return exponent, r, _horner(r, _exp_series(form.exp_terms))
 
 
-def exp(x: Value) -> Value:
+def exp(x: Value, low: Value | None = None) -> Value:
+    """`low` is what rounding took from the argument."""
     dtype = x.type.dtype
     form = _FORMATS[dtype]
 
     def parts(x: Value) -> tuple[Value, Value]:
-        exponent, r, series = _exp_parts(x)
+        exponent, r, series = _exp_parts(x, low)
         return exponent, series.fma(r, 1.0).fma(r, 1.0)
 
     def normal() -> Value:
@@ -243,13 +253,58 @@ def _or_from_libm(result: Value, unusual: Value, name: str, *args: Value) -> Val
     )
 
 
+def _upper_half(x: Value) -> Value:
+    """The first half of the digits. The product of two such numbers is exact."""
+    form = _FORMATS[x.type.dtype]
+    return (x.view(form.integer) & -(1 << (form.fraction_bits // 2 + 1))).view(x.type.dtype)
+
+
+def _long_log(x: Value) -> tuple[Value, Value]:
+    """The logarithm of a normal number, as an `_upper_half` and a rest that adds to its digits."""
+    form = _FORMATS[x.type.dtype]
+    exponent, m = _split_exponent(x)
+    k, f = exponent.to("int32").to(x.type.dtype), m - 1.0
+    # log m = 2 s + s³ series, where s = f / (2 + f) is found as a head and a tail.
+    divisor, inverse = _upper_half(f + 2.0), 1.0 / (f + 2.0)
+    head = _upper_half(f * inverse)
+    tail = head.fma((divisor - 2.0) - f, head.fma(-divisor, f)) * inverse
+    s = head + tail
+    series = _horner(s * s, _log_series(math.sqrt(2) - 1, form.log_terms))
+    small = (s * s * s).fma(series, tail.fma(2.0, k * form.ln2[1]))
+    high = _upper_half(k.fma(form.ln2[0], head.fma(2.0, small)))
+    return high, head.fma(2.0, k.fma(form.ln2[0], -high)) + small
+
+
+_LARGEST_INLINE_EXPONENT = 32.0  # which magnifies the error of the logarithm
+
+
 def power(x: Value, y: Value) -> Value:
-    if x.type.dtype == "float64":
-        return from_libm("pow", x, y)
-    # In float64, the error of the logarithm does not grow into a float32 digit.
-    result = exp(y.to("float64") * log(x.to("float64"))).to("float32")
-    result = y.compare("eq", 0.0).select(1.0, result)
-    return _or_from_libm(result, result.is_nan | (x.view("int32") < 0), "pow", x, y)
+    form = _FORMATS[x.type.dtype]
+    high, rest = _long_log(x)
+    head = _upper_half(y)
+    exact, small = head * high, (y - head).fma(high, y * rest)
+    product = exact + small
+    is_zero = x.view(form.integer).compare("eq", 0)
+    at_zero = (y > 0.0).select(0.0, (y < 0.0).select(math.inf, x.like(1.0)))
+    result = is_zero.select(at_zero, exp(product, (exact - product) + small))
+    is_normal = (x >= 2.0 ** (1 - form.bias)) & (x < math.inf)
+    usual = (is_normal | is_zero) & (abs(y) <= _LARGEST_INLINE_EXPONENT)
+    return _or_from_libm(result, ~usual, "pow", x, y)
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """From the angle to the nearest axis or diagonal."""
+    form = _FORMATS[x.type.dtype]
+    is_steep = abs(y) > abs(x)
+    short, long = is_steep.select(abs(x), abs(y)), is_steep.select(abs(y), abs(x))
+    is_diagonal = short + short > long
+    z = is_diagonal.select(short - long, short) / is_diagonal.select(short + long, long)
+    angle = (z * z * z).fma(_polynomial(z * z, _atan_series(form.atan_terms)), z)
+    angle = is_diagonal.select(angle + math.pi / 4, angle)
+    angle = is_steep.select(math.pi / 2 - angle, angle)
+    angle = (x.view(form.integer) < 0).select(math.pi - angle, angle)
+    unusual = angle.is_nan | (short + long).compare("eq", math.inf)
+    return _or_from_libm(angle.intrinsic("copysign", y), unusual, "atan2", y, x)
 
 
 INLINE: dict[str, Callable[..., Value]] = {
@@ -263,4 +318,6 @@ INLINE: dict[str, Callable[..., Value]] = {
     "sin": lambda x: _sinusoid(x, "sin", 0.0),
     "cos": lambda x: _sinusoid(x, "cos", 0.5),
     "pow": power,
+    "atan2": atan2,
+    "atan": lambda x: atan2(x, x.like(1.0)),
 }
