@@ -163,3 +163,16 @@ def test_functions_have_signatures_and_pickle():
     assert pickle.loads(pickle.dumps(wrapped))(PRED, TARGET) == wrapped(PRED, TARGET)
     assert inspect.signature(xploss.jax.margin_loss).parameters["m_plus"].default == 0.9
     assert pickle.loads(pickle.dumps(xploss.jax.mse_loss)) is xploss.jax.mse_loss
+
+
+def test_a_softmax_of_logits_that_the_same_program_scales():
+    """A fused multiply-add would leave the top logit short of the row's maximum."""
+    logits = 8 * np.random.default_rng(0).normal(size=(200, 5)).astype("float32")
+    loss, labels = xploss.CrossEntropyLoss(reduction="none"), logits.argmax(1)
+
+    def scaled(x):
+        return loss(x * np.float32(0.3), labels)
+
+    with xploss.use_kernels(False):
+        optimised = jax.jit(scaled, compiler_options={"xla_backend_optimization_level": 3})
+        np.testing.assert_allclose(optimised(logits), scaled(logits), rtol=1e-4)

@@ -17,6 +17,9 @@ def row_sum(xp: Namespace, x: Array) -> Array:
 @primitive
 def _below_peak(xp: Namespace, x: Array, peak: Array) -> Array:
     """x − peak, where an infinite peak is 0 below itself."""
+    # This selection changes nothing, but keeps a compiler from fusing the subtraction with a
+    # product that made `x`. The peak would then miss itself by that product's rounding.
+    x = xp.where(x > peak, peak, x)
     return xp.where((x == peak) & (peak == math.inf), 0.0, x - peak)
 
 
