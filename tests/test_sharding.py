@@ -20,6 +20,7 @@ from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import xploss
 from tests.cases import CASES
+from tests.products.test_linear_head import assert_alike
 from tests.support.compare import assert_close
 
 DEVICES, BATCH = 4, 8
@@ -118,6 +119,42 @@ def exact_mean_under_shard_map(mesh):
     assert_close(got, loss.value_and_grad(logits, labels, where=MASK))
 
 
+def negatives_come_from_all_shards(mesh):
+    """The recipe of docs/pairs.md."""
+    images, texts = np.random.default_rng(0).normal(size=(2, 2 * BATCH, 3)).astype("float32")
+    find = xploss.InfoNCELoss(block_size=2)
+
+    def own_first(x):
+        rows = jax.lax.all_gather(x, "batch", tiled=True)
+        return jax.numpy.roll(rows, -jax.lax.axis_index("batch") * len(x), axis=0)
+
+    @jax.shard_map(mesh=mesh, in_specs=BY_BATCH, out_specs=PartitionSpec())
+    def clip(images, texts):
+        both = find(images, own_first(texts)) + find(texts, own_first(images))
+        return jax.lax.pmean(both / 2, "batch")
+
+    got = jax.jit(jax.value_and_grad(clip, (0, 1)))(*shard(mesh, (images, texts)))
+    assert_alike(got, xploss.CLIPLoss().value_and_grad(images, texts, wrt=("queries", "keys")))
+
+
+def a_head_takes_sharded_tokens(mesh):
+    (hidden, labels), weight = logits_and_labels(), np.eye(5, 4, dtype="float32")
+    head = xploss.LinearHead(xploss.CrossEntropyLoss(ignore_index=0), block_size=4)
+
+    @jax.shard_map(mesh=mesh, in_specs=(BY_BATCH, jax.P(), BY_BATCH), out_specs=jax.P())
+    def mean(*inputs):
+        total, count = jax.lax.psum(head.sum_and_weight(*inputs), "batch")
+        return total / count
+
+    want = head.value_and_grad(hidden, weight, labels, wrt=("hidden", "weight"))
+    inputs = shard(mesh, hidden), weight, shard(mesh, labels)
+    for function in (mean, head):
+        step = jax.jit(jax.value_and_grad(function, (0, 1))).lower(*inputs).compile()
+        assert not MOVES_DATA.search(step.as_text())
+        assert_alike(step(*inputs), want)
+    assert_alike(head.value_and_grad(*inputs, wrt=("hidden", "weight")), want)
+
+
 CHECKS = {
     **{
         str(case): partial(stays_sharded, case)
@@ -134,6 +171,8 @@ CHECKS = {
             a_bad_label_is_named,
             rows_may_be_sharded,
             exact_mean_under_shard_map,
+            negatives_come_from_all_shards,
+            a_head_takes_sharded_tokens,
         )
     },
 }

@@ -8,6 +8,7 @@ from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._loss.loss import Loss
+from xploss._loss.products import refuse_products
 from xploss._loss.sums import Sum, operands_of
 from xploss._plan.request import VALUE
 from xploss._plan.spec import named
@@ -47,6 +48,7 @@ def kernel_source(
     """
     if not isinstance(loss, Loss):
         raise TypeError(f"kernel_source needs a loss such as xploss.MSELoss(), not {loss!r}.")
+    refuse_products("kernel_source", loss)
     operands = loss._operands(inputs, named_inputs, sample_weight, where)
     if isinstance(loss, Sum):
         if len(loss._passes) > 1 or len(loss.terms) == 1:

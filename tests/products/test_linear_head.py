@@ -99,14 +99,16 @@ def test_any_leading_axes(lead, reduction):
     assert_alike(got, whole(loss, *inputs))
 
 
-def test_a_teacher_of_hidden_states():
+@pytest.mark.parametrize("loss", [TeacherLoss(), xploss.DistillationLoss(temperature=2)], ids=repr)
+def test_a_teacher_of_hidden_states(loss):
     (hidden, weight, _, bias), (taught, large, _, offset) = layer(), layer(features=9, seed=1)
-    head, teacher = xploss.LinearHead(TeacherLoss(), block_size=4), taught @ large.T + offset
+    head, teacher = xploss.LinearHead(loss, block_size=4), taught @ large.T + offset
     keywords = {"bias": bias, "teacher_weight": large, "teacher_bias": offset}
     got = head.value_and_grad(hidden, weight, taught, wrt=EVERY_ARRAY, **keywords)
     assert_alike(got, whole(head.loss, hidden, weight, teacher, bias))
-    want = head.loss.grad(hidden @ weight.T + bias, teacher, wrt="teacher") @ large
-    assert_alike(head.grad(hidden, weight, taught, wrt="teacher", **keywords), want)
+    name = loss.inputs[1].name
+    want = loss.grad(hidden @ weight.T + bias, teacher, wrt=name) @ large
+    assert_alike(head.grad(hidden, weight, taught, wrt=name, **keywords), want)
 
 
 def test_statistics(xp):
@@ -190,6 +192,7 @@ HEAD = xploss.LinearHead(CROSS_ENTROPY)
         (lambda: HEAD(HIDDEN, WEIGHT, LABELS, where=[0, 1, 2]), "where holds 2"),
         (lambda: HEAD(HIDDEN, WEIGHT, HIDDEN, teacher_bias=BIAS), "teacher_weight is None"),
         (lambda: HEAD.grad(HIDDEN, WEIGHT, LABELS, wrt="bias"), "wrt is 'bias'"),
+        (lambda: xploss.testing.check_loss(HEAD), "the head's .loss"),
         (lambda: HEAD.hvp(HIDDEN, WEIGHT, LABELS, vector=HIDDEN), "with torch or JAX"),
         (lambda: HEAD.statistics(HIDDEN, WEIGHT, HIDDEN @ WEIGHT.T), "needs class labels|integer"),
         (

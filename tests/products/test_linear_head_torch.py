@@ -106,12 +106,16 @@ def test_backward_twice_and_of_backward(reduction):
 
 @pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_the_statistics_have_gradients(prepare):
+    capped = CROSS_ENTROPY.replace(softcap=3.0, z_loss=0.1)
+
     def ours(*inputs):
-        found = xploss.LinearHead(CROSS_ENTROPY, block_size=4).statistics(*inputs)
+        found = xploss.LinearHead(capped, block_size=4).statistics(*inputs)
         return found.log_probability - 2 * found.entropy + found.predicted
 
     def plain(hidden, weight, labels, bias):
-        softmax = torch.distributions.Categorical(logits=hidden @ weight.T + bias)
+        softmax = torch.distributions.Categorical(
+            logits=3 * ((hidden @ weight.T + bias) / 3).tanh()
+        )
         found = softmax.log_prob(labels.clip(0)) - 2 * softmax.entropy() + softmax.mode
         return found.where(labels >= 0, -1)
 

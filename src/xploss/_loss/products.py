@@ -96,6 +96,16 @@ def _check_rows(names: str, a: Any, b: Any) -> None:
     _check_order(names, *(dict(enumerate(axes_of(x)[:1])) for x in (a, b)))
 
 
+def refuse_products(tool: str, *losses: Loss) -> None:
+    """For a tool that needs one formula of arrays that are paired element by element."""
+    for loss in (term for x in losses for term in getattr(x, "terms", [x])):
+        if isinstance(loss, OfProducts):
+            raise TypeError(
+                f"{tool} does not take {loss._spec.name}, which runs a matrix product. For a "
+                "LinearHead, give it the head's .loss."
+            )
+
+
 def differentiated(spec: Spec, request: Request, possible: Sequence[str]) -> tuple[str, ...]:
     """The inputs whose gradients are requested."""
     prefix = gradient_of("")

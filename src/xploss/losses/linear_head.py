@@ -9,7 +9,6 @@ from xploss._loss.fields import clean, option
 from xploss._loss.loss import Loss
 from xploss._loss.one_pass import COEFFICIENT
 from xploss._loss.products import OfProducts, differentiated
-from xploss._loss.shapes import Multiclass
 from xploss._loss.sums import Sum, share_a_denominator, terms_of
 from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input, Parameter
@@ -19,6 +18,8 @@ from xploss._plan.spec import Spec
 from xploss.losses.cross_entropy import CrossEntropyLoss
 from xploss.special import Softmax, row_sum, times
 from xploss.typing import Array, Namespace, Reduction
+
+__all__ = ["LinearHead", "TokenStatistics"]
 
 _LOGITS, _TEACHER_LOGITS, _STATISTICS = "_logits", "_teacher_logits", "_statistics"
 OPTIONAL = ("bias", "teacher_weight", "teacher_bias")
@@ -40,18 +41,18 @@ class TokenStatistics(NamedTuple):
     predicted: Array
 
 
-class _Entropy(Multiclass):
-    """The entropy of the softmax. The target only masks."""
+class _Entropy(CrossEntropyLoss):
+    """The entropy of the softmax of the capped logits. The target only masks."""
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return row_sum(xp, self._terms(xp, pred))
+        return row_sum(xp, self._terms(xp, Softmax(xp, self._capped(xp, pred))))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        entropy = self.formula(xp, pred, target)
-        return self._terms(xp, pred) - Softmax(xp, pred).probability * entropy
+        softmax = Softmax(xp, capped := self._capped(xp, pred))
+        grad = self._terms(xp, softmax) - softmax.probability * self.formula(xp, pred, target)
+        return grad if self.softcap is None else grad * (1 - (capped / self.softcap) ** 2)
 
-    def _terms(self, xp: Namespace, pred: Array) -> Array:
-        softmax = Softmax(xp, pred)
+    def _terms(self, xp: Namespace, softmax: Softmax) -> Array:
         return times(xp, softmax.probability, -softmax.log_probability)
 
 
@@ -94,7 +95,8 @@ class LinearHead(OfProducts):
         """The value, and each token's log-probability, entropy and predicted class, in one pass.
 
         The target must be labels. torch and JAX can differentiate all but the predicted class.
-        `sample_weight` affects only the value.
+        Of the loss's settings they follow only `ignore_index` and `softcap`, in a sum the first
+        term's. `sample_weight` affects only the value.
         """
         operands = self._operands(inputs, named, sample_weight, where)
         return TokenStatistics(*self._run((_STATISTICS,), operands, None))
@@ -195,6 +197,7 @@ class LinearHead(OfProducts):
             if target not in arrays or arrays[target].ndim != arrays["hidden"].ndim - 1:
                 raise ValueError(f"LinearHead: statistics needs class labels for its {target}.")
             names = {"pred": _LOGITS, "target": target, MASK: MASK}
+            names["softcap"] = terms[0].prefix + "softcap"
             options = {"reduction": "none", "ignore_index": terms[0].spec.template.ignore_index}
             scores.add(CrossEntropyLoss(**options)._spec, names, -1.0, output=1)
             scores.add(_Entropy(**options)._spec, names, output=2)

@@ -4,11 +4,11 @@ import math
 from typing import ClassVar
 
 from xploss._loss.fields import param
-from xploss._loss.pairs import AllPairs, Comparison, Pairs
 from xploss._loss.shapes import Multiclass
 from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.layout import WEIGHT
+from xploss.losses._pairs import AllPairs, Comparison, Pairs
 from xploss.special import Softmax, row_sum, sigmoid, softplus
 from xploss.typing import Array, Namespace, Param
 
@@ -185,7 +185,7 @@ class CLIPLoss(_QueriesAndKeys):
             directions = (("queries", "keys"), ("keys", "queries"))
             return [Comparison(pairs, _Matching, *names, share=0.5) for names in directions]
         # Where all pairs count alike, both directions share the products of their gradients.
-        queries, keys = pairs.scaled["queries"], pairs.scaled["keys"]
+        queries, keys = (pairs.embeddings[name].scaled for name in ("queries", "keys"))
         loss = Comparison(pairs, _Matching, "keys", "queries", reduction="none").value()
         totals = loss + pairs.xp.sum(queries * keys[: pairs.count, :], axis=-1)
         columns = {

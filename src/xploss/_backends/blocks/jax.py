@@ -13,19 +13,20 @@ from jax.custom_derivatives import SymbolicZero
 from xploss._backends import jax as jax_backend
 from xploss._backends import numpy as numpy_backend
 from xploss._backends.blocks import eager
-from xploss._backends.blocks.loop import Arrays, Block, InBlocks, Job, Library, even_size, sweep
+from xploss._backends.blocks.loop import Arrays, Block, InBlocks, Job, Library, sweep
 from xploss._backends.formulas import run_formulas
 from xploss._backends.jax import autodiff
 from xploss._backends.jax.namespace import xp
 from xploss._backends.jax.primitives import Linear
 from xploss._kernels import switch
-from xploss._plan.request import Operands, Request
+from xploss._plan.request import Operands, Request, gradient_of
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
 
 
 class _Jax(Library):
     xp = xp
+    detach = staticmethod(jax.lax.stop_gradient)
 
     def __init__(self, fused: bool) -> None:
         self.fused, self.on_gpu = fused, jax.default_backend() != "cpu"
@@ -64,17 +65,20 @@ class _Jax(Library):
         count = next(iter(rows.values())).shape[0]
         if count <= size:
             return block(totals, rows)
-        size = even_size(count, size)
-        end = count - count % size
+        fewest = -(-count // size)
+        blocks = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
+        end = count - count % blocks
+        # The blocks interleave, so that each has rows from every shard and keeps all devices busy.
+        grids = jax.tree.map(lambda x: x[:end].reshape(end // blocks, blocks, *x.shape[1:]), rows)
 
-        def step(totals: Arrays, start: Array) -> tuple[Arrays, Arrays]:
-            cut = partial(jax.lax.dynamic_slice_in_dim, start_index=start, slice_size=size)
-            return block(totals, jax.tree.map(cut, rows))
+        def step(totals: Arrays, index: Array) -> tuple[Arrays, Arrays]:
+            cut = partial(jax.lax.dynamic_index_in_dim, index=index, axis=1, keepdims=False)
+            return block(totals, jax.tree.map(cut, grids))
 
-        totals, results = jax.lax.scan(step, totals, jnp.arange(0, end, size))
-        results = jax.tree.map(lambda x: x.reshape(end, *x.shape[2:]), results)
+        totals, results = jax.lax.scan(step, totals, jnp.arange(blocks))
+        results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(end, *x.shape[2:]), results)
         if end < count:
-            totals, rest = block(totals, jax.tree.map(lambda x: x[end:], rows))
+            totals, rest = self.scan(block, totals, jax.tree.map(lambda x: x[end:], rows), size)
             results = jax.tree.map(lambda *parts: jnp.concatenate(parts), results, rest)
         return totals, results
 
@@ -94,7 +98,15 @@ def run(loss: InBlocks, request: Request, operands: Operands) -> tuple[Array, ..
 
 @partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(spec: Any, request: Request, fused: bool, arrays: Arrays) -> Sequence[Array]:
-    return spec.cls._compute(spec, _Jax(fused), request, arrays)
+    compute = partial(spec.cls._compute, spec, _Jax(fused), request)
+    shardings = {gradient_of(name): jax.typeof(x).sharding for name, x in arrays.items()}
+    mesh = next((sharding.mesh for sharding in shardings.values() if any(sharding.spec)), None)
+    if mesh is None:
+        return compute(arrays)
+    # Along explicit axes, each slice and product would have to say how it is sharded.
+    placed = [shardings.get(output, jax.NamedSharding(mesh, jax.P())) for output in request]
+    out = placed if len(placed) > 1 else placed[0]
+    return jax.sharding.auto_axes(compute, axes=mesh.explicit_axes, out_sharding=out)(arrays)
 
 
 def _varying_alike(arrays: Arrays) -> Arrays:

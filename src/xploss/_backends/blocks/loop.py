@@ -86,6 +86,10 @@ class Library(ABC):
         """A function's gradients by autodiff, for what has no closed form."""
         raise NotImplementedError("This gradient has no closed form. Take it with torch or JAX.")
 
+    def detach(self, x: Array) -> Array:
+        """`x`, as a constant for autodiff."""
+        return x
+
     def outputs(self, job: Job, arrays: Arrays) -> list[Array]:
         """The job's outputs, which the library can differentiate."""
         return sweep(job, self, arrays)[0]
@@ -138,7 +142,7 @@ class Library(ABC):
             rows = {name: x for name, x in rows.items() if name != _KEPT}
         end = count if visited is None else visited.shape[0]
         visited = None if end == count else visited
-        size = even_size(end, size)
+        size = -(-end // -(-end // size)) if end else 1  # as many blocks, but about equal
         for start in range(0, max(end, 1), size):
             part = slice(start, min(start + size, end))
             index = (part if visited is None else visited[part], ...)
@@ -170,11 +174,6 @@ class InBlocks(Definition):
 
 def dtype_name(x: Array) -> str:
     return str(x.dtype).rpartition(".")[2]
-
-
-def even_size(count: int, most: int) -> int:
-    """The size of the fewest blocks that are about equal."""
-    return -(-count // -(-count // most)) if count else 1
 
 
 def sweep(

@@ -39,6 +39,9 @@ class _Torch(Library):
         value, pull_back, *_ = torch.func.vjp(function, *arrays)
         return pull_back(upstream.to(value.dtype))
 
+    def detach(self, x: Array) -> Array:
+        return x.detach()
+
     def outputs(self, job: Job, arrays: Arrays) -> list[Array]:
         if forward_ad._current_level >= 0 or autograd._is_recording():
             with self.without_autocast():
@@ -64,7 +67,8 @@ class _Torch(Library):
         return [results[0]], dict(zip(wanted, results[1:], strict=True))
 
     def total_weight(self, spec: Spec, request: Request, operands: Operands) -> Array:
-        if execution.is_traced():
+        # Autograd would tie a kernel's result to every operand, and run backward for them all.
+        if execution.is_traced() or autograd.tracked(operands):
             return execution.run_plain(spec, request, operands, differentiable=True)[0]
         return super().total_weight(spec, request, operands)
 

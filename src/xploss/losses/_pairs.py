@@ -12,8 +12,30 @@ from xploss._loss.products import OfProducts, differentiated
 from xploss._plan.layout import MASK, WEIGHT
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Request
 from xploss._plan.spec import Spec
-from xploss.special import Direction
+from xploss.special import row_sum
 from xploss.typing import Array, Param
+
+
+class Embeddings:
+    """Rows that are `scaled` to one length. A zero row stays zero, and has no gradient.
+
+    `special.Direction` would have autodiff keep four times as many arrays of their size.
+    """
+
+    def __init__(self, library: Library, x: Array, length: Array) -> None:
+        self._xp = xp = library.xp
+        peak = xp.max(xp.abs(library.detach(x)), axis=-1, keepdims=True)
+        zero = peak == 0
+        peak = xp.where(zero, 1.0, peak)
+        reduced = x / peak  # whose squares neither overflow nor underflow
+        root = xp.sqrt(xp.where(zero, 1.0, row_sum(xp, reduced * reduced)))
+        stretch = xp.where(zero, 0.0, length / root)
+        self.scaled, self._slope, self._length = reduced * stretch, stretch / peak, length
+
+    def pull_back(self, grad: Array) -> Array:
+        """The gradient for the rows, from that for `scaled`."""
+        along = row_sum(self._xp, self.scaled * grad) / self._length**2
+        return (grad - along * self.scaled) * self._slope
 
 
 class Comparison:
@@ -35,7 +57,8 @@ class Comparison:
         """The row loss's `target` is each anchor's own place, and `operands` has the rest."""
         xp, library, count = pairs.xp, pairs.library, pairs.count
         self._inputs, self._stationary = {"anchors": anchors, "others": others}, stationary
-        arrays = {"anchors": pairs.scaled[anchors][:count, :], "others": pairs.scaled[others]}
+        arrays = {side: pairs.embeddings[name].scaled for side, name in self._inputs.items()}
+        arrays["anchors"] = arrays["anchors"][:count, :]
         if bias is not None or pairs.kept is not None:
             offsets = xp.zeros_like(arrays["others"][:, 0]) + (0.0 if bias is None else bias)
             arrays["bias"] = pairs.masked(offsets, -math.inf)
@@ -65,7 +88,7 @@ class Pairs:
 
     Attributes:
         count: The number of samples, which is the length of the first input.
-        scaled: Each input of embeddings, at the length whose dot products are the scores.
+        embeddings: Each input that holds them, at the length whose dot products are the scores.
         weights: `sample_weight` and `where`, if they were given.
         kept: The mask as booleans, or None.
     """
@@ -78,12 +101,13 @@ class Pairs:
         self.dtype = library.working_dtype(*(arrays[name] for name in names))
         self.weights = {name: self._per_sample(arrays[name]) for name in {WEIGHT, MASK} & {*arrays}}
         self.kept = xp.astype(self.weights[MASK], xp.bool) if MASK in arrays else None
-        self._length = 1 / xp.sqrt(self.number("temperature"))
-        self._directions = {
-            name: Direction(xp, self.masked(xp.astype(arrays[name], self.dtype, copy=False), 0.0))
+        length = 1 / xp.sqrt(self.number("temperature"))
+        self.embeddings = {
+            name: Embeddings(
+                library, self.masked(xp.astype(arrays[name], self.dtype, copy=False), 0.0), length
+            )
             for name in names
         }
-        self.scaled = {name: x.unit * self._length for name, x in self._directions.items()}
 
     def number(self, name: str) -> Array:
         """A parameter."""
@@ -104,15 +128,17 @@ class Pairs:
 
     def pull_back(self, name: str, parts: Sequence[Array]) -> Array:
         """The gradient for an input, from those for the first rows of its scaled form."""
-        direction, given = self._directions[name], self.arrays[name]
+        given = self.arrays[name]
         grad = sum(self.padded(part, given.shape[0], 0.0) for part in parts)
-        grad = (grad - direction.along(grad)) * (direction.inverse * self._length)
+        grad = self.embeddings[name].pull_back(grad)
         return self.xp.astype(grad, given.dtype if "float" in dtype_name(given) else self.dtype)
 
     def zeros(self, request: Request, wanted: Names) -> list[Array]:
         """The outputs for no samples, as a function of the first input for autodiff."""
         per_sample = self.options["reduction"] == "none" and request != (TOTAL_WEIGHT,)
-        value = self.xp.sum(next(iter(self.scaled.values())), axis=-1 if per_sample else None)
+        value = self.xp.sum(
+            next(iter(self.embeddings.values())).scaled, axis=-1 if per_sample else None
+        )
         grads = [self.xp.zeros_like(self.arrays[name]) for name in wanted]
         return [value] * (len(request) - len(wanted)) + grads
 
@@ -136,9 +162,11 @@ class AllPairs(OfProducts):
         cls, spec: Spec, library: Library, request: Request, arrays: Arrays
     ) -> Sequence[Array]:
         pairs = Pairs(spec, library, arrays)
-        wanted = differentiated(spec, request, [*pairs.scaled])
+        wanted = differentiated(spec, request, [*pairs.embeddings])
         if not pairs.count:
             return pairs.zeros(request, wanted)
+        if request == (TOTAL_WEIGHT,):  # which then needs no product
+            pairs.options = {**pairs.options, "reduction": "none"}
         try:
             comparisons = cls._comparisons(pairs)
             if request == (TOTAL_WEIGHT,):
