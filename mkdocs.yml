@@ -21,6 +21,9 @@ nav:
       - gpu.md
       - distributed.md
   - Uses:
+      - large.md
+      - finetune.md
+      - pairs.md
       - boosting.md
       - scipy.md
       - porting.md

@@ -108,6 +108,20 @@ def benchmark(session):
 
 
 @nox.session
+def large(session):
+    """Time the losses of large models beside their peers. `-- --memory` measures memory."""
+    install(session, "large")
+    session.run("python", "-m", "benchmarks.large", *session.posargs)
+
+
+@nox.session
+def finetune(session):
+    """Fine-tune distilgpt2 with and without LinearHead. It downloads the model, of 350 MB."""
+    install(session, "finetune")
+    session.run("python", "examples/finetune.py", *session.posargs)
+
+
+@nox.session
 def accuracy(session):
     """Run the full sweep against mpmath, and write docs/accuracy.md."""
     install(session, "test")

@@ -59,7 +59,7 @@ def with_compiled(function):
 def linear(tokens, features, classes, *, measures_memory=False):
     def arrays(tokens, classes):
         weight = normal(classes, features, scale=features**-0.5)
-        return [normal(tokens, 1, features)[:, 0], weight, labels(tokens, classes)]
+        return [normal(tokens, features), weight, labels(tokens, classes)]
 
     def chunked(*arrays):
         return F.linear_cross_entropy(*arrays, options=torch.nn.LinearCrossEntropyOptions())
@@ -146,13 +146,18 @@ def jax_step(function, arrays):
 STEPS = {"torch": torch_step, "jax": jax_step}
 
 
+def check_agreement(peer, ours, theirs):
+    """A time means nothing unless the results are right."""
+    for got, want in zip(map(np.asarray, ours), map(np.asarray, theirs), strict=True):
+        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want), f"{peer} disagrees"
+
+
 def time_case(case, framework, rounds):
     arrays, peers = case.arrays(), getattr(case, f"{framework}_peers")
     steps = {name: STEPS[framework](f, arrays) for name, f in {OURS: case.loss, **peers}.items()}
     ours = steps[OURS]()
     for name in peers:
-        for got, want in zip(map(np.asarray, ours), map(np.asarray, steps[name]()), strict=True):
-            assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want), f"{name} disagrees"
+        check_agreement(name, ours, steps[name]())
     timings = race(steps, rounds)
     shown = (f"{x}: {timings[x]}, {Ratio.of(timings[x], timings[OURS])}" for x in peers)
     return f"{timings[OURS]} | {'; '.join(shown)}"

@@ -18,7 +18,8 @@ class Timing(NamedTuple):
         return statistics.median(self.seconds)
 
     def __str__(self):
-        unit, scale = ("ms", 1e3) if self.median >= 1e-3 else ("µs", 1e6)
+        units = ("s", 1), ("ms", 1e3), ("µs", 1e6)
+        unit, scale = next((x for x in units if self.median * x[1] >= 0.9995), units[-1])
         return f"{self.median * scale:.3g} {unit}"
 
 

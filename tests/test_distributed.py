@@ -199,6 +199,24 @@ def ddp_averages_a_module_over_equal_batches(mesh):
     assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
 
 
+def the_documented_recipes_take_negatives_from_all_ranks(mesh):
+    page, recipes = (Path(__file__).parents[1] / "docs/pairs.md").read_text("utf-8"), {}
+    exec(page.partition("```py\n")[2].partition("```")[0], recipes)
+    torch.manual_seed(0)
+    views, labels = torch.randn(8, 2, 3).double(), torch.tensor([0, 0, 1, 2, 3, 1, 0, 4])
+    losses = {"clip": xploss.CLIPLoss, "siglip": xploss.SigLIPLoss, "supervised": xploss.SupConLoss}
+    for name, loss in losses.items():
+        alone = torch.nn.Linear(3, 3, dtype=torch.float64)
+        model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
+        whole, own = alone(views).unbind(1), model(mine(views)).unbind(1)
+        if name == "supervised":
+            whole, own = (whole[0], labels), (own[0], mine(labels))
+        want, got = loss()(*whole), recipes[name](*own)
+        (want + got).backward()
+        dist.all_reduce(got := got.detach())
+        assert_close((got / RANKS, model.module.weight.grad), (want, alone.weight.grad))
+
+
 CHECKS = {
     **{
         str(case): partial(matches_one_process, case)
@@ -217,6 +235,7 @@ CHECKS = {
             shapes_are_checked_whole,
             ddp_gets_the_gradient_of_the_exact_mean,
             ddp_averages_a_module_over_equal_batches,
+            the_documented_recipes_take_negatives_from_all_ranks,
         )
     },
 }

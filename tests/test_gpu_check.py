@@ -20,7 +20,7 @@ def test_the_rehearsal_passes_every_step():
     done = python("-m", "tools.gpu_check", "--rehearse")
     assert done.returncode == 0, done.stdout + done.stderr
     table = done.stdout.rpartition("nothing ran on a GPU")[2]
-    assert table.count("| ok |") == 7
+    assert table.count("| ok |") == 8
     assert "passed" in table
 
 

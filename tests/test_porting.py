@@ -2,7 +2,6 @@
 
 import inspect
 import re
-from importlib.metadata import version
 
 import jax
 import numpy as np
@@ -70,8 +69,7 @@ LOSSES_OF = {
 )
 def test_each_loss_of_a_peer_has_a_row_or_is_said_to_be_lacking(peer):
     mentioned = set(re.findall(r"\w+", " ".join(f"{row.theirs} {row.note}" for row in peer.rows)))
-    too_new = {"LinearCrossEntropyLoss"} if version("torch").startswith("2.11.") else set()
-    assert LOSSES_OF[peer](peer.namespace()) - mentioned == set(peer.lacking) - too_new
+    assert LOSSES_OF[peer](peer.namespace()) - mentioned == set(peer.lacking)
 
 
 @pytest.mark.xdist_group(optax.PEER.name)

@@ -29,8 +29,8 @@ def _curve(cls):
     return picture.getvalue()
 
 
-def _entry(cls):
-    """A loss's docstring as Markdown, with its curve."""
+def _entry(cls, has_curve):
+    """A loss's docstring as Markdown."""
     text, *parts = re.split(r"^(\w+):\n", inspect.getdoc(cls), flags=re.MULTILINE)
     sections = {
         name: inspect.cleandoc("\n" + body)
@@ -45,7 +45,7 @@ def _entry(cls):
             f"### {cls.__name__}",
             f"`xploss.{cls.__name__}{signature}({', '.join(item.name for item in cls.inputs)})`",
             re.sub(r"\$\$(.*?)\$\$", r"$$\n\1\n$$", text, flags=re.DOTALL),
-            f"![The curves of {cls.__name__}](gallery/{cls.__name__}.png)",
+            f"![The curves of {cls.__name__}](gallery/{cls.__name__}.png)" * has_curve,
             re.sub(r"^(\w+):", r"- `\1`:", sections.get("Args", ""), flags=re.MULTILINE),
             f"```pycon\n{sections['Examples']}\n```",
             sections["References"],
@@ -59,14 +59,17 @@ def on_files(files, config):
     families = [
         module for name, module in sys.modules.items() if re.match(r"xploss\.losses\.[a-z]", name)
     ]
+    families.remove(xploss.losses.linear_head)  # which the API page has
     for family in families:
         gallery += [
             f"## {family.__name__.rpartition('.')[2].replace('_', ' ').capitalize()}",
             family.__doc__,
         ]
         for name in family.__all__:
-            gallery.append(_entry(getattr(xploss, name)))
-            pages[f"gallery/{name}.png"] = _curve(getattr(xploss, name))
+            has_curve = name in xploss.losses.__all__
+            gallery.append(_entry(getattr(xploss, name), has_curve))
+            if has_curve:
+                pages[f"gallery/{name}.png"] = _curve(getattr(xploss, name))
     files.remove(files.get_file_from_path("gallery.md"))
     for path, content in {**pages, "gallery.md": "\n\n".join(gallery)}.items():
         files.append(File.generated(config, path, content=content))

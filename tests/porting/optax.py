@@ -102,6 +102,7 @@ ROWS = [
         "scipy.special.expit(x), t",
         "smooth",
     ),
+    Row("ntxent(x, labels)", "NTXentLoss()", "x, labels", same_function=False),
     Row(
         "multiclass_generalized_dice_loss(logits[None], dist[None], smooth=smooth)",
         "DiceLoss(smooth, axis=1)",
@@ -117,7 +118,7 @@ PEER = Peer(
     "The functions of `optax.losses`. Most do not reduce. Each of our classes is also a function "
     'of `xploss.jax`, such as `huber_loss(x, y, delta=delta, reduction="none")`.',
     ROWS,
-    ("ctc_loss", "ctc_loss_with_forward_probs", "make_fenchel_young_loss", "ntxent"),
+    ("ctc_loss", "ctc_loss_with_forward_probs", "make_fenchel_young_loss"),
     namespace=namespace,
     asarray=jnp.asarray,
     autodiff="jax",

@@ -96,6 +96,13 @@ ROWS = [
         note="We take no `distance_function`.",
         same_function=False,
     ),
+    Row(
+        "nn.CrossEntropyLoss()(x @ y.T, labels)",
+        "LinearHead(xploss.CrossEntropyLoss())",
+        "x, y, labels",
+        note="This is `nn.LinearCrossEntropyLoss`, with `y` for its layer's weight.",
+        same_function=False,
+    ),
 ]
 
 PEER = Peer(
@@ -103,7 +110,7 @@ PEER = Peer(
     "On torch tensors, use the [drop-ins](torch-drop-ins.md), which need no translation. These "
     "rows are for the loss objects, which take any array.",
     ROWS,
-    ("AdaptiveLogSoftmaxWithLoss", "CTCLoss", "LinearCrossEntropyLoss", "MultiLabelMarginLoss"),
+    ("AdaptiveLogSoftmaxWithLoss", "CTCLoss", "MultiLabelMarginLoss"),
     namespace=lambda: {"nn": torch.nn},
     asarray=torch.tensor,
     autodiff="torch",
