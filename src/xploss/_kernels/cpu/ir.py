@@ -419,16 +419,22 @@ class Function:
         self, condition: Value, usual: Callable[[], Value], rare: Callable[[], Value]
     ) -> Value:
         """Runs `usual` if the condition holds, and otherwise `rare`."""
+        return self.choose_many(condition, lambda: [usual()], lambda: [rare()])[0]
+
+    def choose_many(
+        self, condition: Value, usual: Callable[[], Carried], rare: Callable[[], Carried]
+    ) -> Carried:
         then, otherwise, after = (self._fresh(n) for n in ("then", "else", "end"))
         self._lines.append(f"br {condition}, label %{then}, label %{otherwise}, !prof !0")
         sources = []
         for block, body in ((then, usual), (otherwise, rare)):
             self._start(block)
-            result = body()
-            sources.append(f"[{result.name}, %{self._block}]")
+            results = body()
+            sources.append([f"[{x.name}, %{self._block}]" for x in results])
             self._lines.append(f"br label %{after}")
         self._start(after)
-        return self.emit(result.type, f"phi {result.type} {', '.join(sources)}")
+        pairs = zip(results, *sources, strict=True)
+        return [self.emit(x.type, f"phi {x.type} {one}, {other}") for x, one, other in pairs]
 
 
 def _function_pointer(arguments: int) -> str:

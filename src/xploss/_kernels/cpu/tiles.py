@@ -1,12 +1,15 @@
 """Transposes short rows on the stack, so that each lane of a vector has a row of its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from xploss._kernels.cpu.frame import Frame
-from xploss._kernels.cpu.ir import WORD, Carried, Type, Value, Words
+from xploss._kernels.cpu.ir import Carried, Value
 from xploss._kernels.cpu.signature import LONGEST_TILED_ROW
 from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES
+
+WithRows = Callable[[Callable[[list[Place]], Carried]], Carried]
+"""Emits a function of where a block's rows lie, and returns its results."""
 
 
 class Tile:
@@ -19,31 +22,34 @@ class Tile:
         self._origin = origin
         self._column_bytes = frame.lanes * ITEM_SIZES[dtype]
         self._address = frame.function.allocate(LONGEST_TILED_ROW * self._column_bytes)
-        # Rows past the end fall on the last one, whose own values are written last.
-        rows = frame.function.constant(Type("int64", frame.lanes), list(range(frame.lanes)))
-        rows = rows.at_most((count - 1).splat(frame.lanes))
-        self._offsets = Words(frame.function.allocate(frame.lanes * WORD))
-        self._offsets.put(0, rows * frame.strides[name][frame.unit_loop].splat(frame.lanes))
+        self._count = count
 
     def column(self, index: Value) -> Place:
         address = self._address + index * self._column_bytes
         return Place(self._dtype, address, "dense", address, self._frame.lanes)
 
     def load(self) -> None:
-        def copy(rows: list[Place], columns: list[Place]) -> None:
-            parts, side = [row.read(self._dtype) for row in rows], len(columns)
-            vectors = _transpose([_join(parts[first::side]) for first in range(side)])
-            for column, vector in zip(columns, vectors, strict=True):
+        def copy(with_rows: WithRows, columns: list[Place]) -> None:
+            def read(rows: list[Place]) -> Carried:
+                parts, side = [row.read(self._dtype) for row in rows], len(columns)
+                return [_join(parts[first::side]) for first in range(side)]
+
+            for column, vector in zip(columns, _transpose(with_rows(read)), strict=True):
                 column.write(vector)
 
         self._for_each_block(copy)
 
     def unload(self) -> None:
-        def copy(rows: list[Place], columns: list[Place]) -> None:
+        def copy(with_rows: WithRows, columns: list[Place]) -> None:
             vectors, side = _transpose([x.read(self._dtype) for x in columns]), len(columns)
-            for index in reversed(range(len(rows))):
-                first = index - index % side
-                rows[index].write(vectors[index % side].shuffle(range(first, first + side)))
+
+            def write(rows: list[Place]) -> Carried:
+                for index in reversed(range(len(rows))):
+                    first = index - index % side
+                    rows[index].write(vectors[index % side].shuffle(range(first, first + side)))
+                return []
+
+            with_rows(write)
 
         self._for_each_block(copy)
 
@@ -54,20 +60,35 @@ class Tile:
         place = Place(storage, start, "dense", start, frame.lanes)
         place.prefetch(frame.strides[self._name][frame.unit_loop] * frame.lanes)
 
-    def _for_each_block(self, copy: Callable[[list[Place], list[Place]], None]) -> None:
+    def _for_each_block(self, copy: Callable[[WithRows, list[Place]], None]) -> None:
         """A block has the rows of one register, half of a vector, and at most as many columns."""
         frame, function, height = self._frame, self._frame.function, self._frame.lanes // 2
         side = min(frame.signature.loop_size or height, height)
         access, width = frame.access[self._name], frame.row_sizes[-1]
-        stride = frame.strides[self._name][-1]
+        *_, unit_stride, stride = frame.strides[self._name]
 
         def emit_block(top: Value, left: Value) -> Carried:
             mask, start = frame.first_lanes(width - left, side), self._origin + left * stride
-            addresses = [start + self._offsets[top + row] for row in range(height)]
-            rows = [Place(access.storage, a, access.along, stride, side, mask) for a in addresses]
+
+            def rows(indices: Iterable[Value]) -> list[Place]:
+                addresses = (start + index * unit_stride for index in indices)
+                return [
+                    Place(access.storage, a, access.along, stride, side, mask) for a in addresses
+                ]
+
+            def with_rows(use: Callable[[list[Place]], Carried]) -> Carried:
+                # Rows past the end fall on the last one, whose own values are written last.
+                return function.choose_many(
+                    top + height <= self._count,
+                    lambda: use(rows(top + row for row in range(height))),
+                    lambda: use(
+                        rows((top + row).at_most(self._count - 1) for row in range(height))
+                    ),
+                )
+
             columns = [self.column(left + column) for column in range(side)]
             offset = top * ITEM_SIZES[self._dtype]
-            copy(rows, [c._replace(address=c.address + offset, lanes=height) for c in columns])
+            copy(with_rows, [c._replace(address=c.address + offset, lanes=height) for c in columns])
             return []
 
         def emit_half(half: Value, _: Carried) -> Carried:
@@ -84,7 +105,7 @@ def _join(parts: list[Value]) -> Value:
     return parts[0]
 
 
-def _transpose(vectors: list[Value]) -> list[Value]:
+def _transpose(vectors: Carried) -> list[Value]:
     """Transposes each square along the vectors, by swapping off-diagonal blocks of every size."""
     side, size = len(vectors), vectors[0].type.lanes
     vectors = list(vectors)
