@@ -42,6 +42,8 @@ class Case(NamedTuple):
     jax_peers: dict[str, Callable]
     square_arrays: Callable[[], list[np.ndarray]] | None = None
     """Arrays whose scores are `SIDE` by `SIDE`."""
+    tolerance: float = 1e-4
+    """How far a peer's result may be from ours, for its size."""
 
 
 def normal(*shape, scale=1.0):
@@ -113,6 +115,30 @@ def supervised_contrastive(count, features):
     return Case(partial(arrays, count), xploss.SupConLoss(), *peers, partial(arrays, SIDE))
 
 
+def ctc(frames, samples, classes, length):
+    """Each side takes logits, so its time includes the log-softmax."""
+
+    def arrays():
+        targets = 1 + labels((samples, length), classes - 1)
+        return [
+            normal(frames, samples, classes),
+            targets,
+            *np.full((samples, 2), [frames, length]).T,
+        ]
+
+    def ours(logits, *others):
+        in_torch = isinstance(logits, torch.Tensor)
+        return xploss.CTCLoss()((F if in_torch else jax.nn).log_softmax(logits, -1), *others)
+
+    def by_optax(logits, targets, durations, lengths):
+        late, spare = np.arange(frames) >= durations[:, None], np.arange(length) >= lengths[:, None]
+        each = optax.losses.ctc_loss(logits.swapaxes(0, 1), 1.0 * late, targets, 1.0 * spare)
+        return (each / lengths).mean()
+
+    peer = {"torch.nn": lambda logits, *others: F.ctc_loss(logits.log_softmax(-1), *others)}
+    return Case(arrays, ours, peer, {"optax": by_optax}, tolerance=1e-2)
+
+
 def unit(x):
     return x / jax.numpy.linalg.norm(x, axis=1, keepdims=True)
 
@@ -122,6 +148,7 @@ CASES = {
     "Linear cross-entropy, 2048 × 256 × 32000": linear(2048, 256, 32000, measures_memory=True),
     "CLIP, 8192 × 128": clip(8192, 128),
     "Supervised contrastive, 4096 × 128": supervised_contrastive(4096, 128),
+    "CTC, 400 × 32 × 1000, targets of 80": ctc(400, 32, 1000, 80),
 }
 
 
@@ -146,10 +173,10 @@ def jax_step(function, arrays):
 STEPS = {"torch": torch_step, "jax": jax_step}
 
 
-def check_agreement(peer, ours, theirs):
+def check_agreement(peer, ours, theirs, tolerance):
     """A time means nothing unless the results are right."""
     for got, want in zip(map(np.asarray, ours), map(np.asarray, theirs), strict=True):
-        assert np.linalg.norm(got - want) < 1e-4 * np.linalg.norm(want), f"{peer} disagrees"
+        assert np.linalg.norm(got - want) < tolerance * np.linalg.norm(want), f"{peer} disagrees"
 
 
 def time_case(case, framework, rounds):
@@ -157,7 +184,7 @@ def time_case(case, framework, rounds):
     steps = {name: STEPS[framework](f, arrays) for name, f in {OURS: case.loss, **peers}.items()}
     ours = steps[OURS]()
     for name in peers:
-        check_agreement(name, ours, steps[name]())
+        check_agreement(name, ours, steps[name](), case.tolerance)
     timings = race(steps, rounds)
     shown = (f"{x}: {timings[x]}, {Ratio.of(timings[x], timings[OURS])}" for x in peers)
     return f"{timings[OURS]} | {'; '.join(shown)}"

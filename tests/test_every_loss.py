@@ -54,7 +54,7 @@ def test_masked_and_weightless_samples_add_nothing(xp, case):
 
 @every_case
 def test_runs_on_a_kernel(case):
-    assert ("fused CPU kernel" in case.loss.explain(*case.sample())) == case.fused
+    assert "fused CPU kernel" in case.loss.explain(*case.sample())
 
 
 @every_case

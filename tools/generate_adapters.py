@@ -17,10 +17,11 @@ from types import ModuleType
 import xploss
 from xploss._loss import fields
 from xploss._plan.declarations import Parameter as Declared
-from xploss.losses import pairs
+from xploss.losses import ordered, pairs
 
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
-LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__ + pairs.__all__)]
+NAMES = sorted(xploss.losses.__all__ + ordered.__all__ + pairs.__all__)
+LOSSES = [getattr(xploss, name) for name in NAMES]
 
 # The classes that `torch.nn` has too. For each: its constructor's arguments, less the deprecated
 # ones and with a default where that is not the loss's, and its inputs where it has other names.
@@ -28,6 +29,7 @@ LOSSES = [getattr(xploss, name) for name in sorted(xploss.losses.__all__ + pairs
 DROP_INS = {
     "BCELoss": ("weight, reduction", ""),
     "BCEWithLogitsLoss": ("weight, reduction, pos_weight", ""),
+    "CTCLoss": ("blank, reduction, zero_infinity", ""),
     "CosineEmbeddingLoss": ("margin, reduction", "input1, input2, target"),
     "CrossEntropyLoss": ("weight, ignore_index=-100, reduction, label_smoothing", ""),
     "GaussianNLLLoss": ("*, full, eps, reduction", ""),
@@ -187,13 +189,15 @@ def torch_class(public, conventions):
     declared = [(p, field) for p, field in settings if not (peer and field == "ignore_index")]
     lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in declared]
     others = "".join(f"{item}: Array, " for item in inputs[1:])
-    given = ", ".join(inputs) + "," * (len(inputs) == 1)
+    given = f"({', '.join(inputs)}{',' * (len(inputs) == 1)})"
+    if "_all_inputs" in vars(cls):
+        given = f"self._loss_class._all_inputs({given}, {{}})"
     lines += [
         f"    def __init__(self, {', '.join(arguments)}) -> None:",
         f"        super().__init__({', '.join(f'{p.name}={p.name}' for p, _ in settings)})",
         f"    def forward(self, {inputs[0]}: Tensor, {others}*, {WEIGHTS}) -> Tensor:",
         '        """The value of the loss."""',
-        f"        return self._loss_value(({given}), sample_weight, where)",
+        f"        return self._loss_value({given}, sample_weight, where)",
     ]
     return "\n".join(lines)
 

@@ -7,7 +7,7 @@ import textwrap
 from pathlib import Path
 
 from tests.porting import PEERS
-from tests.porting.table import BY_ROW, ELEMENTWISE
+from tests.porting.table import BY_ROW, ELEMENTWISE, SEQUENCES
 from tools.pages import paragraph, table
 
 PAGE = Path(__file__).parents[1] / "docs" / "porting.md"
@@ -39,7 +39,7 @@ def section(peer):
 
 
 def page():
-    names = [(f"`{name}`", meaning) for name, meaning in (ELEMENTWISE | BY_ROW).items()]
+    names = [(f"`{name}`", meaning) for name, meaning in (ELEMENTWISE | BY_ROW | SEQUENCES).items()]
     parts = [INTRO, table(("Array", "Holds"), names)]
     return "\n\n".join(parts + [part for peer in PEERS for part in section(peer)]) + "\n"
 

@@ -11,8 +11,10 @@ from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.domains import Domain
 from xploss.losses import *  # noqa: F403
+from xploss.losses import ordered as _ordered
 from xploss.losses import pairs as _pairs
 from xploss.losses.linear_head import LinearHead, TokenStatistics
+from xploss.losses.ordered import *  # noqa: F403
 from xploss.losses.pairs import *  # noqa: F403
 from xploss.plotting import plot
 
@@ -41,8 +43,16 @@ __all__ = [
     "use_kernels",
 ]
 __all__ += _losses.__all__
+__all__ += _ordered.__all__
 __all__ += _pairs.__all__
 
 # A pickle then holds the public name, which stays when a class moves to another file.
-for _name in (*_losses.__all__, *_pairs.__all__, "LinearHead", "Sum", "TokenStatistics"):
+for _name in (
+    *_losses.__all__,
+    *_ordered.__all__,
+    *_pairs.__all__,
+    "LinearHead",
+    "Sum",
+    "TokenStatistics",
+):
     globals()[_name].__module__ = __name__

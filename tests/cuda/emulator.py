@@ -156,7 +156,7 @@ def _on_host(function):
             return type(x)(map(rewrap, x))
         return wrap(x) if isinstance(x, np.ndarray | np.generic) else x
 
-    def call(*args, **options):
+    def call(*args, device=None, **options):
         with np.errstate(all="ignore"):
             return rewrap(function(*unwrap(args), **{k: unwrap(v) for k, v in options.items()}))
 

@@ -19,6 +19,13 @@ ROWS = [
     row("squared_error(x, y)", "MSELoss", "x, y"),
     row("l2_loss(x, y)", "MSELoss", "x, y", factor=0.5),
     row("huber_loss(x, y, delta=delta)", "HuberLoss", "x, y", "delta"),
+    row(
+        "ctc_loss(frames.swapaxes(0, 1), frame_padding, text, text_padding)",
+        "CTCLoss",
+        "frames, text, frame_counts, text_lengths",
+        note="We take log-probabilities, not logits. `batch_first=True` takes optax's layout.",
+        same_function=False,
+    ),
     row("log_cosh(x, y)", "LogCoshLoss", "x, y"),
     row("kl_divergence(x, t)", "KLDivLoss", "x, t", then=".sum(axis=-1)"),
     row(
@@ -118,7 +125,7 @@ PEER = Peer(
     "The functions of `optax.losses`. Most do not reduce. Each of our classes is also a function "
     'of `xploss.jax`, such as `huber_loss(x, y, delta=delta, reduction="none")`.',
     ROWS,
-    ("ctc_loss", "ctc_loss_with_forward_probs", "make_fenchel_young_loss"),
+    ("ctc_loss_with_forward_probs", "make_fenchel_young_loss"),
     namespace=namespace,
     asarray=jnp.asarray,
     autodiff="jax",

@@ -73,6 +73,17 @@ BY_ROW = {
     "onehot": "`labels` as one-hot rows",
     "pair_signs": "−1 or 1 for each pair of rows",
 }
+SEQUENCES = {
+    "frames": "log-probabilities of shape `(T, N, C)`",
+    "text": "a padded row of labels for each sample",
+    "frame_counts": "how many frames each sample has",
+    "text_lengths": "how many labels each sample has",
+    "frame_padding": "1 for each frame beyond those, in shape `(N, T)`",
+    "text_padding": "1 for each place of `text` beyond those",
+    "images": "logits of shape `(N, C, H, W)`",
+    "masks": "an integer class for each pixel of those",
+    "grades": "the relevance of each item of a list",
+}
 
 SETTINGS = {
     "alpha": 0.3,
@@ -107,7 +118,23 @@ def sample(*, flat=False):
     signs, labels = rng.choice([-1.0, 1.0], shape), rng.permutation(ROWS) % CLASSES
     elementwise = [x, y, u, v, p, t, mu, k, signs, (signs + 1) / 2]
     by_row = [logits, probs, dist, labels, np.eye(CLASSES)[labels], signs[:, 0]]
+    frames, images = rng.normal(size=(6, *shape)), rng.normal(size=(*shape, 3, 5))
+    counts = [rng.integers(5, 7, ROWS), rng.integers(1, 4, ROWS)]
+    paddings = [
+        1.0 * (np.arange(size) >= n[:, None]) for size, n in zip((6, 3), counts, strict=True)
+    ]
+    text, masks = rng.integers(1, CLASSES, (ROWS, 3)), rng.integers(CLASSES, size=(ROWS, 3, 5))
+    sequences = [
+        scipy.special.log_softmax(frames, -1),
+        text,
+        *counts,
+        *paddings,
+        images,
+        masks,
+        k // 1,
+    ]
     return {
+        **dict(zip(SEQUENCES, sequences, strict=True)),
         **{
             name: a.ravel() if flat else a for name, a in zip(ELEMENTWISE, elementwise, strict=True)
         },

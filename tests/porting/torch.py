@@ -3,6 +3,13 @@ import torch
 from tests.porting.table import Peer, Row
 
 ROWS = [
+    Row(
+        "nn.CTCLoss()(frames, text, frame_counts, text_lengths)",
+        "CTCLoss()",
+        "frames, text, frame_counts, text_lengths",
+        note="Our gradient is right without a log-softmax too, and 0 for a target that cannot fit.",
+        same_function=False,
+    ),
     Row("nn.MSELoss()(x, y)", "MSELoss()", "x, y"),
     Row("nn.L1Loss()(x, y)", "L1Loss()", "x, y"),
     Row("nn.HuberLoss(delta=delta)(x, y)", "HuberLoss(delta)", "x, y"),
@@ -110,7 +117,7 @@ PEER = Peer(
     "On torch tensors, use the [drop-ins](torch-drop-ins.md), which need no translation. These "
     "rows are for the loss objects, which take any array.",
     ROWS,
-    ("AdaptiveLogSoftmaxWithLoss", "CTCLoss", "MultiLabelMarginLoss"),
+    ("AdaptiveLogSoftmaxWithLoss", "MultiLabelMarginLoss"),
     namespace=lambda: {"nn": torch.nn},
     asarray=torch.tensor,
     autodiff="torch",

@@ -42,7 +42,7 @@ def run(case, framework):
             theirs = on_host(step())
         except (ModuleNotFoundError, AttributeError):  # a peer that this machine or torch lacks
             continue
-        large.check_agreement(name, ours, theirs)
+        large.check_agreement(name, ours, theirs, case.tolerance)
         timings[name] = measure(step)
     own = timings.pop(large.OURS)
     speed = min((x.milliseconds / own.milliseconds for x in timings.values()), default=math.nan)

@@ -24,6 +24,7 @@ from xploss._kernels.executable import Unfused
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
 from xploss._kernels.schedule import Schedule
 from xploss._kernels.trace import trace
+from xploss._plan.batch import CLASSES
 from xploss._plan.denominators import as_divisor
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import named
@@ -154,7 +155,7 @@ def _steps(call: _Call, pred: Any) -> list[tuple["_Step", Chunks]]:
     largest = math.prod(pred.chunksize)
     for index, stage in enumerate(plan.stages):
         chunks, rows = _chunks_in(stage, pred), stage.row_axes or ()
-        classes = [slot.axes[0] for slot in stage.operands if slot.name in plan.positions]
+        classes = [slot.axes[0] for slot in stage.operands if slot.name == CLASSES]
         whole = {*rows, *classes}
         if all(len(chunks[axis]) == 1 for axis in whole):
             steps.append((_Step(call, index), chunks))
@@ -185,7 +186,7 @@ def _map_step(step: "_Step", chunks: Chunks, arrays: Mapping[str, Any]) -> dict[
     arguments = [frame, every_axis]
     for slot in slots:
         x, sizes = arrays[slot.name], zip(slot.axes, slot.shape, strict=True)
-        own = tuple((1,) if size == 1 else chunks[axis] for axis, size in sizes)
+        own = tuple((n,) if n == 1 or axis >= len(chunks) else chunks[axis] for axis, n in sizes)
         x = x.rechunk(own) if isinstance(x, da.Array) else da.from_array(x, own, name=False)
         arguments += [x, slot.axes]
     blocks = da.blockwise(
@@ -195,6 +196,7 @@ def _map_step(step: "_Step", chunks: Chunks, arrays: Mapping[str, Any]) -> dict[
         name=f"{step.call.loss_class.__name__}-{token}",
         meta=np.empty((0,) * len(chunks), object),
         align_arrays=False,
+        concatenate=True,  # along the axes of an operand's own row
     )
 
     results = {}
@@ -313,8 +315,9 @@ def _run_chunk(
     plan, stage, _ = step.resolve()
 
     def local(slot: Slot) -> Slot:
-        spanned = _spanned(slot)
-        return slot._replace(shape=tuple(frame.shape[a] if a in spanned else 1 for a in slot.axes))
+        sizes = zip(slot.axes, slot.shape, strict=True)
+        shape = (n if n == 1 or axis >= frame.ndim else frame.shape[axis] for axis, n in sizes)
+        return slot._replace(shape=tuple(shape))
 
     operands, results = tuple(map(local, stage.operands)), tuple(map(local, stage.results))
     plan = plan._replace(

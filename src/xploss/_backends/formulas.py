@@ -175,6 +175,9 @@ class _PlainScope:
 
     def _align(self, slot: Slot, x: Array) -> Array:
         sizes = dict(zip(slot.axes, slot.shape, strict=True))
+        if own := [size for axis, size in sizes.items() if axis >= len(self._space)]:
+            leading = (sizes.get(axis, 1) for axis in self._order[: len(self._units)])
+            return self._reshape(x, (*leading, math.prod(own)))
         x = self._reshape(x, tuple(sizes.get(axis, 1) for axis in range(len(self._space))))
         if self._row_axes is None:
             return x

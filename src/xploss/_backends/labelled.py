@@ -83,7 +83,7 @@ def paired(spec: Spec, operands: Operands) -> Operands:
         for name, x in arrays.items()
     }
     layout = Layout(spec.template, infos)
-    axes = layout.axes
+    axes = layout.axes | (placed if spec.cls._has_frames else {})
     for name, own in placed.items():
         if not set(own) <= set(axes[name]):
             raise ValueError(

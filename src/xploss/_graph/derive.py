@@ -8,7 +8,15 @@ from functools import reduce
 from typing import NamedTuple
 
 from xploss._graph.composites import at_label, maximum, minimum, sum_of_others
-from xploss._graph.nodes import NAMED_REDUCTIONS, Level, Node, NotFusableError, ancestry
+from xploss._graph.nodes import (
+    NAMED_REDUCTIONS,
+    SORTS_OR_SCANS,
+    Level,
+    Node,
+    NotFusableError,
+    ancestry,
+    sorts_or_scans,
+)
 from xploss._graph.operations import OPERATIONS
 from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol, SymbolicNamespace
@@ -51,6 +59,8 @@ def along(
     y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False, held: bool = False
 ) -> Symbol:
     """The rate at which `y` changes as `x` moves in a direction, with named reductions `held`."""
+    if sorts_or_scans([y.node]):
+        raise NotFusableError(SORTS_OR_SCANS)
     xp = x.xp
     changes: dict[Node, Change] = {x.node: direction}
 

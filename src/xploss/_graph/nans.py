@@ -3,7 +3,7 @@
 import math
 
 from xploss._graph.composites import sum_of_others
-from xploss._graph.nodes import Level, Node, ancestry
+from xploss._graph.nodes import WHOLE_ROW, Level, Node, ancestry
 from xploss._graph.symbolic import Symbol
 from xploss.typing import Array, Namespace
 
@@ -32,6 +32,8 @@ def carries_nan(y: Array, x: Array, *, across_row: bool = False) -> bool:
                 facts[node] = facts_of(node.detail.body)
             elif node.op in ("sum", "max", "any", "primitive"):
                 facts[node] = (here[0] or None,) * 2
+            elif node.op in WHOLE_ROW:
+                facts[node] = None, None
             elif node.op == "pick":
                 facts[node] = (everywhere[0],) * 2
             else:

@@ -8,6 +8,11 @@ from typing import Any
 ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
 NAMED_REDUCTIONS = {"sum_over": "sum", "max_over": "max"}
 """Each reduces over the axes of a row that its `detail` names, and fills them with the result."""
+WHOLE_ROW = frozenset(
+    {"count", "places", "rank", "take", "put", "add_at", "previous"}
+    | {"running_max", "recurrence", "scan", "looped"}
+)
+"""The operations of `ordered.py`. Only the CPU compiles them, and none is derived or replayed."""
 FINAL_REDUCTIONS = frozenset({"total", "anywhere"})
 
 
@@ -66,6 +71,14 @@ class Graph:
             depth = max((arg.depth for arg in args), default=0) + (op in ROW_REDUCTIONS)
             self._nodes[key] = Node(op, args, dtype, level, detail, depth, len(self._nodes))
         return self._nodes[key]
+
+
+def sorts_or_scans(roots: Iterable[Node]) -> bool:
+    """Whether the roots depend on one of `WHOLE_ROW`."""
+    return any(node.op in WHOLE_ROW for node in ancestry(roots))
+
+
+SORTS_OR_SCANS = "the formula sorts or scans"
 
 
 def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from types import MappingProxyType
 from typing import NamedTuple
 
-from xploss._graph.nodes import ROW_REDUCTIONS, Graph, Level, Node, ancestry
+from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Graph, Level, Node, ancestry
 from xploss._graph.operations import Rule
 from xploss.typing import Array, Namespace
 
@@ -73,7 +73,7 @@ def copy_into(
             if kept is not None and detail.primitive.name not in kept:
                 continue
             detail, level = detail._replace(body=body), body.level
-        elif args and level != Level.FINAL and node.op not in (*ROW_REDUCTIONS, "pick"):
+        elif args and level != Level.FINAL and node.op not in (*ROW_REDUCTIONS, *WHOLE_ROW, "pick"):
             level = max(arg.level for arg in args)
         copies[node] = graph.node(node.op, args, node.dtype, level, detail)
     return copies[root]

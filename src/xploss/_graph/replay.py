@@ -6,7 +6,16 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from xploss._graph.nodes import ROW_REDUCTIONS, Graph, Level, Node, ancestry
+from xploss._graph.nodes import (
+    ROW_REDUCTIONS,
+    SORTS_OR_SCANS,
+    Graph,
+    Level,
+    Node,
+    NotFusableError,
+    ancestry,
+    sorts_or_scans,
+)
 from xploss._graph.operations import OPERATIONS
 from xploss._graph.primitives import copy_into, expand
 from xploss.typing import Array, Namespace
@@ -40,6 +49,8 @@ class Replay:
     """
 
     def __init__(self, results: Mapping[str, Node], native: Container[str] = ()) -> None:
+        if sorts_or_scans(results.values()):
+            raise NotFusableError(SORTS_OR_SCANS)
         self._results = _picking_first(expand(results, kept=native))
         self.nodes = ancestry(self._results.values())
         last_use = {arg: node for node in self.nodes for arg in node.args}

@@ -39,6 +39,9 @@ class Sweep(NamedTuple):
     """Whether to walk along a row, rather than across neighbouring units, in the innermost loop."""
     length: int
     """The value of the graph's `length` node."""
+    extents: tuple[tuple[str, Shape], ...] = ()
+    """If rows are held in memory, `row` has a loop for each of their axes. This then gives the
+    loops of each operand with a row of its own, and under `""` those of all the others."""
 
     @property
     def arrays(self) -> Mapping[str, ArrayInfo]:
@@ -56,16 +59,27 @@ def lay_out(stage: Stage, schedule: Schedule, arrays: Mapping[str, ArrayInfo]) -
     slots = [slot for slot in stage.operands if slot.name in schedule.operands]
     slots.sort(key=lambda slot: -len(slot.axes))
     operands = {slot.name: arrays[slot.name] for slot in slots}
-    strides = {slot.name: _strides_in_space(slot, arrays[slot.name], stage.space) for slot in slots}
+    rank = len(stage.space)
+    own = {a: n for slot in slots for a, n in zip(slot.axes, slot.shape, strict=True) if a >= rank}
+    space = stage.space + tuple(own.get(axis, 1) for axis in range(rank, max(own, default=0) + 1))
+    strides = {slot.name: _strides_in_space(slot, arrays[slot.name], space) for slot in slots}
 
     lead = strides[slots[0].name]
     order = sorted(range(len(stage.space)), key=lambda axis: -abs(lead[axis] or math.inf))
     results = {slot.name: _dense(slot, order) for slot in stage.results}
     for slot in stage.results:
-        strides[slot.name] = _strides_in_space(slot, results[slot.name], stage.space)
+        strides[slot.name] = _strides_in_space(slot, results[slot.name], space)
 
     unit_axes = stage.unit_axes
     units = _merge([axis for axis in order if axis in unit_axes], stage.space, strides, rank=2)
+    if schedule.holds_rows:
+        axes = (*(stage.row_axes or ()), *own)
+        along = {name: tuple(s[axis] for axis in axes) for name, s in strides.items()}
+        row, count = Loops(tuple(space[axis] for axis in axes), along), len(axes) - len(own)
+        loops = {x.name: tuple(axes.index(a) for a in x.axes if a in own) for x in slots}
+        extents = (("", tuple(range(count))), *((name, x) for name, x in loops.items() if x))
+        length = math.prod(row.sizes[:count])
+        return Sweep(schedule, units, row, operands, results, row.sizes[-1], True, length, extents)
     row = _merge([axis for axis in order if axis not in unit_axes], stage.space, strides, rank=1)
     along_row, along_units = (abs(loops.strides[slots[0].name][-1]) for loops in (row, units))
     across = (

@@ -8,7 +8,14 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from xploss._graph.nodes import ROW_REDUCTIONS, Level, Node, NotFusableError, ancestry
+from xploss._graph.nodes import (
+    ROW_REDUCTIONS,
+    SORTS_OR_SCANS,
+    Level,
+    Node,
+    NotFusableError,
+    ancestry,
+)
 from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol
 from xploss._kernels.sweeps import as_given
@@ -36,6 +43,8 @@ def cut(
     before, shared, after = plan.stages[:at], plan.stages[at], plan.stages[at + 1 :]
     if any(VALUE in _names(stage.operands) for stage in after):
         raise NotFusableError("the gradient depends on the value")
+    if trace(as_given(shared, given), plan.dtype).holds_rows:
+        raise NotFusableError(SORTS_OR_SCANS)
     early = tuple(slot for slot in shared.results if slot.name in (VALUE, FAULT))
     gradients = tuple(slot for slot in shared.results if slot.name not in (VALUE, FAULT))
     rows = _row_slots(as_given(shared, given), _names(gradients), plan.dtype)

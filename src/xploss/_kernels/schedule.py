@@ -3,7 +3,14 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from xploss._graph.nodes import FINAL_REDUCTIONS, ROW_REDUCTIONS, Level, Node, ancestry
+from xploss._graph.nodes import (
+    FINAL_REDUCTIONS,
+    ROW_REDUCTIONS,
+    Level,
+    Node,
+    ancestry,
+    sorts_or_scans,
+)
 from xploss._graph.primitives import expand
 
 
@@ -34,6 +41,8 @@ class Schedule:
         self.dtype = dtype
         self.results = results
         self.levels = levels
+        self.holds_rows = sorts_or_scans(results.values())
+        """Whether it needs whole rows in memory, so that `passes` do not apply."""
         self.picks = [node for node in nodes if node.op == "pick"]
         self.operands = {node.detail: node for node in nodes if node.op == "operand"}
         self.uniforms = [node for node in nodes if node.level == Level.UNIFORM]

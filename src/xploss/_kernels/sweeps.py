@@ -2,14 +2,19 @@
 
 from collections.abc import Mapping
 
-from xploss._graph.nodes import Level, NotFusableError
+from xploss._graph.nodes import SORTS_OR_SCANS, Level, NotFusableError
 from xploss._kernels.geometry import Sweep, lay_out
 from xploss._kernels.long_rows import split_long_rows
 from xploss._kernels.trace import trace
 from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, Plan, Stage
 
+_LONGEST_HELD_ROW = 2**31 - 64
+"""Places in it are 32-bit."""
 
-def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
+
+def plan_sweeps(
+    plan: Plan, given: Mapping[str, ArrayInfo], *, can_hold_rows: bool = False
+) -> list[Sweep]:
     """Traces and lays out each stage. Raises `NotFusableError` if one can have no kernel."""
     arrays = {**given, **dict.fromkeys(plan.constants, ArrayInfo((), SCALAR))}
     sweeps = []
@@ -21,7 +26,9 @@ def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
             elif arrays[slot.name].dtype not in ITEM_SIZES:
                 raise NotFusableError(f"kernels do not read {arrays[slot.name].dtype}")
         sweep = lay_out(stage, trace(stage, plan.dtype), arrays)
-        sweeps += split_long_rows(sweep)
+        if sweep.extents and not (can_hold_rows and sweep.length < _LONGEST_HELD_ROW):
+            raise NotFusableError(SORTS_OR_SCANS)
+        sweeps += [sweep] if sweep.extents else split_long_rows(sweep)
         arrays |= sweep.results
     return sweeps
 

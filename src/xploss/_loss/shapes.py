@@ -181,6 +181,18 @@ class Pooled(Loss):
         return tuple(sorted(sum(self._axes_by_name(ndim).values(), ())))
 
 
+class Framed(Loss):
+    """A loss of samples that are each a run of equal frames, such as time steps or classes.
+
+    The hooks see a sample's prediction as one row, frame after frame. Each other array has one
+    number for each sample, or a row of its own length. The last argument, `frames`, is a row with
+    an element for each frame. The loss checks its shapes and values, and passes on NaNs, itself.
+    """
+
+    _has_rows: ClassVar[bool] = True
+    _has_frames: ClassVar[bool] = True
+
+
 def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:
     name, first = type(loss).__name__, loss.inputs[0].name
     for axis in given:

@@ -107,7 +107,8 @@ class Sum(Loss):
                 "over batches. Accumulate the sum_and_weight of each of its terms."
             )
         _, weight = self.terms[0].sum_and_weight(*inputs, **keywords)
-        return self.replace(reduction="sum")(*inputs, **keywords), weight
+        summing = [term.replace(**term._options_of_sum()) for term in self.terms]
+        return self.replace(terms=summing)(*inputs, **keywords), weight
 
     def explain(self, *inputs: Array, **keywords: Array) -> str:
         """Says how each pass over the data would run."""

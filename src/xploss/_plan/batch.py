@@ -10,7 +10,7 @@ from xploss._graph.nans import carries_nan
 from xploss._plan.class_target import ClassTarget, Labels
 from xploss._plan.components import Components
 from xploss._plan.domains import FLAG, NON_NEGATIVE, Domain
-from xploss._plan.layout import MASK, VECTOR, WEIGHT
+from xploss._plan.layout import FRAMES, MASK, VECTOR, WEIGHT
 from xploss._plan.stage import Scope
 from xploss.typing import Array
 
@@ -37,8 +37,8 @@ class Traits(NamedTuple):
 class _Violation(NamedTuple):
     name: str
     outside: Array
-    domain: Domain | None
-    """None for labels."""
+    domain: Domain | str | None
+    """None for labels, or the rule in words."""
 
 
 def all_of(conditions: Iterable[Array | None]) -> Array | None:
@@ -108,6 +108,9 @@ class Batch:
         if bad_mask is not None:
             self._violations.append(_Violation(MASK, bad_mask, FLAG))
         self._inspect(traits.unchecked if checks_parameters else ())
+        if FRAMES in operands:
+            inputs = [operands[name] for name in (*traits.spec.input_names, FRAMES)]
+            self._violations += map(_Violation._make, self._template._faults(xp, *inputs))
         self.spoiled = self._spoiled_beside(())
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
@@ -131,6 +134,7 @@ class Batch:
         if loss._pools and (given := [x for x in inputs if x is not None]):
             ones = xp.ones_like(given[0], dtype=self._dtype)
             inputs.append(ones if self._element_weight is None else self._element_weight * ones)
+        inputs += [operands[FRAMES]] if FRAMES in operands else []
         return loss, inputs, operands.get(VECTOR)
 
     def fault(self) -> Array | None:
@@ -155,6 +159,8 @@ class Batch:
                     f"the label {label}, but {count} classes have whole-number labels "
                     f"in [0, {count})"
                 )
+            elif isinstance(domain, str):
+                problem = f"{int(value)}, but {domain}"
             else:
                 value = value if self._scope.detach is None else self._scope.detach(value)
                 problem = f"{float(value):.8g}, but its values must be in {domain}"
@@ -163,7 +169,7 @@ class Batch:
     def _units_with(self, found: _Violation) -> Array:
         xp, (name, outside, domain) = self._xp, found
         along_row = self._by_rows and name in self._traits.within_units
-        if self._scope.fused or not along_row or domain is None or domain.among:
+        if self._scope.fused or not along_row or not isinstance(domain, Domain) or domain.among:
             return self._per_unit(name, outside)
         # A row's extremes are found without an array of comparisons. A NaN hides them.
         low, high = (f(self._operands[name], axis=-1, keepdims=True) for f in (xp.min, xp.max))
@@ -215,6 +221,8 @@ class Batch:
         for name, domain in domains.items():
             if (x := self._operands.get(name)) is None:
                 continue
+            if self._template._has_frames and name in traits.spec.input_names:
+                continue  # their padding may hold anything
             if name != traits.labels or self._is_float(x):
                 self._nans.append((x, self._per_unit(name, xp.isnan(x))))
             if name == traits.labels:

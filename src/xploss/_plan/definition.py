@@ -52,6 +52,8 @@ class Definition:
     """Whether a mask of the prediction's shape removes elements from a unit."""
     _pools: ClassVar[bool] = False
     """Whether the hooks take each element's weight as a last argument."""
+    _has_frames: ClassVar[bool] = False
+    """Whether a row is a run of equal frames, beside which each other array has its own row."""
     _takes_class_target: ClassVar[bool] = False
     """Whether the hooks take the target as a `ClassTarget`."""
     weights_inside: ClassVar[bool] = False
@@ -63,6 +65,18 @@ class Definition:
     def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
         """The axes within one unit, or None if each element is a unit."""
         return None
+
+    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        """For a loss with frames: what is wrong with the shapes of the given arrays."""
+        return None
+
+    def _faults(self, xp: Namespace, *inputs: Array) -> list[tuple[str, Array, str]]:
+        """For a loss with frames: an input's name, where it is wrong, and the rule it breaks."""
+        return []
+
+    def _options_of_sum(self) -> dict[str, Any]:
+        """The options that change, to give the numerator of its mean."""
+        return {"reduction": "sum"}
 
     def _hook_name(self, output: str) -> str:
         """The hook that gives `output`."""

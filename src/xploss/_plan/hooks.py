@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from xploss._graph.derive import along, derivative
-from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry
+from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry, sorts_or_scans
 from xploss._graph.primitives import copy_into
 from xploss._graph.replay import Replay
 from xploss._graph.symbolic import FORGETS_KEEPDIMS, Symbol, SymbolicNamespace
@@ -169,7 +169,9 @@ class Hooks:
     def _traces(self, output: str) -> bool:
         if output not in self._traceable:
             traced = (self._trace(x, [output])[output] for x in _typical_signatures(self._spec))
-            self._traceable[output] = all(isinstance(x, Node) for x in traced)
+            self._traceable[output] = all(
+                isinstance(x, Node) and not sorts_or_scans([x]) for x in traced
+            )
         return self._traceable[output]
 
     def _for(self, signature: _Signature) -> _Traced:
@@ -281,7 +283,8 @@ def _declared_signature(spec: "Spec", labels: bool, parameters: Iterable[str]) -
             dtype = "int64" if declared.integer else "float32"
             signature.append((str(index), dtype, Level.UNIT if declared.per_row else row))
         signature += [(_PLACES, "float32", row)] * bool(declared.components)
-    return (*signature, *[(str(len(loss.inputs)), "float32", row)] * loss._pools)
+    last = ["float32"] * loss._pools + ["int64"] * loss._has_frames
+    return (*signature, *[(str(len(loss.inputs)), dtype, row) for dtype in last])
 
 
 def _symbols(spec: "Spec", signature: _Signature) -> tuple[SymbolicNamespace, _Arguments]:

@@ -11,6 +11,7 @@ from xploss._plan.stage import SCALAR, ArrayInfo, Shape
 WEIGHT = "sample_weight"
 MASK = "where"
 VECTOR = "vector"
+FRAMES = "_frames"
 
 
 def is_floating(dtype: str) -> bool:
@@ -41,6 +42,7 @@ class Layout:
 
     Attributes:
         axes: For each array, the axis of the prediction that each of its own runs along.
+            An axis that the prediction lacks has a higher number than any of those.
         named_axes: The axes within a unit, by the option that names them.
         labels: The input that was given as integer labels, if any.
         class_axis: The axis that those labels index.
@@ -60,6 +62,9 @@ class Layout:
                 )
 
         self.space = given[self._first].shape
+        self._rank = len(self.space)
+        if problem := loss._misfit({name: array.shape for name, array in given.items()}):
+            raise self._error(problem)
         self._all_axes = tuple(range(len(self.space)))
         self.row_axes: Shape | None = loss._row_axes(len(self.space))
         self.unit_axes = tuple(a for a in self._all_axes if a not in (self.row_axes or ()))
@@ -82,6 +87,11 @@ class Layout:
             self.axes[VECTOR] = self._place_input(Input(VECTOR))
         if UPSTREAM in given:
             self.axes[UPSTREAM] = self.unit_axes if loss.reduction == "none" else ()
+
+    def own_axes(self, count: int) -> Shape:
+        """New axes, for a row that is not the prediction's."""
+        self._rank += count
+        return tuple(range(self._rank - count, self._rank))
 
     def shape_of(self, axes: Shape) -> Shape:
         return tuple(self.space[axis] for axis in axes)
@@ -117,6 +127,8 @@ class Layout:
                 f"{name} holds floats, but must hold integers (of 32 bits, in JAX without x64).",
                 TypeError,
             )
+        if self._loss._has_frames and name not in (self._first, VECTOR):
+            return self.unit_axes + self.own_axes(len(shape) - len(self.unit_axes))
         if declared.components and self.shape_of(self.row_axes or ()) != (
             len(declared.components),
         ):
@@ -192,6 +204,8 @@ class Layout:
     def _place_parameter(self, name: str, parameter: Parameter) -> Shape:
         shape = self._given[name].shape
         frame = frame_of(self._loss, name, len(self.space), whole=False)
+        if parameter.per_class and self._loss._has_frames:
+            return self.own_axes(1)
         if parameter.per_class:
             if shape != self.shape_of(frame):
                 raise self._error(

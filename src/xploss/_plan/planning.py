@@ -8,7 +8,7 @@ from typing import Any
 from xploss._graph.nodes import Level
 from xploss._plan.batch import CLASS_COUNT, CLASSES, Traits
 from xploss._plan.denominators import REPEATS, TotalSampleWeight, TotalWeight
-from xploss._plan.layout import MASK, VECTOR, WEIGHT, Layout, is_floating
+from xploss._plan.layout import FRAMES, MASK, VECTOR, WEIGHT, Layout, is_floating
 from xploss._plan.parts import ComputeParts, Parts, cut
 from xploss._plan.programs import IN_FULL, Evaluate, SumRows, Zeros
 from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
@@ -68,6 +68,12 @@ class _Planner:
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
         elif layout.row_axes and any(item.components for item in loss.inputs):
             self.arrays[CLASSES] = (layout.shape_of(layout.row_axes), layout.row_axes, "int32")
+        elif layout.row_axes and loss._has_frames:
+            self.arrays[FRAMES] = (
+                layout.shape_of(layout.row_axes[:1]),
+                layout.own_axes(1),
+                "int32",
+            )
 
         parameters = tuple(name for name in loss._spec.parameters if name in given)
         counted = loss._spec.hooks.counted(layout.labels is not None, parameters)
@@ -96,7 +102,7 @@ class _Planner:
             if self.loss.reduction in ("mean", "batchmean"):
                 self._plan_total_weight(always=False)
             self._plan_evaluation(results)
-        positions = (CLASSES,) if CLASSES in self.arrays else ()
+        positions = tuple(name for name in (CLASSES, FRAMES) if name in self.arrays)
         return Plan(tuple(self.stages), self.constants, positions, request, self.dtype)
 
     def add_constant(self, name: str, value: float, dtype: str) -> None:
@@ -113,7 +119,7 @@ class _Planner:
     ) -> None:
         def slot(name: str, shape: Shape, axes: Shape, dtype: str, scalar: Level) -> Slot:
             varying = self.layout.varying_axes(name) if name in self.layout.axes else axes
-            in_row = any(axis in (row_axes or ()) for axis in varying)
+            in_row = any(a in (row_axes or ()) or a >= len(self.layout.space) for a in varying)
             level = Level.ELEMENT if in_row else Level.UNIT if axes else scalar
             return Slot(name, shape, axes, dtype, level)
 

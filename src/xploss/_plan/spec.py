@@ -79,7 +79,9 @@ class Spec:
 
     def summing(self) -> "Spec":
         """The same with `reduction="sum"`."""
-        return self.of(self.cls, tuple({**self.options, "reduction": "sum"}.values()))
+        return self.of(
+            self.cls, tuple({**self.options, **self.template._options_of_sum()}.values())
+        )
 
     def bind(self, parameters: Iterable[Array]) -> Definition:
         """The loss with these values, unchecked: they may be traced, or not numbers at all."""

@@ -22,11 +22,14 @@ __all__ = [
     "contrastive_loss",
     "cosine_embedding_loss",
     "cosine_loss",
+    "cox_loss",
     "cross_entropy_loss",
+    "ctc_loss",
     "dice_loss",
     "distillation_loss",
     "dpo_loss",
     "dwd_loss",
+    "ensemble_crps_loss",
     "epsilon_insensitive_loss",
     "exponential_loss",
     "focal_loss",
@@ -44,8 +47,10 @@ __all__ = [
     "jensen_shannon_loss",
     "kl_div_loss",
     "l1_loss",
+    "list_mle_loss",
     "listwise_softmax_loss",
     "log_cosh_loss",
+    "lovasz_softmax_loss",
     "lp_loss",
     "mape_loss",
     "margin_loss",
@@ -59,6 +64,7 @@ __all__ = [
     "multiclass_perceptron_loss",
     "nll_loss",
     "nt_xent_loss",
+    "pairwise_logistic_loss",
     "perceptron_loss",
     "periodic_loss",
     "poisson_nll_loss",
@@ -246,6 +252,58 @@ def clip_loss(
     """
     loss = losses.CLIPLoss(temperature=temperature, reduction=reduction, block_size=block_size)
     return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
+
+
+def ctc_loss(
+    log_probs: Array,
+    targets: Array,
+    input_lengths: Array,
+    target_lengths: Array,
+    *,
+    blank: int = 0,
+    zero_infinity: bool = False,
+    reduction: Reduction = "mean",
+    batch_first: bool = False,
+    per_label: bool | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of a label sequence, over all its alignments with the frames.
+
+    Use it for speech or handwriting, where nobody marked when each label occurs. An alignment has
+    one class for each frame, and spells the target once repeats are merged and blanks removed.
+
+    $$ \ell = -\log \sum_{\pi \,\to\, \text{target}} \exp \sum_t \text{log\_probs}_{t,\pi_t} $$
+
+    `log_probs` has shape (frames, samples, classes), or (frames, classes) for one sample. `targets`
+    has a padded row for each sample, or all their labels end to end. What lies beyond a sample's
+    `input_lengths` and `target_lengths` is ignored. The gradient is the true one for `log_probs`,
+    whether or not they come from a log-softmax. A target that cannot fit its frames has an infinite
+    loss and a gradient of 0.
+
+    Args:
+        blank: The class of the blank.
+        zero_infinity: Whether a target that cannot fit costs 0 instead.
+        batch_first: Whether `log_probs` has shape (samples, frames, classes) instead.
+        per_label: Whether each loss is divided by the length of its target. By default it is only
+            under `reduction="mean"`, as in torch.
+    """
+    loss = losses.CTCLoss(
+        blank=blank,
+        zero_infinity=zero_infinity,
+        reduction=reduction,
+        batch_first=batch_first,
+        per_label=per_label,
+    )
+    return evaluate(
+        loss,
+        log_probs,
+        targets,
+        input_lengths,
+        target_lengths,
+        sample_weight=sample_weight,
+        where=where,
+    )
 
 
 def capsule_margin_loss(
@@ -446,6 +504,36 @@ def cosine_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def cox_loss(
+    pred: Array,
+    time: Array,
+    event: Array,
+    *,
+    ties_method: Literal["efron", "breslow"] = "efron",
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log partial likelihood of Cox's proportional hazards model.
+
+    Use it for the time until an event, when some subjects leave before theirs. `pred` is each
+    subject's log hazard, and `event` is 1 if the event happened at `time`, or 0 if observation
+    ended then. The mean is over the events. It takes N log N time.
+
+    $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
+
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Times are compared
+    in the precision of `pred`.
+
+    Args:
+        ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
+        axis: The axes along which subjects are compared, by default all. Any others are strata.
+    """
+    loss = losses.CoxLoss(ties_method=ties_method, reduction=reduction, axis=axis)
+    return evaluate(loss, pred, time, event, sample_weight=sample_weight, where=where)
+
+
 def cross_entropy_loss(
     pred: Array,
     target: Array,
@@ -609,6 +697,33 @@ def distillation_loss(
     loss = losses.DistillationLoss(
         temperature=temperature, reverse=reverse, reduction=reduction, axis=axis
     )
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def ensemble_crps_loss(
+    pred: Array,
+    target: Array,
+    *,
+    fair: bool = False,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The continuous ranked probability score of M samples from a forecast.
+
+    Use it for an ensemble, or any model that draws samples. It is least when they are spread as
+    the target is, and for one member it is the absolute error. It takes M log M time.
+
+    $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
+
+    Equal members are ranked in their order, so the gradient can part them.
+
+    Args:
+        fair: Whether M(M − 1) replaces M², so that a small ensemble gains nothing by being narrow.
+        axis: The axis of the members. The target lacks it.
+    """
+    loss = losses.EnsembleCRPSLoss(fair=fair, reduction=reduction, axis=axis)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -1035,6 +1150,30 @@ def l1_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def list_mle_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of a list's true order, if items are drawn by a softmax.
+
+    Use it to learn a whole order. The target is each item's relevance, and items of equal
+    relevance are ranked in their order in the list. Mask the padding of a short list with `where`.
+    With the items in falling relevance:
+
+    $$ \ell = \sum_i \Big(\log \sum_{j \ge i} e^{x_j} - x_i\Big) $$
+
+    Args:
+        axis: The axis along each list.
+    """
+    loss = losses.ListMLELoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
 def listwise_softmax_loss(
     pred: Array,
     target: Array,
@@ -1073,6 +1212,39 @@ def log_cosh_loss(
     $$ \ell = \log \cosh(\text{pred} - \text{target}) $$
     """
     loss = losses.LogCoshLoss(reduction=reduction)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def lovasz_softmax_loss(
+    pred: Array,
+    target: Array,
+    *,
+    weight: Param | None = None,
+    reduction: Reduction = "mean",
+    class_axis: int = 1,
+    ignore_index: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""A convex stand-in for 1 − IoU, from logits and labels, for each sample and class.
+
+    Use it to fine-tune a segmentation for its mean intersection over union. With the errors
+    e = |softmax(x) − one-hot target| of a class in falling order, and J(i) its Jaccard loss if the
+    first i pixels were wrong:
+
+    $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
+
+    The target holds integer labels, in the shape of `pred` without its class axis. A class that a
+    sample lacks costs its largest probability there.
+
+    Args:
+        weight: A factor for each class. It does not change the mean's denominator.
+        class_axis: The axis of the classes. Axis 0 has the samples, and the rest the pixels.
+        ignore_index: A label that removes its pixel.
+    """
+    loss = losses.LovaszSoftmaxLoss(
+        weight=weight, reduction=reduction, class_axis=class_axis, ignore_index=ignore_index
+    )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -1417,6 +1589,37 @@ def nt_xent_loss(
     return evaluate(loss, embeddings, labels, sample_weight=sample_weight, where=where)
 
 
+def pairwise_logistic_loss(
+    pred: Array,
+    target: Array,
+    *,
+    lambdaweight: str | None = None,
+    topn: int | None = None,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The logistic loss of each pair of a list's items that differ in relevance, as in RankNet.
+
+    Use it to learn to rank. The target y is each item's relevance. The mean is over the pairs, and
+    `"none"` gives each list's sum. Mask the padding of a short list with `where`. The time grows
+    with the number of pairs, and the memory with the number of items.
+
+    $$ \ell = \sum_{i,j:\ y_i > y_j} \lambda_{ij} \log\left(1 + e^{x_j - x_i}\right) $$
+
+    Args:
+        lambdaweight: None for λ = 1. `"dcg"` and `"ndcg"` give LambdaRank, where λ is the change in
+            that metric if the two swapped ranks, with gain 2ʸ − 1 and discount 1 / log₂(1 + rank).
+        topn: The last rank that counts in that metric, or None for all.
+        axis: The axis along each list.
+    """
+    loss = losses.PairwiseLogisticLoss(
+        lambdaweight=lambdaweight, topn=topn, reduction=reduction, axis=axis
+    )
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
 def perceptron_loss(
     pred: Array,
     target: Array,
@@ -1745,7 +1948,7 @@ def sparsemax_loss(
     $$ \ell = \sum_c t_c \left(p \cdot x - \tfrac12 \|p\|^2 - x_c + \tfrac12 t_c\right) $$
 
     For a target that sums to 1 this is the paper's loss, which is 0 where p = t. A logit of −∞
-    rules its class out. The loss sorts each row, so it has no fused kernel.
+    rules its class out. The loss sorts each row, so it has no CUDA kernel.
 
     Args:
         axis: The axis of the classes.

@@ -27,6 +27,7 @@ from xploss.losses.likelihood import *  # noqa: F403
 from xploss.losses.margin import *  # noqa: F403
 from xploss.losses.multiclass import *  # noqa: F403
 from xploss.losses.multiclass_margin import *  # noqa: F403
+from xploss.losses.ordered import *  # noqa: F403
 from xploss.losses.overlap import *  # noqa: F403
 from xploss.losses.pairs import *  # noqa: F403
 from xploss.losses.policy import *  # noqa: F403

@@ -5,6 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
+from xploss._graph.ordered import places, previous, put, rank, running_sum
 from xploss._loss.fields import param
 from xploss._loss.shapes import Multiclass
 from xploss._plan.class_target import ClassTarget
@@ -406,12 +407,12 @@ class _Sparsemax:
     @staticmethod
     def _lowest_of_support(xp: Namespace, x: Array) -> Array:
         """The lowest score that the higher ones exceed by less than 1 in all."""
-        scores = -xp.sort(-x, axis=-1, stable=False)
-        previous = xp.concat([scores[..., :1], scores[..., :-1]], axis=-1)
-        higher = xp.cumulative_sum(xp.ones_like(x), axis=-1) - 1
+        scores = put(xp, x, rank(xp, -x))
+        higher = xp.astype(places(xp, scores), x.dtype)
+        before = previous(xp, scores, 0.0)
         # Steps between neighbours are never negative, so their running sum cannot cancel.
-        steps = xp.where(previous == scores, 0.0, previous - scores)
-        inside = xp.cumulative_sum(higher * steps, axis=-1) < 1
+        steps = xp.where((before == scores) | (higher == 0), 0.0, before - scores)
+        inside = running_sum(xp, higher * steps) < 1
         return xp.min(xp.where(inside, scores, math.inf), axis=-1, keepdims=True)
 
 
@@ -424,7 +425,7 @@ class SparsemaxLoss(Multiclass):
     $$ \ell = \sum_c t_c \left(p \cdot x - \tfrac12 \|p\|^2 - x_c + \tfrac12 t_c\right) $$
 
     For a target that sums to 1 this is the paper's loss, which is 0 where p = t. A logit of −∞
-    rules its class out. The loss sorts each row, so it has no fused kernel.
+    rules its class out. The loss sorts each row, so it has no CUDA kernel.
 
     Args:
         axis: The axis of the classes.

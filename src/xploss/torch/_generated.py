@@ -17,6 +17,7 @@ __all__ = [
     "BinaryFocalLoss",
     "BoxIoULoss",
     "CLIPLoss",
+    "CTCLoss",
     "CapsuleMarginLoss",
     "CategoricalCrossEntropyLoss",
     "CharbonnierLoss",
@@ -24,11 +25,13 @@ __all__ = [
     "ContrastiveLoss",
     "CosineEmbeddingLoss",
     "CosineLoss",
+    "CoxLoss",
     "CrossEntropyLoss",
     "DPOLoss",
     "DWDLoss",
     "DiceLoss",
     "DistillationLoss",
+    "EnsembleCRPSLoss",
     "EpsilonInsensitiveLoss",
     "ExponentialLoss",
     "FocalLoss",
@@ -46,8 +49,10 @@ __all__ = [
     "JensenShannonLoss",
     "KLDivLoss",
     "L1Loss",
+    "ListMLELoss",
     "ListwiseSoftmaxLoss",
     "LogCoshLoss",
+    "LovaszSoftmaxLoss",
     "LpLoss",
     "MAPELoss",
     "MSELoss",
@@ -61,6 +66,7 @@ __all__ = [
     "MulticlassPerceptronLoss",
     "NLLLoss",
     "NTXentLoss",
+    "PairwiseLogisticLoss",
     "PerceptronLoss",
     "PeriodicLoss",
     "PoissonNLLLoss",
@@ -342,6 +348,73 @@ class CLIPLoss(_Module):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((queries, keys), sample_weight, where)
+
+
+class CTCLoss(_Module, nn.CTCLoss):
+    r"""The negative log-likelihood of a label sequence, over all its alignments with the frames.
+
+    Use it for speech or handwriting, where nobody marked when each label occurs. An alignment has
+    one class for each frame, and spells the target once repeats are merged and blanks removed.
+
+    $$ \ell = -\log \sum_{\pi \,\to\, \text{target}} \exp \sum_t \text{log\_probs}_{t,\pi_t} $$
+
+    `log_probs` has shape (frames, samples, classes), or (frames, classes) for one sample. `targets`
+    has a padded row for each sample, or all their labels end to end. What lies beyond a sample's
+    `input_lengths` and `target_lengths` is ignored. The gradient is the true one for `log_probs`,
+    whether or not they come from a log-softmax. A target that cannot fit its frames has an infinite
+    loss and a gradient of 0.
+
+    A drop-in for `torch.nn.CTCLoss`, with its arguments and defaults.
+
+    Args:
+        blank: The class of the blank.
+        zero_infinity: Whether a target that cannot fit costs 0 instead.
+        batch_first: Whether `log_probs` has shape (samples, frames, classes) instead.
+        per_label: Whether each loss is divided by the length of its target. By default it is only
+            under `reduction="mean"`, as in torch.
+    """
+
+    _loss_class = losses.CTCLoss
+
+    blank: int
+    reduction: Reduction
+    zero_infinity: bool
+    batch_first: bool
+    per_label: bool | None
+
+    def __init__(
+        self,
+        blank: int = 0,
+        reduction: Reduction = "mean",
+        zero_infinity: bool = False,
+        *,
+        batch_first: bool = False,
+        per_label: bool | None = None,
+    ) -> None:
+        super().__init__(
+            blank=blank,
+            reduction=reduction,
+            zero_infinity=zero_infinity,
+            batch_first=batch_first,
+            per_label=per_label,
+        )
+
+    def forward(
+        self,
+        log_probs: Tensor,
+        targets: Array,
+        input_lengths: Array,
+        target_lengths: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value(
+            self._loss_class._all_inputs((log_probs, targets, input_lengths, target_lengths), {}),
+            sample_weight,
+            where,
+        )
 
 
 class CapsuleMarginLoss(_Module):
@@ -630,6 +703,51 @@ class CosineLoss(_Module):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class CoxLoss(_Module):
+    r"""The negative log partial likelihood of Cox's proportional hazards model.
+
+    Use it for the time until an event, when some subjects leave before theirs. `pred` is each
+    subject's log hazard, and `event` is 1 if the event happened at `time`, or 0 if observation
+    ended then. The mean is over the events. It takes N log N time.
+
+    $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
+
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Times are compared
+    in the precision of `pred`.
+
+    Args:
+        ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
+        axis: The axes along which subjects are compared, by default all. Any others are strata.
+    """
+
+    _loss_class = losses.CoxLoss
+
+    ties_method: Literal["efron", "breslow"]
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self,
+        ties_method: Literal["efron", "breslow"] = "efron",
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = None,
+    ) -> None:
+        super().__init__(ties_method=ties_method, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        time: Array,
+        event: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, time, event), sample_weight, where)
+
+
 class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     r"""The cross-entropy between a target distribution and the softmax of logits.
 
@@ -855,6 +973,44 @@ class DistillationLoss(_Module):
         axis: int = -1,
     ) -> None:
         super().__init__(temperature=temperature, reverse=reverse, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class EnsembleCRPSLoss(_Module):
+    r"""The continuous ranked probability score of M samples from a forecast.
+
+    Use it for an ensemble, or any model that draws samples. It is least when they are spread as
+    the target is, and for one member it is the absolute error. It takes M log M time.
+
+    $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
+
+    Equal members are ranked in their order, so the gradient can part them.
+
+    Args:
+        fair: Whether M(M − 1) replaces M², so that a small ensemble gains nothing by being narrow.
+        axis: The axis of the members. The target lacks it.
+    """
+
+    _loss_class = losses.EnsembleCRPSLoss
+
+    fair: bool
+    reduction: Reduction
+    axis: int
+
+    def __init__(
+        self, fair: bool = False, *, reduction: Reduction = "mean", axis: int = -1
+    ) -> None:
+        super().__init__(fair=fair, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -1503,6 +1659,41 @@ class L1Loss(_Module, nn.L1Loss):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class ListMLELoss(_Module):
+    r"""The negative log-likelihood of a list's true order, if items are drawn by a softmax.
+
+    Use it to learn a whole order. The target is each item's relevance, and items of equal
+    relevance are ranked in their order in the list. Mask the padding of a short list with `where`.
+    With the items in falling relevance:
+
+    $$ \ell = \sum_i \Big(\log \sum_{j \ge i} e^{x_j} - x_i\Big) $$
+
+    Args:
+        axis: The axis along each list.
+    """
+
+    _loss_class = losses.ListMLELoss
+
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self, *, reduction: Reduction = "mean", axis: int | tuple[int, ...] | None = -1
+    ) -> None:
+        super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
 class ListwiseSoftmaxLoss(_Module):
     r"""The cross-entropy between the relevance of a list's items and the softmax of their scores.
 
@@ -1549,6 +1740,58 @@ class LogCoshLoss(_Module):
 
     def __init__(self, *, reduction: Reduction = "mean") -> None:
         super().__init__(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class LovaszSoftmaxLoss(_Module):
+    r"""A convex stand-in for 1 − IoU, from logits and labels, for each sample and class.
+
+    Use it to fine-tune a segmentation for its mean intersection over union. With the errors
+    e = |softmax(x) − one-hot target| of a class in falling order, and J(i) its Jaccard loss if the
+    first i pixels were wrong:
+
+    $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
+
+    The target holds integer labels, in the shape of `pred` without its class axis. A class that a
+    sample lacks costs its largest probability there.
+
+    The classes are on axis 1, or on axis 0 of an input without a batch.
+
+    Args:
+        weight: A factor for each class. It does not change the mean's denominator.
+        class_axis: The axis of the classes. Axis 0 has the samples, and the rest the pixels.
+        ignore_index: A label that removes its pixel.
+    """
+
+    _loss_class = losses.LovaszSoftmaxLoss
+    _class_axis_option = "class_axis"
+
+    weight: Param | None
+    reduction: Reduction
+    class_axis: int
+    ignore_index: int | None
+
+    def __init__(
+        self,
+        weight: Param | None = None,
+        *,
+        reduction: Reduction = "mean",
+        class_axis: int = 1,
+        ignore_index: int | None = None,
+    ) -> None:
+        super().__init__(
+            weight=weight, reduction=reduction, class_axis=class_axis, ignore_index=ignore_index
+        )
 
     def forward(
         self,
@@ -2072,6 +2315,51 @@ class NTXentLoss(_Module):
         return self._loss_value((embeddings, labels), sample_weight, where)
 
 
+class PairwiseLogisticLoss(_Module):
+    r"""The logistic loss of each pair of a list's items that differ in relevance, as in RankNet.
+
+    Use it to learn to rank. The target y is each item's relevance. The mean is over the pairs, and
+    `"none"` gives each list's sum. Mask the padding of a short list with `where`. The time grows
+    with the number of pairs, and the memory with the number of items.
+
+    $$ \ell = \sum_{i,j:\ y_i > y_j} \lambda_{ij} \log\left(1 + e^{x_j - x_i}\right) $$
+
+    Args:
+        lambdaweight: None for λ = 1. `"dcg"` and `"ndcg"` give LambdaRank, where λ is the change in
+            that metric if the two swapped ranks, with gain 2ʸ − 1 and discount 1 / log₂(1 + rank).
+        topn: The last rank that counts in that metric, or None for all.
+        axis: The axis along each list.
+    """
+
+    _loss_class = losses.PairwiseLogisticLoss
+
+    lambdaweight: str | None
+    topn: int | None
+    reduction: Reduction
+    axis: int | tuple[int, ...] | None
+
+    def __init__(
+        self,
+        lambdaweight: str | None = None,
+        topn: int | None = None,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | tuple[int, ...] | None = -1,
+    ) -> None:
+        super().__init__(lambdaweight=lambdaweight, topn=topn, reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
 class PerceptronLoss(_Module):
     r"""Linear in the agreement a = score · label where it is negative, and 0 elsewhere.
 
@@ -2543,7 +2831,7 @@ class SparsemaxLoss(_Module):
     $$ \ell = \sum_c t_c \left(p \cdot x - \tfrac12 \|p\|^2 - x_c + \tfrac12 t_c\right) $$
 
     For a target that sums to 1 this is the paper's loss, which is 0 where p = t. A logit of −∞
-    rules its class out. The loss sorts each row, so it has no fused kernel.
+    rules its class out. The loss sorts each row, so it has no CUDA kernel.
 
     The classes are on axis 1, or on axis 0 of an input without a batch.
 

@@ -24,11 +24,14 @@ __all__ = [
     "contrastive_loss",
     "cosine_embedding_loss",
     "cosine_loss",
+    "cox_loss",
     "cross_entropy",
+    "ctc_loss",
     "dice_loss",
     "distillation_loss",
     "dpo_loss",
     "dwd_loss",
+    "ensemble_crps_loss",
     "epsilon_insensitive_loss",
     "exponential_loss",
     "focal_loss",
@@ -47,8 +50,10 @@ __all__ = [
     "kl_div",
     "l1_loss",
     "linear_cross_entropy",
+    "list_mle_loss",
     "listwise_softmax_loss",
     "log_cosh_loss",
+    "lovasz_softmax_loss",
     "lp_loss",
     "mape_loss",
     "margin_loss",
@@ -62,6 +67,7 @@ __all__ = [
     "multilabel_soft_margin_loss",
     "nll_loss",
     "nt_xent_loss",
+    "pairwise_logistic_loss",
     "perceptron_loss",
     "periodic_loss",
     "poisson_nll_loss",
@@ -247,6 +253,38 @@ def clip_loss(
     )
 
 
+def ctc_loss(
+    log_probs: Tensor,
+    targets: Array,
+    input_lengths: Array,
+    target_lengths: Array,
+    blank: int = 0,
+    reduction: Reduction = "mean",
+    zero_infinity: bool = False,
+    *,
+    batch_first: bool = False,
+    per_label: bool | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of a label sequence, over all its alignments with the frames.
+
+    See `xploss.torch.CTCLoss`.
+    A drop-in for `torch.nn.functional.ctc_loss`.
+    """
+    return evaluate(
+        "CTCLoss",
+        (log_probs, targets, input_lengths, target_lengths),
+        sample_weight,
+        where,
+        blank=blank,
+        reduction=reduction,
+        zero_infinity=zero_infinity,
+        batch_first=batch_first,
+        per_label=per_label,
+    )
+
+
 def capsule_margin_loss(
     input: Tensor,
     target: Array,
@@ -425,6 +463,32 @@ def cosine_loss(
     )
 
 
+def cox_loss(
+    input: Tensor,
+    time: Array,
+    event: Array,
+    *,
+    ties_method: Literal["efron", "breslow"] = "efron",
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log partial likelihood of Cox's proportional hazards model.
+
+    See `xploss.torch.CoxLoss`.
+    """
+    return evaluate(
+        "CoxLoss",
+        (input, time, event),
+        sample_weight,
+        where,
+        ties_method=ties_method,
+        reduction=reduction,
+        axis=axis,
+    )
+
+
 def cross_entropy(
     input: Tensor,
     target: Array,
@@ -553,6 +617,31 @@ def distillation_loss(
         where,
         temperature=temperature,
         reverse=reverse,
+        reduction=reduction,
+        axis=axis,
+    )
+
+
+def ensemble_crps_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    fair: bool = False,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The continuous ranked probability score of M samples from a forecast.
+
+    See `xploss.torch.EnsembleCRPSLoss`.
+    """
+    return evaluate(
+        "EnsembleCRPSLoss",
+        (input, target),
+        sample_weight,
+        where,
+        fair=fair,
         reduction=reduction,
         axis=axis,
     )
@@ -955,6 +1044,24 @@ def l1_loss(
     )
 
 
+def list_mle_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of a list's true order, if items are drawn by a softmax.
+
+    See `xploss.torch.ListMLELoss`.
+    """
+    return evaluate(
+        "ListMLELoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
+    )
+
+
 def listwise_softmax_loss(
     input: Tensor,
     target: Array,
@@ -986,6 +1093,33 @@ def log_cosh_loss(
     See `xploss.torch.LogCoshLoss`.
     """
     return evaluate("LogCoshLoss", (input, target), sample_weight, where, reduction=reduction)
+
+
+def lovasz_softmax_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    weight: Param | None = None,
+    reduction: Reduction = "mean",
+    class_axis: int = 1,
+    ignore_index: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""A convex stand-in for 1 − IoU, from logits and labels, for each sample and class.
+
+    See `xploss.torch.LovaszSoftmaxLoss`.
+    """
+    return evaluate(
+        "LovaszSoftmaxLoss",
+        (input, target),
+        sample_weight,
+        where,
+        weight=weight,
+        reduction=reduction,
+        class_axis=class_axis,
+        ignore_index=ignore_index,
+    )
 
 
 def lp_loss(
@@ -1292,6 +1426,33 @@ def nt_xent_loss(
         temperature=temperature,
         reduction=reduction,
         block_size=block_size,
+    )
+
+
+def pairwise_logistic_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    lambdaweight: str | None = None,
+    topn: int | None = None,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The logistic loss of each pair of a list's items that differ in relevance, as in RankNet.
+
+    See `xploss.torch.PairwiseLogisticLoss`.
+    """
+    return evaluate(
+        "PairwiseLogisticLoss",
+        (input, target),
+        sample_weight,
+        where,
+        lambdaweight=lambdaweight,
+        topn=topn,
+        reduction=reduction,
+        axis=axis,
     )
 
 

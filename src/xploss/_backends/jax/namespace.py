@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -24,4 +25,9 @@ def _astype(x: Array, dtype: Any, **options: Any) -> Array:
     return jnp.astype(x, dtype, **options)
 
 
+def _scatter_into_zeros(shape: tuple[int, ...], index: Array, x: Array) -> Array:
+    return jnp.put_along_axis(jnp.zeros(shape, x.dtype), index, x, -1, inplace=False)
+
+
 xp = SimpleNamespace(**{**vars(jnp), "log1p": _log1p, "astype": _astype})
+xp.scan, xp.scatter_into_zeros = jax.lax.scan, _scatter_into_zeros

@@ -65,6 +65,7 @@ def _without_trained_tensors(
 xp = SimpleNamespace(**vars(array_api_compat.torch))
 # With `take_along_dim`, torch.compile would compile anew for every batch size.
 xp.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indices)
+xp.scatter_into_zeros = lambda shape, index, x: x.new_zeros(shape).scatter(-1, index, x)
 xp.sign = _sign
 xp.where = _where
 

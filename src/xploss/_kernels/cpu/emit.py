@@ -5,9 +5,13 @@ of each total in the block. Given the number of chunks, it adds those shares in 
 does not depend on who ran what.
 """
 
+import math
+import operator
 from collections.abc import Callable
+from functools import reduce
 
 from xploss._kernels.cpu.frame import Frame
+from xploss._kernels.cpu.held import Extent, HeldRows
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
 from xploss._kernels.cpu.parking import plan_parking
 from xploss._kernels.cpu.reductions import Reductions
@@ -27,7 +31,14 @@ def emit(signature: Signature, vector_bytes: int, *, has_float16: bool = False) 
     frame.load_arguments()
     chunks = frame.words[frame.block.chunks]
     with function.only_if(chunk < chunks):
-        _emit_chunk(frame, chunk)
+        if signature.extents:
+            # A first emission, which is thrown away, finds the buffers to allocate.
+            trial = Frame(
+                other := Function("trial", ["block"]), signature, other.arguments[0], vector_bytes
+            )
+            _emit_held_chunk(frame, chunk, HeldRows.buffers_for(trial))
+        else:
+            _emit_chunk(frame, chunk)
     with function.only_if(chunk >= chunks):
         _emit_finals(frame, chunks)
     return function.finish()
@@ -68,6 +79,29 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
     state = function.loop(start // line_size, (stop - 1) // line_size + 1, totals.start, emit_line)
     for index, share in enumerate(totals.over_lanes(state)):
         function.store(share.to("float64"), _share(frame, chunk, index))
+
+
+def _emit_held_chunk(frame: Frame, chunk: Value, buffers: list[tuple[Extent, str]]) -> None:
+    """Without memory for its rows, a chunk does nothing, and its totals are NaN or a fault."""
+    function, held = frame.function, HeldRows(frame, buffers)
+    failed, size = held.address.compare("eq", 0), frame.words[frame.block.chunk_size]
+    totals = Reductions(function, frame.signature.schedule.totals, lanes=0, lanes_apart=True)
+
+    def emit_unit(unit: Value, state: Carried) -> Carried:
+        indices = []
+        for count in reversed(frame.unit_sizes[1:]):
+            indices.append(unit % count)
+            unit //= count
+        terms = held.emit_unit(frame.advance(frame.origins, [unit, *indices[::-1]], first_loop=0))
+        return totals.add(
+            state, [x.lane(0).to("float64" if x.type.is_float else "bool") for x in terms], None
+        )
+
+    stop = ((chunk + 1) * size).at_most(reduce(operator.mul, frame.unit_sizes))
+    state = function.loop(chunk * size, failed.select(0, stop), totals.start, emit_unit)
+    function.invoke("free", held.address)
+    for index, share in enumerate(totals.per_lane(state)):
+        function.store(failed.select(math.nan, share.to("float64")), _share(frame, chunk, index))
 
 
 def _loop_over_units(

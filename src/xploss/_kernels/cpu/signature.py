@@ -40,9 +40,14 @@ class Signature(NamedTuple):
     unit_rank: int
     row_rank: int
     arrays: tuple[Access, ...]
+    extents: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     @classmethod
     def of(cls, sweep: Sweep) -> "Signature":
+        ranks = len(sweep.units.sizes), len(sweep.row.sizes)
+        if sweep.extents:
+            held = tuple(Access(k, x.dtype, "strided", "strided") for k, x in sweep.arrays.items())
+            return cls(sweep.schedule, "along", 0, False, *ranks, held, sweep.extents)
         lanes: Lanes = "across"
         if sweep.rows_are_innermost:
             whole = sweep.row.count == sweep.row.sizes[-1] == sweep.last_row_size
@@ -57,7 +62,6 @@ class Signature(NamedTuple):
             )
             for name, array in sweep.arrays.items()
         )
-        ranks = len(sweep.units.sizes), len(sweep.row.sizes)
         smallest_group = sweep.row.count * (1 if lanes == "along" else WIDEST_VECTOR)
         shelves = ranks[1] == 1 and smallest_group <= SHELF_ELEMENTS
         return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), shelves, *ranks, arrays)

@@ -1,0 +1,73 @@
+"""Brings sequences of unequal length, in the forms that torch's CTC takes, to one padded form.
+
+torch.compile traces this, so it uses only what torch itself shares with the array API standard.
+"""
+
+from typing import Any
+
+from xploss._backends import backend_of
+from xploss._backends.host import as_numpy
+from xploss.typing import Array, Namespace
+
+
+def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array, ...]:
+    """The scores, a row of targets for each sample that ends in a spare place, and both lengths."""
+    scores = scores if hasattr(scores, "shape") else as_numpy(scores, f"{owner}: log_probs")
+    targets, durations, lengths = (
+        _as_array(x, scores, f"{owner}: {name}")
+        for x, name in zip(others, ("targets", "input_lengths", "target_lengths"), strict=True)
+    )
+    if not targets.ndim:
+        raise ValueError(f"{owner}: targets is one number, but must be a sequence of labels.")
+    if scores.ndim == 2:  # one sample, whose other arrays may still have a batch axis
+        targets = targets[0, ...] if targets.shape[:-1] == (1,) else targets
+        durations, lengths = (x[0] if x.shape == (1,) else x for x in (durations, lengths))
+
+    xp, where = _library(targets)
+    spare = xp.zeros((*targets.shape[:-1], 1), dtype=targets.dtype, **where)
+    targets = xp.concat([targets, spare], axis=-1)
+    if (scores.ndim, targets.ndim, lengths.ndim) == (3, 1, 1):
+        targets, lengths = _split(owner, targets, lengths, max(scores.shape[:2]))
+    if hasattr(scores, "is_cuda"):  # torch takes them from the CPU too
+        return scores, *(x.to(scores.device) for x in (targets, durations, lengths))
+    return scores, targets, durations, lengths
+
+
+def _split(owner: str, joined: Array, lengths: Array, most_frames: int) -> tuple[Array, Array]:
+    """Rows from targets that lie end to end, and their lengths."""
+    (xp, where), total = _library(joined), joined.shape[0] - 1
+    known = backend_of(lengths).to_numpy(lengths, owner)
+    if known is not None and known.sum() != total:
+        raise ValueError(
+            f"{owner}: targets has {total} labels end to end, but target_lengths add up to "
+            f"{known.sum():.0f}."
+        )
+    # While tracing, a longer target is cut to one that still cannot fit.
+    width = min(total, most_frames + 1) if known is None else int(known.max(initial=0))
+    sizes = xp.asarray(lengths, **where)
+    ends = xp.cumsum(sizes, 0) if hasattr(xp, "cumsum") else xp.cumulative_sum(sizes)
+    index = xp.clip((ends - sizes)[:, None] + xp.arange(width + 1, **where), 0, total)
+    rows = xp.reshape(xp.take(joined, xp.reshape(index, (-1,))), index.shape)
+    return rows, xp.clip(sizes, None, width)
+
+
+def _library(x: Array) -> tuple[Namespace, dict[str, Any]]:
+    """The namespace of an array, and the keywords that create another beside it."""
+    if hasattr(x, "is_cuda"):
+        import torch
+
+        return torch, {"device": x.device}
+    return getattr(backend_of(x), "xp", None) or x.__array_namespace__(), {}
+
+
+def _as_array(x: Any, scores: Array, label: str) -> Array:
+    if hasattr(scores, "is_cuda") and not hasattr(x, "is_cuda"):
+        import torch
+
+        if isinstance(x, list | tuple | int):
+            return torch.as_tensor(x, dtype=torch.int64 if x in ([], ()) else None)
+        return torch.tensor(as_numpy(x, label).copy())
+    if backend_of(x) is not backend_of(None) and not hasattr(x, "dask"):
+        return x
+    array = as_numpy(x, label)
+    return array if array.size else array.astype(int)

@@ -1,0 +1,204 @@
+"""Functions of the order of a row: ranks, moves, running totals and a general scan.
+
+On symbols, each records one of the operations `WHOLE_ROW`. On real arrays it is array API code.
+An index must lie within its row.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from xploss._graph.nodes import Level
+from xploss._graph.symbolic import SymbolicNamespace
+from xploss.typing import Array, Namespace
+
+Rows = Sequence[Array]
+
+
+def _traced(xp: Namespace) -> bool:
+    return isinstance(xp, SymbolicNamespace)
+
+
+def _row(xp: Namespace, op: str, args: Rows, dtype: str, detail: Any = None) -> Array:
+    return xp.symbol(op, tuple(args), dtype, Level.ELEMENT, detail)
+
+
+def _device(x: Array) -> Any:
+    return getattr(x, "device", None)
+
+
+def count(xp: Namespace, x: Array, per: Array | None = None) -> Array:
+    """The length of a row as an integer, or its length for each element of the row `per`."""
+    if _traced(xp):
+        return xp.symbol("count", (x,) if per is None else (x, per), "int64", Level.UNIT)
+    return x.shape[-1] // (1 if per is None else per.shape[-1])
+
+
+def places(xp: Namespace, x: Array) -> Array:
+    """0, 1, 2 and so on, along each row of `x`."""
+    if _traced(xp):
+        return _row(xp, "places", [x], "int32")
+    return xp.broadcast_to(xp.arange(x.shape[-1], device=_device(x)), x.shape)
+
+
+def rank(xp: Namespace, x: Array) -> Array:
+    """The place of each element if its row were sorted. Equal elements keep their order."""
+    if _traced(xp):
+        return _row(xp, "rank", [x], "int32")
+    return put(xp, places(xp, x), xp.argsort(x, axis=-1, stable=True))
+
+
+def take(xp: Namespace, x: Array, index: Array) -> Array:
+    """The elements of each row at these places. It undoes `put`."""
+    if _traced(xp):
+        return xp.symbol("take", (x, index), x.dtype, max(index.node.level, Level.UNIT))
+    return xp.take_along_axis(*_with_same_units(xp, x, index), axis=-1)
+
+
+def put(xp: Namespace, x: Array, ranks: Array) -> Array:
+    """Each element of `x` moved to its rank."""
+    if _traced(xp):
+        return _row(xp, "put", [x, ranks], x.dtype)
+    x, ranks = xp.broadcast_arrays(x, ranks)
+    return _scatter(xp, x, ranks, x.shape[-1])
+
+
+def add_at(xp: Namespace, x: Array, index: Array, like: Array) -> Array:
+    """A row as long as `like`, with the sum of the elements of `x` that have each index."""
+    if _traced(xp):
+        return _row(xp, "add_at", [x, index, like], x.dtype)
+    # A GPU's own scatter would add equal indices in another order each time.
+    order, width = xp.argsort(index, axis=-1, stable=True), like.shape[-1]
+    x, index = take(xp, x, order), take(xp, index, order)
+    sums = recurrence(xp, xp.astype(previous(xp, index, -1) == index, x.dtype), x)
+    is_last = previous(xp, index, -1, reverse=True) != index
+    return _scatter(xp, sums, xp.where(is_last, index, width), width + 1)[..., :width]
+
+
+def previous(xp: Namespace, x: Array, first: float, *, reverse: bool = False) -> Array:
+    """For each element the one before it, or with `reverse` the one after it."""
+    if _traced(xp):
+        return _row(xp, "previous", [x, xp.asarray(first, dtype=x.dtype)], x.dtype, reverse)
+    return _shifted(xp, x, 1, first, reverse)
+
+
+def running_max(xp: Namespace, x: Array, *, reverse: bool = False) -> Array:
+    """The largest element so far, from the start of the row or with `reverse` from its end."""
+    if _traced(xp):
+        return _row(xp, "running_max", [x], x.dtype, reverse)
+    lowest = -math.inf if xp.isdtype(x.dtype, "real floating") else xp.iinfo(x.dtype).min
+    for distance in _doublings(x):
+        earlier = _shifted(xp, x, distance, lowest, reverse)
+        x = xp.where(earlier > x, earlier, x)
+    return x
+
+
+def running_sum(xp: Namespace, x: Array) -> Array:
+    """The sum of the elements so far."""
+    if _traced(xp):
+        return _row(xp, "recurrence", [x], x.dtype, False)
+    return xp.cumulative_sum(x, axis=-1)
+
+
+def recurrence(xp: Namespace, factor: Array, x: Array, *, reverse: bool = False) -> Array:
+    """The row y with `y = x + factor * previous(y, 0)`."""
+    if _traced(xp):
+        return _row(xp, "recurrence", [x, factor], x.dtype, reverse)
+    for distance in _doublings(x):
+        x = x + factor * _shifted(xp, x, distance, 0.0, reverse)
+        factor = factor * _shifted(xp, factor, distance, 0.0, reverse)
+    return x
+
+
+class Loop(NamedTuple):
+    """The `detail` of a scan's node."""
+
+    reverse: bool
+    carried: int
+    given: int
+    """How many of the arguments are `looped`: the index, the carried rows, and then the parts.
+    The carried rows' next values follow, and then the step's outputs."""
+    result: int
+    """Which of those that follow this node is."""
+
+
+def scan(
+    xp: Namespace,
+    step: Callable[..., tuple[Rows, Rows]],
+    start: Rows,
+    *,
+    like: Array,
+    over: Array,
+    cut: Rows = (),
+    reverse: bool = False,
+) -> tuple[Rows, Rows]:
+    """Runs `step(index, carried, *parts)` once for each element of the row `over`.
+
+    The step gives the next carried rows, and its outputs. The carried rows are as long as `like`,
+    and begin as `start`. Each row of `cut` is cut into equal parts, one for each step. The results
+    are the last carried rows, and each output's values end to end. A step cannot scan,
+    and what it gives must come from a row, not from `zeros_like` one.
+    """
+    if _traced(xp):
+        index = xp.symbol("looped", (over,), "int32", Level.UNIT, "index")
+        carried = [_row(xp, "looped", [x, like], x.dtype, i) for i, x in enumerate(start)]
+        parts = [_row(xp, "looped", [x, over], x.dtype, "part") for x in cut]
+        following, outputs = step(index, carried, *parts)
+        given, made = [index, *carried, *parts], [*following, *outputs]
+        results = [
+            _row(xp, "scan", given + made, x.dtype, Loop(reverse, len(start), len(given), i))
+            for i, x in enumerate(made)
+        ]
+        return results[: len(start)], results[len(start) :]
+
+    steps = over.shape[-1]
+    slices = [
+        xp.moveaxis(xp.reshape(x, (*x.shape[:-1], steps, x.shape[-1] // steps)), -2, 0) for x in cut
+    ]
+    indices = xp.reshape(xp.arange(steps, device=_device(like)), (steps, 1))
+
+    def advance(carried: Rows, parts: Rows) -> tuple[Rows, Rows]:
+        return tuple(map(list, step(parts[0], carried, *parts[1:])))  # type: ignore[return-value]
+
+    carried = [xp.broadcast_to(x, like.shape) for x in start]
+    if hasattr(xp, "scan"):
+        last, stacked = xp.scan(advance, carried, [indices, *slices], reverse=reverse)
+        return last, [xp.reshape(xp.moveaxis(x, 0, -2), (*x.shape[1:-1], -1)) for x in stacked]
+    order, each = slice(None, None, -1 if reverse else 1), []
+    for given in list(zip(*map(xp.unstack, [indices, *slices]), strict=True))[order]:
+        carried, outputs = advance(carried, given)  # type: ignore[assignment]
+        each.append(outputs)
+    return carried, [xp.concat(x, axis=-1) for x in zip(*each[order], strict=True)]
+
+
+def _with_same_units(xp: Namespace, *rows: Array) -> Rows:
+    units = xp.broadcast_arrays(*(x[..., :1] for x in rows))[0].shape[:-1]
+    return [xp.broadcast_to(x, (*units, x.shape[-1])) for x in rows]
+
+
+def _doublings(x: Array) -> list[int]:
+    return [2**k for k in range((int(x.shape[-1]) - 1).bit_length())]
+
+
+def _shifted(xp: Namespace, x: Array, distance: int, fill: float, reverse: bool) -> Array:
+    edge, kept = xp.full_like(x[..., :distance], fill), x.shape[-1] - distance
+    return xp.concat([x[..., distance:], edge] if reverse else [edge, x[..., :kept]], axis=-1)
+
+
+def _scatter(xp: Namespace, x: Array, index: Array, width: int) -> Array:
+    """Rows of zeros with `x` at these places. Where an index repeats, the value is arbitrary."""
+    shape = (*x.shape[:-1], width)
+    if hasattr(xp, "scatter_into_zeros"):
+        return xp.scatter_into_zeros(shape, index, x)
+    result = xp.zeros(shape, dtype=x.dtype, device=_device(x))
+    if hasattr(xp, "put_along_axis"):
+        xp.put_along_axis(result, index, x, -1)
+        return result
+    # The standard has no scatter, so each place searches for itself among the sorted indices.
+    wanted = xp.arange(math.prod(shape), device=_device(x))
+    flat = xp.reshape(index + xp.reshape(wanted, shape)[..., :1], (-1,))
+    order = xp.argsort(flat)
+    found = xp.searchsorted(xp.take(flat, order), wanted)
+    source = xp.take(order, xp.clip(found, max=flat.shape[0] - 1))
+    values = xp.where(xp.take(flat, source) == wanted, xp.take(xp.reshape(x, (-1,)), source), 0)
+    return xp.reshape(values, shape)

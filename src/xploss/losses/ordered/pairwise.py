@@ -1,0 +1,114 @@
+"""A loss over the pairs within each list, by a scan that holds one item's pairs at a time."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from xploss._graph.ordered import Rows, places, previous, put, rank, running_max, scan, take
+from xploss._loss.fields import integer, option
+from xploss._loss.shapes import Pooled
+from xploss.special import row_sum, sigmoid, softplus
+from xploss.typing import Array, Namespace
+
+
+def _cutoff(value: Any) -> int | None:
+    if value is not None and integer(value) < 1:
+        raise ValueError("must be at least 1")
+    return None if value is None else integer(value)
+
+
+class PairwiseLogisticLoss(Pooled):
+    r"""The logistic loss of each pair of a list's items that differ in relevance, as in RankNet.
+
+    Use it to learn to rank. The target y is each item's relevance. The mean is over the pairs, and
+    `"none"` gives each list's sum. Mask the padding of a short list with `where`. The time grows
+    with the number of pairs, and the memory with the number of items.
+
+    $$ \ell = \sum_{i,j:\ y_i > y_j} \lambda_{ij} \log\left(1 + e^{x_j - x_i}\right) $$
+
+    Args:
+        lambdaweight: None for λ = 1. `"dcg"` and `"ndcg"` give LambdaRank, where λ is the change in
+            that metric if the two swapped ranks, with gain 2ʸ − 1 and discount 1 / log₂(1 + rank).
+        topn: The last rank that counts in that metric, or None for all.
+        axis: The axis along each list.
+
+    Examples:
+        >>> xploss.PairwiseLogisticLoss().value_and_grad([[0.0, 0.0]], [[1, 3]])
+        (np.float64(0.6931471805599453), array([[ 0.5, -0.5]]))
+
+    References:
+        Burges (2010), From RankNet to LambdaRank to LambdaMART: an overview.
+    """
+
+    lambdaweight: str | None = option(default=None, choices=(None, "dcg", "ndcg"))
+    topn: int | None = option(default=None, convert=_cutoff)
+    axis = -1
+
+    def formula(self, xp: Namespace, *inputs: Array) -> Array:
+        return row_sum(xp, self._loss_and_slope(xp, *inputs)[0])
+
+    def derivative(self, xp: Namespace, *inputs: Array) -> Array:
+        return self._loss_and_slope(xp, *inputs)[1]
+
+    def second_derivative(self, xp: Namespace, *inputs: Array) -> Array:
+        return self._over_pairs(xp, 1, lambda i, _, z: [sigmoid(xp, z) * sigmoid(xp, -z)], *inputs)[
+            0
+        ]
+
+    def hessian_product(self, xp: Namespace, *inputs: Array) -> Array:
+        def terms(i: Array, _: Array, z: Array) -> Rows:
+            return [sigmoid(xp, z) * sigmoid(xp, -z) * (inputs[-1] - take(xp, inputs[-1], i))]
+
+        return self._over_pairs(xp, 1, terms, *inputs[:-1])[0]
+
+    def denominator(self, xp: Namespace, target: Array, weight: Array) -> Array:
+        """In order of relevance, an item pairs with all those before the first of its equals."""
+        relevance = xp.where(weight > 0, target, math.inf)
+        ranks = rank(xp, relevance)
+        relevance = put(xp, relevance, ranks)
+        starts = relevance != previous(xp, relevance, math.nan)
+        lower = running_max(xp, xp.where(starts, places(xp, relevance), 0))
+        return row_sum(xp, weight * xp.astype(take(xp, lower, ranks), weight.dtype))
+
+    def _loss_and_slope(self, xp: Namespace, *inputs: Array) -> Rows:
+        def terms(_: Array, wins: Array, z: Array) -> Rows:
+            slope = sigmoid(xp, z)
+            return [xp.where(wins, softplus(xp, z), 0.0), xp.where(wins, -slope, slope)]
+
+        return self._over_pairs(xp, 2, terms, *inputs)
+
+    def _over_pairs(
+        self, xp: Namespace, count: int, terms: Callable[..., Rows], *inputs: Array
+    ) -> Rows:
+        """For each item, the weighted sums of `terms(i, wins, z)` over the other items i.
+
+        `wins` says whether it is the more relevant, and `z` by how much the other of the two leads.
+        """
+        pred, target, weight = inputs
+        relevance = xp.where(weight > 0, target, math.nan)  # which pairs with nothing
+        factors = self._gains_and_discounts(xp, *inputs) if self.lambdaweight else []
+
+        def step(i: Array, totals: Rows) -> tuple[Rows, Rows]:
+            other = take(xp, relevance, i)
+            wins = relevance > other
+            paired = wins | (relevance < other)
+            lead = xp.where(paired, pred - take(xp, pred, i), 0.0)
+            scale = math.prod(xp.abs(x - take(xp, x, i)) for x in factors)
+            found = zip(totals, terms(i, wins, xp.where(wins, -lead, lead)), strict=True)
+            return [total + xp.where(paired, scale * x, 0.0) for total, x in found], []
+
+        return scan(xp, step, [xp.zeros_like(pred)] * count, like=pred, over=pred)[0]
+
+    def _gains_and_discounts(
+        self, xp: Namespace, pred: Array, target: Array, weight: Array
+    ) -> Rows:
+        def discounts(scores: Array) -> Array:
+            ranks = rank(xp, xp.where(weight > 0, -scores, math.inf))
+            discount = math.log(2) / xp.log(xp.astype(ranks, pred.dtype) + 2)
+            return discount if self.topn is None else xp.where(ranks < self.topn, discount, 0.0)
+
+        gains = weight * xp.expm1(target * math.log(2))
+        if self.lambdaweight == "ndcg":
+            ideal = row_sum(xp, gains * discounts(target))
+            gains = gains / xp.where(ideal == 0, math.inf, ideal)
+        return gains, discounts(pred)
