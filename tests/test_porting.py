@@ -34,7 +34,7 @@ def _without_compiling():
         yield
 
 
-@rows_of(PYTHON_PEERS)
+@rows_of(peer for peer in PEERS if peer.namespace)
 def test_both_calls_give_the_same_number(peer, row):
     names = sample(flat=peer.flat) | SETTINGS
     with jax.enable_x64(wide := "float64" in peer.dtypes):
@@ -44,7 +44,7 @@ def test_both_calls_give_the_same_number(peer, row):
     np.testing.assert_allclose(got, want, rtol=1e-10 if wide else 1e-5, atol=1e-14)
 
 
-@rows_of(peer for peer in PEERS if peer not in PYTHON_PEERS)
+@rows_of(peer for peer in PEERS if not peer.namespace)
 def test_our_side_of_the_other_rows_runs(peer, row):
     value = run_ours(row.ours, sample(flat=peer.flat) | SETTINGS)
     assert value.shape == ()

@@ -18,9 +18,8 @@ INTRO = textwrap.dedent("""\
     # Porting from other libraries
 
     For each loss of another library, the xploss call that gives the same number.
-    `tests/test_porting.py` runs both sides of every row for torch.nn, optax, Keras and
-    scikit-learn. The rows for LossFunctions.jl and AiDotNet come from reading their source, and
-    are **not run**.
+    `tests/test_porting.py` runs both sides of every row. The rows of a
+    section that is marked **not run** come from reading that library's source.
 
     xploss takes the prediction first, and returns the mean by default. The arrays below have shape
     `(N, C)`, or `(N,)` if they hold one value per sample.

@@ -153,7 +153,7 @@ def _path(loss: Loss) -> _Path:
     if path := _path_by_meaning(loss, max(lengths, default=2)):
         return path
     if loss._has_rows:
-        return _through_row(loss, max(lengths, default=2))
+        return _through_row(loss, max(lengths, default=len(loss.inputs[0].components) or 2))
     return _through_element(loss, max(lengths, default=1))
 
 

@@ -66,7 +66,8 @@ class Case:
         for item in self.loss.inputs:
             size = list(self.unit_shape(shape) if item.per_row else shape)
             if item.classes and self.labels:
-                inputs.append(rng.integers(size.pop(self.class_axis(len(shape))), size=size))
+                count = size.pop(self.class_axis(len(shape))) + item.ordered
+                inputs.append(rng.integers(count, size=size))
             else:
                 inputs.append(sampler(item.domain, rng, size))
         return [np.asarray(x) for x in (self.adjust(*inputs) if self.adjust else inputs)]
@@ -78,9 +79,9 @@ class Case:
             if item.classes and self.labels:
                 axis = self.class_axis(len(shape))
                 count = (self.unit_shape(shape) if item.per_row else shape)[axis]
-                result[index] = np.moveaxis(
-                    np.eye(count, dtype=inputs[0].dtype)[inputs[index]], -1, axis
-                )
+                order = np.sign(inputs[index][..., None] - np.arange(count))
+                dense = order if item.ordered else order == 0
+                result[index] = np.moveaxis(dense.astype(inputs[0].dtype), -1, axis)
         return result
 
 

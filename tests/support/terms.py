@@ -106,6 +106,8 @@ exp = _function(textbook.exp, lambda x, y: (y, y))
 log = _function(textbook.log, lambda x, y: (1 / x, x**-2))
 tanh = _function(mpmath.tanh, lambda x, y: (1, 2 * y))  # its slope is written 1 − y²
 atan = _function(mpmath.atan, lambda x, y: (1 / (1 + x * x), 2 * x / (1 + x * x) ** 2))
+lgamma = _function(textbook.lgamma, lambda x, y: (mpmath.psi(0, x), mpmath.psi(1, x)))
+ndtr = _function(textbook.ndtr, lambda x, y: (mpmath.npdf(x), x * mpmath.npdf(x)))
 
 
 def log_softmax(logits):

@@ -14,6 +14,7 @@ def _remembering(function):
 
 
 exp, log, sqrt = map(_remembering, (mpmath.exp, mpmath.log, mpmath.sqrt))
+lgamma, ndtr = map(_remembering, (mpmath.loggamma, mpmath.ncdf))
 
 
 def log_softmax(logits):

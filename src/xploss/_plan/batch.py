@@ -262,6 +262,8 @@ class Batch:
             return ClassTarget(xp, x) if wrapped else x
         classes = self._operands[CLASSES]
         x = xp.astype(xp.where(self._in_range(x), x, 0), classes.dtype, copy=False)
+        if declared.ordered:
+            return xp.astype(classes < x, self._dtype) - xp.astype(classes > x, self._dtype)
         labels = Labels(xp, x, classes == x, self._dtype)
         return labels if wrapped else labels.dense
 

@@ -19,6 +19,8 @@ class Input:
             the domain then gives NaN, where a target's raises.
         per_row: Whether it has one value for each row.
         classes: Whether integer labels, with the class axis left out, may stand for it.
+        ordered: With `classes`, whether a row of C scores has labels from 0 to C. The hooks get
+            1 at the places before the label, 0 at the label and −1 after it.
         broadcasts: Whether it may lack trailing axes or have axes of length 1. The name of a
             parameter allows that only while the parameter is an array.
         integer: Whether it holds integers, such as the ids of groups. The hooks get them as
@@ -33,6 +35,7 @@ class Input:
     predicted: bool = False
     per_row: bool = False
     classes: bool = False
+    ordered: bool = False
     broadcasts: bool | str = False
     integer: bool = False
     components: tuple[str, ...] = ()

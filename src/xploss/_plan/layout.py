@@ -34,7 +34,7 @@ def frame_of(loss: Any, name: str, rank: int, *, whole: bool) -> Shape:
     axes = units if declared.per_row else every_axis
     if not declared.classes:
         return axes
-    return units if loss._takes_class_target else axes[:-1]
+    return units if loss._takes_class_target or declared.ordered else axes[:-1]
 
 
 class Layout:
@@ -176,7 +176,8 @@ class Layout:
 
     def _place_labels(self, name: str, dense_axes: Shape) -> Shape:
         array = self._given[name]
-        rows = self.row_axes if self._loss._takes_class_target else None
+        ordered = any(item.ordered for item in self._loss.inputs)
+        rows = self.row_axes if self._loss._takes_class_target or ordered else None
         self.class_axis = (rows or self.named_axes.get("class_axis") or dense_axes)[-1]
         axes = tuple(axis for axis in dense_axes if axis != self.class_axis)
         if array.shape != self.shape_of(axes):

@@ -63,7 +63,8 @@ class _Planner:
         }
         if layout.labels:
             count = layout.space[layout.class_axis]
-            self.add_constant(CLASS_COUNT, count, self._read_as(layout.labels))
+            labels = count + any(item.ordered for item in loss.inputs)
+            self.add_constant(CLASS_COUNT, labels, self._read_as(layout.labels))
             narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
         elif layout.row_axes and any(item.components for item in loss.inputs):

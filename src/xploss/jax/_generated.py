@@ -9,6 +9,7 @@ from xploss.jax._function import evaluate
 from xploss.typing import Array, Param, Reduction
 
 __all__ = [
+    "aft_loss",
     "asymmetric_loss",
     "bce_loss",
     "bce_with_logits_loss",
@@ -16,6 +17,7 @@ __all__ = [
     "box_io_u_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
+    "cauchy_loss",
     "charbonnier_loss",
     "clip_loss",
     "clipped_policy_loss",
@@ -31,6 +33,7 @@ __all__ = [
     "dwd_loss",
     "ensemble_crps_loss",
     "epsilon_insensitive_loss",
+    "expectile_loss",
     "exponential_loss",
     "focal_loss",
     "gamma_loss",
@@ -47,6 +50,7 @@ __all__ = [
     "jensen_shannon_loss",
     "kl_div_loss",
     "l1_loss",
+    "laplace_nll_loss",
     "list_mle_loss",
     "listwise_softmax_loss",
     "log_cosh_loss",
@@ -62,8 +66,12 @@ __all__ = [
     "multi_margin_loss",
     "multiclass_hinge_loss",
     "multiclass_perceptron_loss",
+    "negative_binomial_nll_loss",
     "nll_loss",
+    "normal_crps_loss",
+    "normal_nll_loss",
     "nt_xent_loss",
+    "ordinal_loss",
     "pairwise_logistic_loss",
     "perceptron_loss",
     "periodic_loss",
@@ -81,13 +89,50 @@ __all__ = [
     "sparsemax_loss",
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
+    "student_tnll_loss",
     "sum_squared_error_loss",
     "sup_con_loss",
     "triplet_margin_loss",
+    "tukey_loss",
     "tversky_loss",
     "tweedie_loss",
     "wasserstein_critic_loss",
 ]
+
+
+def aft_loss(
+    pred: Array,
+    lower: Array,
+    upper: Array,
+    *,
+    aft_loss_distribution: Literal["normal", "logistic", "extreme"] = "normal",
+    aft_loss_distribution_scale: Param = 1.0,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of a censored time, in the accelerated failure time model.
+
+    Use it to predict how long something takes, when some have not happened yet. It takes
+    `pred, lower, upper`, and the logarithm of the time is pred + σZ. Equal bounds are an observed
+    time. `upper` is ∞ if the event is still to come, and `lower` is 0 if it came before `upper`.
+    Bounds in the wrong order give NaN. With z(t) = (log t − pred) / σ, and Z's density f and
+    distribution function F:
+
+    $$ \ell = -\log \frac{f(z(t))}{\sigma t} \qquad \text{or} \qquad
+    \ell = -\log \big( F(z(\text{upper})) - F(z(\text{lower})) \big) $$
+
+    Args:
+        aft_loss_distribution: That of Z: `"normal"`, `"logistic"` or `"extreme"`, for log-normal,
+            log-logistic and Weibull times.
+        aft_loss_distribution_scale: σ.
+    """
+    loss = losses.AFTLoss(
+        aft_loss_distribution=aft_loss_distribution,
+        aft_loss_distribution_scale=aft_loss_distribution_scale,
+        reduction=reduction,
+    )
+    return evaluate(loss, pred, lower, upper, sample_weight=sample_weight, where=where)
 
 
 def asymmetric_loss(
@@ -368,6 +413,28 @@ def categorical_cross_entropy_loss(
     loss = losses.CategoricalCrossEntropyLoss(
         label_smoothing=label_smoothing, reduction=reduction, axis=axis, ignore_index=ignore_index
     )
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def cauchy_loss(
+    pred: Array,
+    target: Array,
+    *,
+    scale: Param = 1.0,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""Quadratic near the target and logarithmic far away, so an outlier's pull fades.
+
+    Use it when some targets are grossly wrong. It is not convex. With r = pred − target:
+
+    $$ \ell = \log \left( 1 + \tfrac12 (r / \text{scale})^2 \right) $$
+
+    Args:
+        scale: The size of an ordinary error. The pull is strongest at √2 times this.
+    """
+    loss = losses.CauchyLoss(scale=scale, reduction=reduction)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -746,6 +813,30 @@ def epsilon_insensitive_loss(
         epsilon: The largest error that costs nothing.
     """
     loss = losses.EpsilonInsensitiveLoss(epsilon=epsilon, reduction=reduction)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def expectile_loss(
+    pred: Array,
+    target: Array,
+    *,
+    expectile_alpha: Param = 0.5,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The squared error with a weight for each side, whose minimiser is an expectile.
+
+    Use it as a smooth `QuantileLoss`, when too low and too high have different costs.
+    With r = pred − target:
+
+    $$ \ell = \begin{cases} \alpha r^2 & r < 0 \\ (1 - \alpha) r^2 & r \ge 0 \end{cases} $$
+
+    Args:
+        expectile_alpha: The level α, or a vector of Q levels. With a vector the prediction has
+            shape `(..., Q)`, and the target may have shape `(...)`.
+    """
+    loss = losses.ExpectileLoss(expectile_alpha=expectile_alpha, reduction=reduction)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -1147,6 +1238,28 @@ def l1_loss(
     $$ \ell = |\text{pred} - \text{target}| $$
     """
     loss = losses.L1Loss(reduction=reduction)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def laplace_nll_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of a Laplace distribution with a predicted median and scale.
+
+    Use it in place of `NormalNLLLoss` when errors have outliers. Each row is (μ, log b).
+
+    $$ \ell = \frac{|t - \mu|}{b} + \log 2 b $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+    loss = losses.LaplaceNLLLoss(reduction=reduction, axis=axis)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -1589,6 +1702,101 @@ def nt_xent_loss(
     return evaluate(loss, embeddings, labels, sample_weight=sample_weight, where=where)
 
 
+def negative_binomial_nll_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of a count, with a predicted mean and dispersion.
+
+    Use it for counts that vary more than Poisson's. Each row is (log μ, log r), and the variance is
+    μ + μ² / r. It tends to Poisson's likelihood as r grows.
+
+    $$ \ell = r \log \left( 1 + \frac{\mu}{r} \right) + t \log \left( 1 + \frac{r}{\mu} \right)
+    + \log \frac{\Gamma(r) \, t!}{\Gamma(t + r)} $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+    loss = losses.NegativeBinomialNLLLoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def normal_crps_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The continuous ranked probability score of a normal distribution, in the target's units.
+
+    Use it for a forecast with an interval, where one wild target must not dominate: it grows like
+    the absolute error. Each row is (μ, log σ). With z = (t − μ) / σ:
+
+    $$ \ell = \sigma \left( z (2 \Phi(z) - 1) + 2 \varphi(z) - 1 / \sqrt{\pi} \right) $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+    loss = losses.NormalCRPSLoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def normal_nll_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of a normal distribution with a predicted mean and scale.
+
+    Use it for a forecast with an interval. Each row of the prediction is (μ, log σ).
+
+    $$ \ell = \frac{(t - \mu)^2}{2 \sigma^2} + \log \sigma + \tfrac12 \log 2 \pi $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+    loss = losses.NormalNLLLoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def ordinal_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of one of K ordered classes, from K − 1 logits.
+
+    Use it for grades and ratings. The labels run from 0 to K − 1, and logit k is that of the label
+    being above k, given that it is at least k. So the predicted ranks never contradict each other.
+    The mean is over these conditional answers, of which a label t has min(t + 1, K − 1).
+
+    $$ \ell = -\sum_{k < t} \log \sigma(x_k) - [t < K - 1] \log \sigma(-x_t) $$
+
+    A dense target holds the answers: 1 for yes, 0 for no, and −1 for one that is not asked.
+
+    Args:
+        axis: The axis of the logits.
+    """
+    loss = losses.OrdinalLoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
 def pairwise_logistic_loss(
     pred: Array,
     target: Array,
@@ -1999,6 +2207,30 @@ def squared_hinge_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def student_tnll_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The negative log-likelihood of Student's t, with predicted location, scale and tails.
+
+    Use it for a forecast whose errors have heavy tails. Each row is (μ, log σ, log ν), for ν
+    degrees of freedom. It tends to `NormalNLLLoss` as ν grows. With z = (t − μ) / σ:
+
+    $$ \ell = \frac{\nu + 1}{2} \log \left( 1 + \frac{z^2}{\nu} \right) + \log \sigma
+    + \log \frac{\sqrt{\nu \pi} \, \Gamma(\nu / 2)}{\Gamma((\nu + 1) / 2)} $$
+
+    Args:
+        axis: The axis that holds the three parameters.
+    """
+    loss = losses.StudentTNLLLoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
 def sum_squared_error_loss(
     pred: Array,
     target: Array,
@@ -2081,6 +2313,30 @@ def triplet_margin_loss(
         margin=margin, p=p, eps=eps, swap=swap, reduction=reduction, axis=axis
     )
     return evaluate(loss, anchor, positive, negative, sample_weight=sample_weight, where=where)
+
+
+def tukey_loss(
+    pred: Array,
+    target: Array,
+    *,
+    c: Param = 4.685,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""Tukey's biweight: half the squared error near the target, and constant beyond `c`.
+
+    Use it to ignore outliers altogether, starting from a fit that is already close. It is not
+    convex. With r = pred − target:
+
+    $$ \ell = \frac{c^2}{6} \left( 1 - \max(0, 1 - r^2 / c^2)^3 \right) $$
+
+    Args:
+        c: The size of error from which a sample has no pull. The default suits errors whose
+            standard deviation is 1.
+    """
+    loss = losses.TukeyLoss(c=c, reduction=reduction)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
 def tversky_loss(

@@ -21,7 +21,7 @@ from xploss.special._elementwise import (
     xlogy,
 )
 from xploss.special._gamma import digamma, lgamma
-from xploss.special._normal import erf, erfc, log_ndtr
+from xploss.special._normal import erf, erfc, inverse_mills, log_ndtr
 from xploss.special._rows import Direction, Softmax, log_softmax, logsumexp, norm, row_sum
 
 __all__ = [
@@ -32,6 +32,7 @@ __all__ = [
     "digamma",
     "erf",
     "erfc",
+    "inverse_mills",
     "lgamma",
     "log_ndtr",
     "log_ratio",

@@ -3,7 +3,7 @@
 import math
 
 from xploss._graph.primitives import primitive
-from xploss.special._elementwise import magnitude, polynomial
+from xploss.special._elementwise import magnitude, polynomial, times
 from xploss.typing import Array, Namespace
 
 _TAIL_FIT = {
@@ -81,12 +81,24 @@ def log_ndtr(xp: Namespace, x: Array) -> Array:
     return xp.where(x <= 0, below, -xp.log1p(tail / (2 - tail)))
 
 
-def _density_over_ndtr(xp: Namespace, x: Array) -> Array:
+@primitive
+def inverse_mills(xp: Namespace, x: Array) -> Array:
+    """The standard normal density over the distribution function: the derivative of `log_ndtr`."""
     z = _ROOT_HALF * x
     below, above = 1 / _scaled_tail(xp, magnitude(xp, z)), _gaussian(xp, z) / (2 - _tail(xp, z))
     return math.sqrt(2 / math.pi) * xp.where(x <= 0, below, above)
 
 
+@inverse_mills.rule(0)
+def _(xp: Namespace, t: Array, y: Array, x: Array) -> Array:
+    # x + y cancels in the left tail, where its continued fraction is quick.
+    tail, distance = x < -2.5, xp.where(x < -2.5, -x, 2.5)
+    square, fraction = 1 / (distance * distance), 1.0
+    for n in range(20 if xp.finfo(x.dtype).bits == 32 else 72, 0, -1):
+        fraction = 1 / (1 + (n + 1) * square * fraction)
+    return -xp.where(tail, (1 + square * fraction) * fraction, times(xp, y, x + y)) * t
+
+
 erf.rule(0)(lambda xp, t, y, x: _ERF_SERIES[0] * _gaussian(xp, x) * t)
 erfc.rule(0)(lambda xp, t, y, x: -_ERF_SERIES[0] * _gaussian(xp, x) * t)
-log_ndtr.rule(0)(lambda xp, t, y, x: _density_over_ndtr(xp, x) * t)
+log_ndtr.rule(0)(lambda xp, t, y, x: inverse_mills(xp, x) * t)

@@ -11,6 +11,7 @@ from xploss.torch._module import _Module
 from xploss.typing import Array, Param, Reduction
 
 __all__ = [
+    "AFTLoss",
     "AsymmetricLoss",
     "BCELoss",
     "BCEWithLogitsLoss",
@@ -20,6 +21,7 @@ __all__ = [
     "CTCLoss",
     "CapsuleMarginLoss",
     "CategoricalCrossEntropyLoss",
+    "CauchyLoss",
     "CharbonnierLoss",
     "ClippedPolicyLoss",
     "ContrastiveLoss",
@@ -33,6 +35,7 @@ __all__ = [
     "DistillationLoss",
     "EnsembleCRPSLoss",
     "EpsilonInsensitiveLoss",
+    "ExpectileLoss",
     "ExponentialLoss",
     "FocalLoss",
     "GammaLoss",
@@ -49,6 +52,7 @@ __all__ = [
     "JensenShannonLoss",
     "KLDivLoss",
     "L1Loss",
+    "LaplaceNLLLoss",
     "ListMLELoss",
     "ListwiseSoftmaxLoss",
     "LogCoshLoss",
@@ -66,6 +70,10 @@ __all__ = [
     "MulticlassPerceptronLoss",
     "NLLLoss",
     "NTXentLoss",
+    "NegativeBinomialNLLLoss",
+    "NormalCRPSLoss",
+    "NormalNLLLoss",
+    "OrdinalLoss",
     "PairwiseLogisticLoss",
     "PerceptronLoss",
     "PeriodicLoss",
@@ -83,13 +91,65 @@ __all__ = [
     "SparsemaxLoss",
     "SquaredEpsilonInsensitiveLoss",
     "SquaredHingeLoss",
+    "StudentTNLLLoss",
     "SumSquaredErrorLoss",
     "SupConLoss",
     "TripletMarginLoss",
+    "TukeyLoss",
     "TverskyLoss",
     "TweedieLoss",
     "WassersteinCriticLoss",
 ]
+
+
+class AFTLoss(_Module):
+    r"""The negative log-likelihood of a censored time, in the accelerated failure time model.
+
+    Use it to predict how long something takes, when some have not happened yet. It takes
+    `pred, lower, upper`, and the logarithm of the time is pred + σZ. Equal bounds are an observed
+    time. `upper` is ∞ if the event is still to come, and `lower` is 0 if it came before `upper`.
+    Bounds in the wrong order give NaN. With z(t) = (log t − pred) / σ, and Z's density f and
+    distribution function F:
+
+    $$ \ell = -\log \frac{f(z(t))}{\sigma t} \qquad \text{or} \qquad
+    \ell = -\log \big( F(z(\text{upper})) - F(z(\text{lower})) \big) $$
+
+    Args:
+        aft_loss_distribution: That of Z: `"normal"`, `"logistic"` or `"extreme"`, for log-normal,
+            log-logistic and Weibull times.
+        aft_loss_distribution_scale: σ.
+    """
+
+    _loss_class = losses.AFTLoss
+
+    aft_loss_distribution: Literal["normal", "logistic", "extreme"]
+    aft_loss_distribution_scale: Param
+    reduction: Reduction
+
+    def __init__(
+        self,
+        aft_loss_distribution: Literal["normal", "logistic", "extreme"] = "normal",
+        aft_loss_distribution_scale: Param = 1.0,
+        *,
+        reduction: Reduction = "mean",
+    ) -> None:
+        super().__init__(
+            aft_loss_distribution=aft_loss_distribution,
+            aft_loss_distribution_scale=aft_loss_distribution_scale,
+            reduction=reduction,
+        )
+
+    def forward(
+        self,
+        input: Tensor,
+        lower: Array,
+        upper: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, lower, upper), sample_weight, where)
 
 
 class AsymmetricLoss(_Module):
@@ -508,6 +568,37 @@ class CategoricalCrossEntropyLoss(_Module):
             axis=axis,
             ignore_index=ignore_index,
         )
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class CauchyLoss(_Module):
+    r"""Quadratic near the target and logarithmic far away, so an outlier's pull fades.
+
+    Use it when some targets are grossly wrong. It is not convex. With r = pred − target:
+
+    $$ \ell = \log \left( 1 + \tfrac12 (r / \text{scale})^2 \right) $$
+
+    Args:
+        scale: The size of an ordinary error. The pull is strongest at √2 times this.
+    """
+
+    _loss_class = losses.CauchyLoss
+
+    scale: Param
+    reduction: Reduction
+
+    def __init__(self, scale: Param = 1.0, *, reduction: Reduction = "mean") -> None:
+        super().__init__(scale=scale, reduction=reduction)
 
     def forward(
         self,
@@ -1042,6 +1133,39 @@ class EpsilonInsensitiveLoss(_Module):
 
     def __init__(self, epsilon: Param = 0.1, *, reduction: Reduction = "mean") -> None:
         super().__init__(epsilon=epsilon, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class ExpectileLoss(_Module):
+    r"""The squared error with a weight for each side, whose minimiser is an expectile.
+
+    Use it as a smooth `QuantileLoss`, when too low and too high have different costs.
+    With r = pred − target:
+
+    $$ \ell = \begin{cases} \alpha r^2 & r < 0 \\ (1 - \alpha) r^2 & r \ge 0 \end{cases} $$
+
+    Args:
+        expectile_alpha: The level α, or a vector of Q levels. With a vector the prediction has
+            shape `(..., Q)`, and the target may have shape `(...)`.
+    """
+
+    _loss_class = losses.ExpectileLoss
+
+    expectile_alpha: Param
+    reduction: Reduction
+
+    def __init__(self, expectile_alpha: Param = 0.5, *, reduction: Reduction = "mean") -> None:
+        super().__init__(expectile_alpha=expectile_alpha, reduction=reduction)
 
     def forward(
         self,
@@ -1646,6 +1770,37 @@ class L1Loss(_Module, nn.L1Loss):
 
     def __init__(self, reduction: Reduction = "mean") -> None:
         super().__init__(reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class LaplaceNLLLoss(_Module):
+    r"""The negative log-likelihood of a Laplace distribution with a predicted median and scale.
+
+    Use it in place of `NormalNLLLoss` when errors have outliers. Each row is (μ, log b).
+
+    $$ \ell = \frac{|t - \mu|}{b} + \log 2 b $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+
+    _loss_class = losses.LaplaceNLLLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        super().__init__(reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -2315,6 +2470,137 @@ class NTXentLoss(_Module):
         return self._loss_value((embeddings, labels), sample_weight, where)
 
 
+class NegativeBinomialNLLLoss(_Module):
+    r"""The negative log-likelihood of a count, with a predicted mean and dispersion.
+
+    Use it for counts that vary more than Poisson's. Each row is (log μ, log r), and the variance is
+    μ + μ² / r. It tends to Poisson's likelihood as r grows.
+
+    $$ \ell = r \log \left( 1 + \frac{\mu}{r} \right) + t \log \left( 1 + \frac{r}{\mu} \right)
+    + \log \frac{\Gamma(r) \, t!}{\Gamma(t + r)} $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+
+    _loss_class = losses.NegativeBinomialNLLLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class NormalCRPSLoss(_Module):
+    r"""The continuous ranked probability score of a normal distribution, in the target's units.
+
+    Use it for a forecast with an interval, where one wild target must not dominate: it grows like
+    the absolute error. Each row is (μ, log σ). With z = (t − μ) / σ:
+
+    $$ \ell = \sigma \left( z (2 \Phi(z) - 1) + 2 \varphi(z) - 1 / \sqrt{\pi} \right) $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+
+    _loss_class = losses.NormalCRPSLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class NormalNLLLoss(_Module):
+    r"""The negative log-likelihood of a normal distribution with a predicted mean and scale.
+
+    Use it for a forecast with an interval. Each row of the prediction is (μ, log σ).
+
+    $$ \ell = \frac{(t - \mu)^2}{2 \sigma^2} + \log \sigma + \tfrac12 \log 2 \pi $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+    """
+
+    _loss_class = losses.NormalNLLLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class OrdinalLoss(_Module):
+    r"""The negative log-likelihood of one of K ordered classes, from K − 1 logits.
+
+    Use it for grades and ratings. The labels run from 0 to K − 1, and logit k is that of the label
+    being above k, given that it is at least k. So the predicted ranks never contradict each other.
+    The mean is over these conditional answers, of which a label t has min(t + 1, K − 1).
+
+    $$ \ell = -\sum_{k < t} \log \sigma(x_k) - [t < K - 1] \log \sigma(-x_t) $$
+
+    A dense target holds the answers: 1 for yes, 0 for no, and −1 for one that is not asked.
+
+    Args:
+        axis: The axis of the logits.
+    """
+
+    _loss_class = losses.OrdinalLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
 class PairwiseLogisticLoss(_Module):
     r"""The logistic loss of each pair of a list's items that differ in relevance, as in RankNet.
 
@@ -2923,6 +3209,39 @@ class SquaredHingeLoss(_Module):
         return self._loss_value((input, target), sample_weight, where)
 
 
+class StudentTNLLLoss(_Module):
+    r"""The negative log-likelihood of Student's t, with predicted location, scale and tails.
+
+    Use it for a forecast whose errors have heavy tails. Each row is (μ, log σ, log ν), for ν
+    degrees of freedom. It tends to `NormalNLLLoss` as ν grows. With z = (t − μ) / σ:
+
+    $$ \ell = \frac{\nu + 1}{2} \log \left( 1 + \frac{z^2}{\nu} \right) + \log \sigma
+    + \log \frac{\sqrt{\nu \pi} \, \Gamma(\nu / 2)}{\Gamma((\nu + 1) / 2)} $$
+
+    Args:
+        axis: The axis that holds the three parameters.
+    """
+
+    _loss_class = losses.StudentTNLLLoss
+
+    reduction: Reduction
+    axis: int
+
+    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+        super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
 class SumSquaredErrorLoss(_Module, nn.MSELoss):
     r"""The squared error, summed over each sample's outputs and averaged over the samples.
 
@@ -3047,6 +3366,39 @@ class TripletMarginLoss(_Module, nn.TripletMarginLoss):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((anchor, positive, negative), sample_weight, where)
+
+
+class TukeyLoss(_Module):
+    r"""Tukey's biweight: half the squared error near the target, and constant beyond `c`.
+
+    Use it to ignore outliers altogether, starting from a fit that is already close. It is not
+    convex. With r = pred − target:
+
+    $$ \ell = \frac{c^2}{6} \left( 1 - \max(0, 1 - r^2 / c^2)^3 \right) $$
+
+    Args:
+        c: The size of error from which a sample has no pull. The default suits errors whose
+            standard deviation is 1.
+    """
+
+    _loss_class = losses.TukeyLoss
+
+    c: Param
+    reduction: Reduction
+
+    def __init__(self, c: Param = 4.685, *, reduction: Reduction = "mean") -> None:
+        super().__init__(c=c, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
 
 
 class TverskyLoss(_Module):

@@ -11,6 +11,7 @@ from xploss.torch._head import linear_cross_entropy
 from xploss.typing import Array, Param, Reduction
 
 __all__ = [
+    "aft_loss",
     "asymmetric_loss",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -18,6 +19,7 @@ __all__ = [
     "box_io_u_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
+    "cauchy_loss",
     "charbonnier_loss",
     "clip_loss",
     "clipped_policy_loss",
@@ -33,6 +35,7 @@ __all__ = [
     "dwd_loss",
     "ensemble_crps_loss",
     "epsilon_insensitive_loss",
+    "expectile_loss",
     "exponential_loss",
     "focal_loss",
     "gamma_loss",
@@ -49,6 +52,7 @@ __all__ = [
     "jensen_shannon_loss",
     "kl_div",
     "l1_loss",
+    "laplace_nll_loss",
     "linear_cross_entropy",
     "list_mle_loss",
     "listwise_softmax_loss",
@@ -65,8 +69,12 @@ __all__ = [
     "multiclass_hinge_loss",
     "multiclass_perceptron_loss",
     "multilabel_soft_margin_loss",
+    "negative_binomial_nll_loss",
     "nll_loss",
+    "normal_crps_loss",
+    "normal_nll_loss",
     "nt_xent_loss",
+    "ordinal_loss",
     "pairwise_logistic_loss",
     "perceptron_loss",
     "periodic_loss",
@@ -84,13 +92,41 @@ __all__ = [
     "sparsemax_loss",
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
+    "student_tnll_loss",
     "sum_squared_error_loss",
     "sup_con_loss",
     "triplet_margin_loss",
+    "tukey_loss",
     "tversky_loss",
     "tweedie_loss",
     "wasserstein_critic_loss",
 ]
+
+
+def aft_loss(
+    input: Tensor,
+    lower: Array,
+    upper: Array,
+    *,
+    aft_loss_distribution: Literal["normal", "logistic", "extreme"] = "normal",
+    aft_loss_distribution_scale: Param = 1.0,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of a censored time, in the accelerated failure time model.
+
+    See `xploss.torch.AFTLoss`.
+    """
+    return evaluate(
+        "AFTLoss",
+        (input, lower, upper),
+        sample_weight,
+        where,
+        aft_loss_distribution=aft_loss_distribution,
+        aft_loss_distribution_scale=aft_loss_distribution_scale,
+        reduction=reduction,
+    )
 
 
 def asymmetric_loss(
@@ -338,6 +374,24 @@ def categorical_cross_entropy_loss(
         reduction=reduction,
         axis=axis,
         ignore_index=ignore_index,
+    )
+
+
+def cauchy_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    scale: Param = 1.0,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""Quadratic near the target and logarithmic far away, so an outlier's pull fades.
+
+    See `xploss.torch.CauchyLoss`.
+    """
+    return evaluate(
+        "CauchyLoss", (input, target), sample_weight, where, scale=scale, reduction=reduction
     )
 
 
@@ -666,6 +720,29 @@ def epsilon_insensitive_loss(
         sample_weight,
         where,
         epsilon=epsilon,
+        reduction=reduction,
+    )
+
+
+def expectile_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    expectile_alpha: Param = 0.5,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The squared error with a weight for each side, whose minimiser is an expectile.
+
+    See `xploss.torch.ExpectileLoss`.
+    """
+    return evaluate(
+        "ExpectileLoss",
+        (input, target),
+        sample_weight,
+        where,
+        expectile_alpha=expectile_alpha,
         reduction=reduction,
     )
 
@@ -1041,6 +1118,24 @@ def l1_loss(
         both_weights(weight, sample_weight),
         where,
         reduction=reduction_of(size_average, reduce, reduction),
+    )
+
+
+def laplace_nll_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of a Laplace distribution with a predicted median and scale.
+
+    See `xploss.torch.LaplaceNLLLoss`.
+    """
+    return evaluate(
+        "LaplaceNLLLoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
     )
 
 
@@ -1429,6 +1524,83 @@ def nt_xent_loss(
     )
 
 
+def negative_binomial_nll_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of a count, with a predicted mean and dispersion.
+
+    See `xploss.torch.NegativeBinomialNLLLoss`.
+    """
+    return evaluate(
+        "NegativeBinomialNLLLoss",
+        (input, target),
+        sample_weight,
+        where,
+        reduction=reduction,
+        axis=axis,
+    )
+
+
+def normal_crps_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The continuous ranked probability score of a normal distribution, in the target's units.
+
+    See `xploss.torch.NormalCRPSLoss`.
+    """
+    return evaluate(
+        "NormalCRPSLoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
+    )
+
+
+def normal_nll_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of a normal distribution with a predicted mean and scale.
+
+    See `xploss.torch.NormalNLLLoss`.
+    """
+    return evaluate(
+        "NormalNLLLoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
+    )
+
+
+def ordinal_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of one of K ordered classes, from K − 1 logits.
+
+    See `xploss.torch.OrdinalLoss`.
+    """
+    return evaluate(
+        "OrdinalLoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
+    )
+
+
 def pairwise_logistic_loss(
     input: Tensor,
     target: Array,
@@ -1803,6 +1975,24 @@ def squared_hinge_loss(
     return evaluate("SquaredHingeLoss", (input, target), sample_weight, where, reduction=reduction)
 
 
+def student_tnll_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The negative log-likelihood of Student's t, with predicted location, scale and tails.
+
+    See `xploss.torch.StudentTNLLLoss`.
+    """
+    return evaluate(
+        "StudentTNLLLoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
+    )
+
+
 def sum_squared_error_loss(
     input: Tensor,
     target: Array,
@@ -1878,6 +2068,22 @@ def triplet_margin_loss(
         reduction=reduction_of(size_average, reduce, reduction),
         axis=axis,
     )
+
+
+def tukey_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    c: Param = 4.685,
+    reduction: Reduction = "mean",
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""Tukey's biweight: half the squared error near the target, and constant beyond `c`.
+
+    See `xploss.torch.TukeyLoss`.
+    """
+    return evaluate("TukeyLoss", (input, target), sample_weight, where, c=c, reduction=reduction)
 
 
 def tversky_loss(

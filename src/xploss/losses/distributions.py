@@ -1,0 +1,253 @@
+"""Losses of a predicted distribution, whose parameters lie along the last axis as raw scores."""
+
+import math
+from typing import ClassVar
+
+from xploss._loss.shapes import Rowwise
+from xploss._plan.components import Components
+from xploss._plan.declarations import Input
+from xploss._plan.domains import NON_NEGATIVE
+from xploss.losses._deviance import overflowed
+from xploss.losses._series import Lorentzian, less_log1p, stirling_error
+from xploss.special import Logistic, clamp, erf, relu, times, times_exp
+from xploss.typing import Array, Namespace
+
+__all__ = [
+    "LaplaceNLLLoss",
+    "NegativeBinomialNLLLoss",
+    "NormalCRPSLoss",
+    "NormalNLLLoss",
+    "StudentTNLLLoss",
+]
+
+_LOG_ROOT_TAU = math.log(math.tau) / 2
+
+
+def _shape_limit(xp: Namespace, x: Array) -> float:
+    """The logarithm of the largest shape parameter whose square is safely in range."""
+    return 40.0 if xp.finfo(x.dtype).bits == 32 else 340.0
+
+
+class _LocationScale(Rowwise):
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", components=("location", "log_scale")),
+        Input("target", per_row=True),
+    )
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """The distribution's parameters."""
+        return xp.concat([raw[..., :1], xp.exp(raw[..., 1:])], axis=-1)
+
+    def _z(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        return times_exp(xp, pred.location - target, -pred.log_scale)
+
+
+class NormalNLLLoss(_LocationScale):
+    r"""The negative log-likelihood of a normal distribution with a predicted mean and scale.
+
+    Use it for a forecast with an interval. Each row of the prediction is (μ, log σ).
+
+    $$ \ell = \frac{(t - \mu)^2}{2 \sigma^2} + \log \sigma + \tfrac12 \log 2 \pi $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+
+    Examples:
+        >>> xploss.NormalNLLLoss().value_and_grad([[3.0, 0.0]], [1.0])
+        (np.float64(2.9189...), array([[ 2., -3.]]))
+
+    References:
+        Nix and Weigend (1994), Estimating the mean and variance of the target probability
+        distribution.
+    """
+
+    def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        z = self._z(xp, pred, target)
+        return overflowed(xp, z / 2 * z + pred.log_scale + _LOG_ROOT_TAU)
+
+    def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
+        z = self._z(xp, pred, target)
+        return times_exp(xp, z, -pred.log_scale), 1 - z * z
+
+
+class LaplaceNLLLoss(_LocationScale):
+    r"""The negative log-likelihood of a Laplace distribution with a predicted median and scale.
+
+    Use it in place of `NormalNLLLoss` when errors have outliers. Each row is (μ, log b).
+
+    $$ \ell = \frac{|t - \mu|}{b} + \log 2 b $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+
+    Examples:
+        >>> xploss.LaplaceNLLLoss().value_and_grad([[3.0, 0.0]], [1.0])
+        (np.float64(2.6931...), array([[ 1., -1.]]))
+
+    References:
+        Kendall and Gal (2017), What uncertainties do we need in Bayesian deep learning for
+        computer vision?
+    """
+
+    def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        return overflowed(xp, xp.abs(self._z(xp, pred, target)) + pred.log_scale + math.log(2))
+
+    def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
+        pull = times_exp(xp, xp.sign(pred.location - target), -pred.log_scale)
+        return pull, 1 - xp.abs(self._z(xp, pred, target))
+
+
+class NormalCRPSLoss(_LocationScale):
+    r"""The continuous ranked probability score of a normal distribution, in the target's units.
+
+    Use it for a forecast with an interval, where one wild target must not dominate: it grows like
+    the absolute error. Each row is (μ, log σ). With z = (t − μ) / σ:
+
+    $$ \ell = \sigma \left( z (2 \Phi(z) - 1) + 2 \varphi(z) - 1 / \sqrt{\pi} \right) $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+
+    Examples:
+        >>> xploss.NormalCRPSLoss().value_and_grad([[1.0, 0.0]], [1.0])
+        (np.float64(0.2336...), array([[0.        , 0.23369498]]))
+
+    References:
+        Gneiting, Raftery, Westveld and Goldman (2005), Calibrated probabilistic forecasting using
+        ensemble model output statistics and minimum CRPS estimation.
+    """
+
+    def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        pull, spread = self.derivative(xp, pred, target)
+        return (pred.location - target) * pull + spread
+
+    def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
+        x = clamp(xp, self._z(xp, pred, target) * math.sqrt(0.5), 40.0)
+        width = (math.sqrt(2) * xp.exp(-x * x) - 1) * (1 / math.sqrt(math.pi))
+        # Dividing by the exponential that z took saves another.
+        root = xp.exp(0.5 * -pred.log_scale)
+        return erf(xp, x), width / root / root
+
+    def derivative_target(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        return -self.derivative(xp, pred, target)[0]
+
+
+class StudentTNLLLoss(_LocationScale):
+    r"""The negative log-likelihood of Student's t, with predicted location, scale and tails.
+
+    Use it for a forecast whose errors have heavy tails. Each row is (μ, log σ, log ν), for ν
+    degrees of freedom. It tends to `NormalNLLLoss` as ν grows. With z = (t − μ) / σ:
+
+    $$ \ell = \frac{\nu + 1}{2} \log \left( 1 + \frac{z^2}{\nu} \right) + \log \sigma
+    + \log \frac{\sqrt{\nu \pi} \, \Gamma(\nu / 2)}{\Gamma((\nu + 1) / 2)} $$
+
+    Args:
+        axis: The axis that holds the three parameters.
+
+    Examples:
+        >>> xploss.StudentTNLLLoss(reduction="none")([[3.0, 0.0, 0.0], [3.0, 0.0, 50.0]], [1, 1])
+        array([2.7541678 , 2.91893853])
+
+    References:
+        Lange, Little and Taylor (1989), Robust statistical modeling using the t distribution.
+    """
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", components=("location", "log_scale", "log_df")),
+        Input("target", per_row=True),
+    )
+
+    def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        df, _, tail = self._parts(xp, pred, target)
+        below = relu(xp, -_shape_limit(xp, df) - pred.log_df)
+        constant = self._normaliser(xp, df)[0] + below + _LOG_ROOT_TAU
+        return overflowed(xp, (df + 1) / 2 * tail.log + pred.log_scale + constant)
+
+    def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
+        df, root, tail = self._parts(xp, pred, target)
+        by_df = (df * less_log1p(xp, -tail.share, -tail.log) - tail.share) / 2
+        return (
+            times_exp(xp, (df + 1) * root * tail.pull, -pred.log_scale),
+            1 - (df + 1) * tail.share,
+            by_df + self._normaliser(xp, df)[1],
+        )
+
+    def derivative_target(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        return -self.derivative(xp, pred, target)[0]
+
+    def _parts(
+        self, xp: Namespace, pred: Components, target: Array
+    ) -> tuple[Array, Array, Lorentzian]:
+        """ν, 1 / √ν, and 1 + z² / ν."""
+        root = xp.exp(-0.5 * clamp(xp, pred.log_df, _shape_limit(xp, target)))
+        return 1 / (root * root), root, Lorentzian(xp, self._z(xp, pred, target) * root)
+
+    def _normaliser(self, xp: Namespace, df: Array) -> tuple[Array, Array]:
+        """log(√(ν/2) Γ(ν/2) / Γ(ν/2 + ½)), which tends to 0, and its derivative for log ν."""
+        e = 1 / (df + 2)
+        f = 1 / (df + 3)
+        (low, low_slope), (high, high_slope) = (stirling_error(xp, 2 * x) for x in (e, f))
+        rest = less_log1p(xp, e, e)  # e is never far from 0
+        value = (xp.log1p(e / df) + rest * (df + 2)) / 2 + (low - high)
+        return value, df / 2 * (rest - e * f + (low_slope - high_slope)) - e / (df + 1)
+
+
+class NegativeBinomialNLLLoss(Rowwise):
+    r"""The negative log-likelihood of a count, with a predicted mean and dispersion.
+
+    Use it for counts that vary more than Poisson's. Each row is (log μ, log r), and the variance is
+    μ + μ² / r. It tends to Poisson's likelihood as r grows.
+
+    $$ \ell = r \log \left( 1 + \frac{\mu}{r} \right) + t \log \left( 1 + \frac{r}{\mu} \right)
+    + \log \frac{\Gamma(r) \, t!}{\Gamma(t + r)} $$
+
+    Args:
+        axis: The axis that holds the two parameters.
+
+    Examples:
+        >>> xploss.NegativeBinomialNLLLoss(reduction="none")([[0.0, 0.0], [0.0, 50.0]], [0, 0])
+        array([0.69314718, 1.        ])
+
+    References:
+        Lawless (1987), Negative binomial and mixed Poisson regression.
+    """
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", components=("log_mean", "log_r")),
+        Input("target", NON_NEGATIVE, per_row=True),
+    )
+
+    def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
+        # Each Γ(x) is Γ(x + 1) / x by Stirling's formula, with the terms that cancel left out.
+        t, (log_r, r, odds, rise) = target, self._parts(xp, pred, target)
+        above = -pred.log_mean - xp.log(1 / (1 + t) + 1 / r)
+        per_count = odds.tail + xp.where(odds.positive, -xp.log1p(r / (1 + t)), above)
+        errors = [stirling_error(xp, 1 / (1 + x))[0] for x in (r, r + t, t, xp.zeros_like(t))]
+        gammas = xp.log1p(t / r) - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
+        gammas = gammas + (errors[0] - errors[1]) + (errors[2] - errors[3])
+        below = xp.where(t > 0, relu(xp, log_r - pred.log_r), 0.0)
+        return overflowed(xp, r * rise + times(xp, t, per_count) + gammas + below)
+
+    def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
+        t, (_, r, odds, rise) = target, self._parts(xp, pred, target)
+        first, last, pull = 1 / (1 + r), 1 / (1 + (r + t)), times(xp, odds.complement, t)
+        gap = less_log1p(xp, pull * first - odds.probability, xp.log1p(t / (r + 1)) - rise)
+        errors = stirling_error(xp, first)[1] - stirling_error(xp, last)[1]
+        by_r = r * (gap + errors - t * last * first / 2) + (pull * first - t / (r + t))
+        return r * odds.probability - pull, overflowed(xp, by_r)
+
+    def inverse_link(self, xp: Namespace, raw: Array) -> Array:
+        """μ and r."""
+        return xp.exp(raw)
+
+    def _parts(
+        self, xp: Namespace, pred: Components, target: Array
+    ) -> tuple[Array, Array, Logistic, Array]:
+        """log r, r, the logistic function of log(μ / r), and log(1 + μ / r)."""
+        log_r = clamp(xp, pred.log_r, _shape_limit(xp, target))
+        excess = pred.log_mean - log_r
+        # r takes up the rounding of that difference, or it would go into μ = r · exp(excess).
+        rounding = pred.log_mean - (excess + log_r)
+        r = xp.exp(log_r) * (1 + xp.where(xp.abs(rounding) < 1e-4, rounding, 0.0))
+        odds = Logistic(xp, excess)
+        return log_r, r, odds, relu(xp, excess) + odds.tail
