@@ -22,6 +22,7 @@ def ordinary_oracle(case):
 
 
 @every_case
+@pytest.mark.matrix(unless=lambda xp, case, dtype: case.typical or "numpy" in xp.name)
 def test_ordinary_inputs(xp, case, dtype):
     oracle, inputs = ordinary_oracle(case), case.sample(dtype)
     assert not any(oracle.skipped(dtype))

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.cases import every_loss
+from tests.cases import every_loss, every_shape
 from tests.support.compare import assert_close
 from tests.support.sweep import vector_for
 
@@ -50,7 +50,7 @@ def test_gradients_and_second_derivatives(case, differentiate):
     assert_close(differentiate(case.loss, inputs, len(names), vector, keywords), want, ulps=1024)
 
 
-@every_loss
+@every_shape
 def test_per_sample_gradients_by_vmap(case):
     inputs = [torch.tensor(x) for x in case.sample("float64")]
     batched = torch.func.vmap(torch.func.grad(case.loss))(*(x[None] for x in inputs))

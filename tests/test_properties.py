@@ -42,7 +42,7 @@ def test_masks_equal_deletion(case, mask, seed):
     assert not grad[~mask].any()
 
 
-@every_loss
+@every_shape
 @seeded
 @given(samples=st.integers(1, 70), order=st.sampled_from("CF"), seed=seeds)
 def test_kernel_equals_formula(case, samples, order, seed):
