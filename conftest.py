@@ -1,6 +1,7 @@
 """The fixtures that make one suite run over every backend and dtype."""
 
 import gc
+import importlib
 import os
 
 import jax
@@ -57,6 +58,12 @@ def _runs_by_default(item):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks every framework and every test
+
+
+@pytest.fixture
+def da():
+    """`dask.array`, for a file that tools.gpu_check must be able to import without it."""
+    return importlib.import_module("dask.array")
 
 
 @pytest.fixture(params=["float32", "float64"])

@@ -1,6 +1,5 @@
 """What a user's loss can declare: its mean's denominator, integer inputs and named components."""
 
-import dask.array as da
 import jax
 import numpy as np
 import pytest
@@ -49,7 +48,7 @@ def test_a_loss_declares_its_denominator(xp, loss):
     assert_close(np.divide(*xp.run(loss, "sum_and_weight", PRED, target, **keywords)), want[0])
 
 
-def test_autodiff_and_dask_follow_a_declared_denominator():
+def test_autodiff_and_dask_follow_a_declared_denominator(da):
     value, grads, _ = by_torch(lambda p, t: abs(p - t).sum() / abs(t).sum(), PRED, TARGET)
     assert_close(jax.grad(WAPELoss(), (0, 1))(PRED, TARGET), grads)
     tensors = [torch.tensor(x, requires_grad=True) for x in (PRED, TARGET)]
@@ -203,7 +202,7 @@ def test_named_components_have_all_derivatives(xp, loss, reference, target):
     assert_close(xp.run(loss, "hvp", pred, target, vector=vector).ravel(), hessian @ vector.ravel())
 
 
-def test_components_lie_along_any_axis_and_are_counted():
+def test_components_lie_along_any_axis_and_are_counted(da):
     pred, target, loss = PRED[:, :2], TARGET[:, 0], NormalLoss(axis=0)
     assert "fused" in loss.explain(pred.T, target)
     assert_close(loss.grad(pred.T, target).T, NormalLoss().grad(pred, target))

@@ -1,6 +1,5 @@
 """A user's loss that reduces over one named axis and then over another."""
 
-import dask.array as da
 import jax
 import numpy as np
 import pytest
@@ -62,7 +61,7 @@ def test_labels_lie_across_the_class_axis_and_can_be_masked(xp):
     assert_close(xp.run(SoftmaxDiceLoss(), "value_and_grad", *inputs, where=MASK), want)
 
 
-def test_it_is_fused_and_lazy():
+def test_it_is_fused_and_lazy(da):
     loss = SoftmaxDiceLoss(class_axis=-1)
     inputs = np.moveaxis(LOGITS, 1, -1), LABELS
     assert "fused" in loss.explain(*inputs)

@@ -4,7 +4,6 @@ import copy
 import pickle
 import pickletools
 
-import dask.array as da
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -188,7 +187,7 @@ def test_a_pickle_holds_only_public_parts(loss, target):
 
 
 @every_sum
-def test_dask(loss, target):
+def test_dask(loss, target, da):
     results = loss.value_and_grad(da.from_array(PRED, (4, 4)), da.from_array(target, 4))
     results = pickle.loads(pickle.dumps(results))
     assert_close(da.compute(*results), by_terms(loss, "value_and_grad", PRED, target))

@@ -5,7 +5,6 @@ import math
 import pickle
 from typing import NamedTuple
 
-import dask.array as da
 import jax
 import numpy as np
 import pytest
@@ -229,7 +228,7 @@ def test_views_half_precision_and_empty_batches(name):
 
 
 @each_loss
-def test_adapters_pickles_and_dask(name):
+def test_adapters_pickles_and_dask(name, da):
     case, want = CASES[name], value_and_grad(CASES[name])
     assert pickle.loads(pickle.dumps(case.loss)) == case.loss
     assert b"xploss." not in pickle.dumps(case.loss)

@@ -7,7 +7,8 @@ REHEARSAL_VARIABLE = "XPLOSS_GPU_REHEARSAL"
 REHEARSAL = REHEARSAL_VARIABLE in os.environ
 """Whether this process is a step of a rehearsal."""
 
-NOT_NEEDED = "array_api_strict dask distributed gmpy2 highfis keras lightgbm polars xgboost".split()  # noqa: SIM905
+NOT_NEEDED = ["array_api_strict", "dask", "distributed", "gmpy2", "highfis", "keras", "lightgbm"]
+NOT_NEEDED += ["monai", "polars", "pytorch_metric_learning", "rax", "xgboost"]
 
 if REHEARSAL:  # which then proves that the steps do without them
     sys.modules.update(dict.fromkeys(NOT_NEEDED))

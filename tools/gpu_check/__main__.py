@@ -1,4 +1,4 @@
-"""Checks and times xploss on a GPU, in about 10 minutes at most on 16 cores.
+"""Checks and times xploss on a GPU, in about 8 minutes at most on 16 cores.
 
 Each step has a process of its own, since a fault on a GPU spoils all later work in its process.
 A step that fails or overruns does not stop the next. The last lines are a table of the results.
@@ -65,12 +65,12 @@ def steps(rehearse):
         for tool in SANITIZERS
     }
     return [
-        Step("launch", 60, launches),
-        Step("suite", 190, {"": suite}),
-        Step("sanitizer", 70, {"left out": loops} if rehearse else sanitized),
-        Step("gpu-times", 130, {"": script("gpu_times")}),
-        Step("large-times", 90, {"": script("large_times")}),
-        Step("cpu-threads", 30, {"": script("cpu_threads")}),
+        Step("launch", 45, launches),
+        Step("suite", 180, {"": suite}),
+        Step("sanitizer", 55, {"left out": loops} if rehearse else sanitized),
+        Step("gpu-times", 115, {"": script("gpu_times")}),
+        Step("large-times", 65, {"": script("large_times")}),
+        Step("cpu-threads", 20, {"": script("cpu_threads")}),
     ]
 
 

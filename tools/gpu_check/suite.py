@@ -6,12 +6,15 @@ from tools.gpu_check import REHEARSAL
 
 
 def pytest_collection_modifyitems(items):
+    from tests.cases import CASES
     from tools.gpu_check.device import CUPY, TORCH  # after pytest has set up JAX
 
     def wanted(item):
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if item.path.name == "test_long_rows.py" and params.get("dtype") == "float64":
-            return params["xp"] is CUPY and params["case"].typical  # the rest would take minutes
+        if params.get("case") in CASES and not params["case"].typical:
+            # Compiling takes most of the time, and both libraries launch the same kernels.
+            wide = params.get("dtype") == "float64" and item.path.name != "test_accuracy.py"
+            return params.get("xp") is TORCH and not wide
         return params.get("xp") in (CUPY, TORCH) or item.path.name == "test_on_gpu.py"
 
     items[:] = filter(wanted, items)
