@@ -24,6 +24,8 @@ nav:
       - large.md
       - finetune.md
       - pairs.md
+      - segmentation.md
+      - unet.md
       - boosting.md
       - scipy.md
       - porting.md

@@ -122,6 +122,13 @@ def finetune(session):
 
 
 @nox.session
+def unet(session):
+    """Train a small U-Net on generated masks, with MONAI's loss and with ours."""
+    install(session, "large")
+    session.run("python", "examples/unet.py", *session.posargs)
+
+
+@nox.session
 def accuracy(session):
     """Run the full sweep against mpmath, and write docs/accuracy.md."""
     install(session, "test")

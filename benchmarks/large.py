@@ -139,6 +139,33 @@ def ctc(frames, samples, classes, length):
     return Case(arrays, ours, peer, {"optax": by_optax}, tolerance=1e-2)
 
 
+def dice_and_entropy(*shape):
+    def arrays():
+        pixels = (shape[0], 1, *shape[2:])
+        return [normal(*shape), labels(pixels, shape[1])]
+
+    def by_peer(logits, labels):
+        from monai.losses import DiceCELoss
+
+        return DiceCELoss(softmax=True, to_onehot_y=True)(logits, labels)
+
+    def plain(log_p, p, one_hot):
+        pixels = tuple(range(2, len(shape)))
+        both, sizes = (p * one_hot).sum(pixels), (p + one_hot).sum(pixels)
+        return 1 - ((2 * both + 1e-5) / (sizes + 1e-5)).mean() - (log_p * one_hot).sum(1).mean()
+
+    def in_torch(logits, labels):
+        classes = torch.arange(shape[1], device=labels.device).view(-1, *[1] * len(shape[2:]))
+        return plain(logits.log_softmax(1), logits.softmax(1), (labels == classes).float())
+
+    def in_jax(logits, labels):
+        one_hot = jax.nn.one_hot(labels[:, 0], shape[1], axis=1)
+        return plain(jax.nn.log_softmax(logits, 1), jax.nn.softmax(logits, 1), one_hot)
+
+    peers = {"compiled": with_compiled(in_torch)["compiled"], "MONAI": by_peer}, {"plain": in_jax}
+    return Case(arrays, xploss.DiceCELoss(class_axis=1), *peers)
+
+
 def unit(x):
     return x / jax.numpy.linalg.norm(x, axis=1, keepdims=True)
 
@@ -148,6 +175,7 @@ CASES = {
     "Linear cross-entropy, 2048 × 256 × 32000": linear(2048, 256, 32000, measures_memory=True),
     "CLIP, 8192 × 128": clip(8192, 128),
     "Supervised contrastive, 4096 × 128": supervised_contrastive(4096, 128),
+    "Dice and cross-entropy, 2 × 14 × 80 × 80 × 80": dice_and_entropy(2, 14, 80, 80, 80),
     "CTC, 400 × 32 × 1000, targets of 80": ctc(400, 32, 1000, 80),
 }
 

@@ -104,7 +104,8 @@ def test_adapters_pickle_under_their_public_names(name):
     assert (type(restored), restored.loss) == (type(module), module.loss)
     assert pickle.loads(pickle.dumps(function)) is function
     paths = re.findall(rb"xploss[\w.]*", pickle.dumps((module, function), protocol=0))
-    assert set(paths) == {b"xploss.torch", b"xploss.jax"}
+    holds_a_loss = [b"xploss"] * (name == "Segmentation")
+    assert set(paths) == {b"xploss.torch", b"xploss.jax", *holds_a_loss}
 
 
 @every_name

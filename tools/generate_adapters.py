@@ -103,7 +103,8 @@ def annotation(cls, field):
 
 
 def declaration(name, hint, default):
-    return f"{name}: {hint}" + ("" if default is Parameter.empty else f" = {default!r}")
+    module = "losses." * isinstance(default, xploss.Loss)
+    return f"{name}: {hint}" + ("" if default is Parameter.empty else f" = {module}{default!r}")
 
 
 def description(cls):
@@ -212,6 +213,7 @@ def torch_source():
             "from xploss import losses",
             "from xploss.torch import _conventions",
             "from xploss.torch._module import _Module",
+            "from xploss._loss.loss import Loss",
             "from xploss.typing import Array, Param, Reduction",
             f"__all__ = {[cls.__name__ for cls in LOSSES]}",
             *(torch_class(cls, conventions) for cls in LOSSES),
@@ -273,8 +275,10 @@ def functional_source():
             HEADER.replace('"""', '"""Every loss as a function of tensors.\n\n', 1),
             "from typing import Literal",
             "from torch import Tensor",
+            "from xploss import losses",
             "from xploss.torch._function import both_weights, evaluate, reduction_of",
             "from xploss.torch._head import linear_cross_entropy",
+            "from xploss._loss.loss import Loss",
             "from xploss.typing import Array, Param, Reduction",
             f"__all__ = {[*names, 'linear_cross_entropy']}",
             *(torch_function(cls, conventions) for cls in LOSSES),
@@ -306,6 +310,7 @@ def jax_source():
             "import jax",
             "from xploss import losses",
             "from xploss.jax._function import evaluate",
+            "from xploss._loss.loss import Loss",
             "from xploss.typing import Array, Param, Reduction",
             f"__all__ = {[snake_case(cls.__name__) for cls in LOSSES]}",
             *map(jax_function, LOSSES),

@@ -153,6 +153,7 @@ def test_the_cross_entropy_with_a_cap_and_a_z_loss():
         (lambda: xploss.DPOLoss()(LOGITS, LOGITS), "chosen, rejected, reference_chosen"),
         (lambda: xploss.JensenShannonLoss(beta=0), r"beta is 0, but must be in \(0, 1\)"),
         (lambda: xploss.DistillationLoss()(LOGITS, TEACHER[:, :2]), "must match"),
+        (lambda: xploss.DistillationLoss()(LOGITS[:, :1], TEACHER[:, :1]), "one class"),
         (lambda: xploss.BoxIoULoss()(LOGITS, LOGITS), "4 numbers: x1, y1, x2, y2"),
         (lambda: xploss.AsymmetricLoss()(LOGITS, 2 * TAGS), "target holds 2"),
         (lambda: xploss.CrossEntropyLoss(softcap=0), "softcap is 0"),

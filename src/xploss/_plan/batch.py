@@ -96,7 +96,10 @@ class Batch:
             self._element_weight, weight = weight, None
         if by_rows and MASK in traits.within_units:
             self.kept_elements, mask = mask, None
-        self.unmasked = all_of([mask, self._pool_elements(), self._not_ignored()])
+        not_ignored = self._not_ignored()
+        if by_rows and traits.labels in traits.within_units:
+            self.kept_elements, not_ignored = all_of([self.kept_elements, not_ignored]), None
+        self.unmasked = all_of([mask, self._pool_elements(), not_ignored])
 
         self.weight = weight
         for name, declared in traits.spec.parameters.items():
@@ -134,6 +137,8 @@ class Batch:
         if loss._pools and (given := [x for x in inputs if x is not None]):
             ones = xp.ones_like(given[0], dtype=self._dtype)
             inputs.append(ones if self._element_weight is None else self._element_weight * ones)
+            if loss._takes_places and CLASSES in operands:
+                inputs.append(xp.astype(operands[CLASSES], self._dtype))
         inputs += [operands[FRAMES]] if FRAMES in operands else []
         return loss, inputs, operands.get(VECTOR)
 
@@ -194,6 +199,8 @@ class Batch:
         harmless = {item.name: item.domain.example for item in self._template.inputs} | {
             VECTOR: 0.0
         }
+        if self._traits.labels:
+            harmless[self._traits.labels] = 0.0
         for name, value in harmless.items():
             if name in self._operands and name in self._traits.within_units:
                 x = self._operands[name]

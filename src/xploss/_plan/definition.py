@@ -56,6 +56,8 @@ class Definition:
     """Whether a row is a run of equal frames, beside which each other array has its own row."""
     _takes_class_target: ClassVar[bool] = False
     """Whether the hooks take the target as a `ClassTarget`."""
+    _takes_places: ClassVar[bool] = False
+    """Whether the hooks take, after the weight, each element's place along `class_axis`."""
     weights_inside: ClassVar[bool] = False
     binary_form: ClassVar[str | None] = None
     named_axes: ClassVar[tuple[str, ...]] = ()

@@ -283,8 +283,8 @@ def _declared_signature(spec: "Spec", labels: bool, parameters: Iterable[str]) -
             dtype = "int64" if declared.integer else "float32"
             signature.append((str(index), dtype, Level.UNIT if declared.per_row else row))
         signature += [(_PLACES, "float32", row)] * bool(declared.components)
-    last = ["float32"] * loss._pools + ["int64"] * loss._has_frames
-    return (*signature, *[(str(len(loss.inputs)), dtype, row) for dtype in last])
+    last = ["float32"] * (loss._pools + loss._takes_places) + ["int64"] * loss._has_frames
+    return (*signature, *[(str(i), dtype, row) for i, dtype in enumerate(last, len(loss.inputs))])
 
 
 def _symbols(spec: "Spec", signature: _Signature) -> tuple[SymbolicNamespace, _Arguments]:

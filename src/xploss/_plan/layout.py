@@ -22,18 +22,21 @@ def frame_of(loss: Any, name: str, rank: int, *, whole: bool) -> Shape:
     """The axes of the prediction that an operand spans, unless it is to span the `whole` of it."""
     every_axis, rows = tuple(range(rank)), loss._row_axes(rank) or ()
     units = tuple(axis for axis in every_axis if axis not in rows)
+    classes = loss._axes_by_name(rank).get("class_axis", ()) if loss.named_axes else ()
     if whole or name == VECTOR:
         return every_axis
     if name in (WEIGHT, MASK):
         return every_axis if loss.weights_inside else units
     if name in loss._spec.parameters:
         if loss._spec.parameters[name].per_class:
-            return rows or every_axis[-1:]
+            return classes or rows or every_axis[-1:]
         return units if loss._has_rows else every_axis
     (declared,) = (item for item in loss.inputs if item.name == name)
     axes = units if declared.per_row else every_axis
     if not declared.classes:
         return axes
+    if classes:
+        return tuple(axis for axis in axes if axis not in classes)
     return units if loss._takes_class_target or declared.ordered else axes[:-1]
 
 
@@ -142,7 +145,7 @@ class Layout:
                 raise self._error(
                     f"ignore_index={ignored} needs integer labels, but {name} is dense."
                 )
-            if declared.classes and self._loss.binary_form:
+            if self._loss.binary_form and name not in (self._first, VECTOR):
                 self._refuse_one_class()
             return axes
         if declared.classes and axes:
@@ -166,10 +169,16 @@ class Layout:
             need = "They must match; reshape or broadcast one of them."
         raise self._error(f"{first} has shape {space} but {name} has shape {shape}. {need}")
 
+    @property
+    def _class_option(self) -> str:
+        return "class_axis" if "class_axis" in self.named_axes else "axis"
+
     def _refuse_one_class(self) -> None:
-        if self.shape_of(self.row_axes or ()) == (1,) and math.prod(self.space) > 1:
+        axes = self.named_axes.get("class_axis") or self.row_axes or ()
+        if self.shape_of(axes) == (1,) and math.prod(self.space) > 1:
+            axis = getattr(self._loss, self._class_option)
             raise self._error(
-                f"{self._first} has shape {self.space}, with one class on axis {self._loss.axis}, "
+                f"{self._first} has shape {self.space}, with one class on axis {axis}, "
                 f"so the loss would not depend on it. For one score per sample, use "
                 f"{self._loss.binary_form}."
             )
@@ -180,12 +189,28 @@ class Layout:
         rows = self.row_axes if self._loss._takes_class_target or ordered else None
         self.class_axis = (rows or self.named_axes.get("class_axis") or dense_axes)[-1]
         axes = tuple(axis for axis in dense_axes if axis != self.class_axis)
-        if array.shape != self.shape_of(axes):
+        by_name = "class_axis" in self.named_axes
+        if by_name and self.space[self.class_axis] == 1 and array.shape == self.shape_of(axes):
+            if self._loss.binary_form:
+                self._refuse_one_class()
+            # As labels, its zeros would all be of that class.
+            raise self._error(
+                f"{self._first} has shape {self.space}, with one class, so {name} must be a mask "
+                f"of that shape, and not {array.shape}. Give it the class axis too."
+            )
+        # Labels for each pixel often keep their class axis, as the one channel of an image.
+        kept = tuple(1 if axis == self.class_axis else self.space[axis] for axis in dense_axes)
+        if by_name and array.shape == kept:
+            axes = dense_axes
+        elif array.shape != self.shape_of(axes):
             fix = ""
-            for axis in dense_axes if rows else ():
-                if array.shape == self.space[:axis] + self.space[axis + 1 :]:
-                    last = axis == len(self.space) - 1
-                    fix = f"; if the classes are on another axis, set axis={-1 if last else axis}"
+            for axis in dense_axes if rows or by_name else ():
+                before, after = self.space[:axis], self.space[axis + 1 :]
+                if array.shape == before + after or (
+                    by_name and array.shape == (*before, 1, *after)
+                ):
+                    setting = f"{self._class_option}={axis if after else -1}"
+                    fix = f"; if the classes are on another axis, set {setting}"
             if array.shape == (*self.shape_of(axes), 1):
                 fix = f"; use {_less_axis(name, array.shape)}"
             raise self._error(
@@ -226,6 +251,9 @@ class Layout:
         shape = self._given[name].shape
         whole = name == MASK and self._loss._masks_elements and len(shape) == len(self.space)
         frame = frame_of(self._loss, name, len(self.space), whole=whole)
+        inside = name == MASK or self._loss.weights_inside
+        if inside and "class_axis" in self.named_axes and len(shape) == len(self.space) - 1 > 1:
+            frame = tuple(a for a in self._all_axes if a not in self.named_axes["class_axis"])
         axes = frame[: len(shape)]
         if not self._fits(shape, axes):
             raise self._error(

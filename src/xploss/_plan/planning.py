@@ -67,6 +67,9 @@ class _Planner:
             self.add_constant(CLASS_COUNT, labels, self._read_as(layout.labels))
             narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
+        elif loss._takes_places:
+            axes = layout.named_axes["class_axis"]
+            self.arrays[CLASSES] = (layout.shape_of(axes), axes, "int32")
         elif layout.row_axes and any(item.components for item in loss.inputs):
             self.arrays[CLASSES] = (layout.shape_of(layout.row_axes), layout.row_axes, "int32")
         elif layout.row_axes and loss._has_frames:

@@ -5,6 +5,7 @@ from typing import Literal
 import jax
 
 from xploss import losses
+from xploss._loss.loss import Loss
 from xploss.jax._function import evaluate
 from xploss.typing import Array, Param, Reduction
 
@@ -27,6 +28,8 @@ __all__ = [
     "cox_loss",
     "cross_entropy_loss",
     "ctc_loss",
+    "dice_ce_loss",
+    "dice_focal_loss",
     "dice_loss",
     "distillation_loss",
     "dpo_loss",
@@ -81,6 +84,7 @@ __all__ = [
     "quantile_loss",
     "rmse_loss",
     "scale_invariant_log_loss",
+    "segmentation",
     "sig_lip_loss",
     "sigmoid_margin_loss",
     "smooth_hinge_loss",
@@ -710,6 +714,129 @@ def dwd_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
+def dice_ce_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
+    class_weight: Param | None = None,
+    ignore_index: int | None = None,
+    class_axis: int = -1,
+    jaccard: bool = False,
+    smooth: Param = 1e-05,
+    lambda_dice: Param = 1.0,
+    lambda_ce: Param = 1.0,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""`Segmentation` with the Dice loss, plus the mean cross-entropy of each sample's pixels.
+
+    Use it as the first choice for segmentation. The defaults are those of MONAI's class with
+    `softmax=True, to_onehot_y=True`. The target is labels or masks, as for `Segmentation`.
+
+    $$ \ell = \lambda_\text{Dice}\, \ell_\text{Dice}
+       - \lambda_\text{CE} \frac{1}{n} \sum w\, t \log p $$
+
+    Here n is the number of the sample's pixels, or with class weights Σ w t.
+
+    Args:
+        lambda_ce: The factor of the cross-entropy.
+        axis: The axes of the pixels. By default all but the first and the classes'.
+        sigmoid: Whether p = σ(x). The second term is then the mean logistic loss.
+        include_background: Whether class 0 is in the Dice loss. It is always in the second term.
+        batch: Whether the whole batch is one sample.
+        class_weight: The weight w of each class in both terms, the background included.
+        ignore_index: A label that masks its pixel.
+        class_axis: The axis of the classes.
+        jaccard: Whether the Jaccard loss takes the Dice loss's place.
+        smooth: What is added to twice the overlap, and to the sum of the two sizes.
+        lambda_dice: The factor of the Dice loss.
+    """
+    loss = losses.DiceCELoss(
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        class_weight=class_weight,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
+        jaccard=jaccard,
+        smooth=smooth,
+        lambda_dice=lambda_dice,
+        lambda_ce=lambda_ce,
+    )
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def dice_focal_loss(
+    pred: Array,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
+    class_weight: Param | None = None,
+    ignore_index: int | None = None,
+    class_axis: int = -1,
+    jaccard: bool = False,
+    smooth: Param = 1e-05,
+    lambda_dice: Param = 1.0,
+    gamma: Param = 2.0,
+    alpha: Param | None = None,
+    lambda_focal: Param = 1.0,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""`Segmentation` with the Dice loss, plus the mean `BinaryFocalLoss` of each sample's logits.
+
+    Use it for segmentation where nearly all pixels are easy. The defaults are those of MONAI's
+    class with `softmax=True, to_onehot_y=True`. As there, the focal term takes the sigmoid of each
+    logit, even beside a softmax. The target is labels or masks, as for `Segmentation`.
+
+    $$ \ell = \lambda_\text{Dice}\, \ell_\text{Dice}
+       + \lambda_\text{focal} \operatorname{mean}(w\, \ell_\text{focal}) $$
+
+    Args:
+        gamma: How sharply the focal term scales down good predictions.
+        alpha: Its weight for a positive element, if any.
+        lambda_focal: The factor of the focal term.
+        axis: The axes of the pixels. By default all but the first and the classes'.
+        sigmoid: Whether the Dice loss takes σ(x) in place of the softmax.
+        include_background: Whether class 0 is in the two terms. It is always in the softmax.
+        batch: Whether the whole batch is one sample.
+        class_weight: The weight w of each class in both terms, the background included.
+        ignore_index: A label that masks its pixel.
+        class_axis: The axis of the classes.
+        jaccard: Whether the Jaccard loss takes the Dice loss's place.
+        smooth: What is added to twice the overlap, and to the sum of the two sizes.
+        lambda_dice: The factor of the Dice loss.
+    """
+    loss = losses.DiceFocalLoss(
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        class_weight=class_weight,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
+        jaccard=jaccard,
+        smooth=smooth,
+        lambda_dice=lambda_dice,
+        gamma=gamma,
+        alpha=alpha,
+        lambda_focal=lambda_focal,
+    )
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
 def dice_loss(
     pred: Array,
     target: Array,
@@ -723,7 +850,7 @@ def dice_loss(
     r"""One minus the Dice coefficient: `TverskyLoss` with both prices at one half.
 
     Use it for segmentation when the region is small beside the background. Both inputs are
-    probabilities.
+    probabilities. It pools all classes into one region; `Segmentation` takes each on its own.
 
     $$ \ell = 1 - \frac{2 \sum p\,t + 2s}{\sum p + \sum t + 2s} $$
 
@@ -2020,6 +2147,56 @@ def scale_invariant_log_loss(
         axis: The axis or axes to average over. None means all but the first, or the only one.
     """
     loss = losses.ScaleInvariantLogLoss(lambda_=lambda_, reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def segmentation(
+    pred: Array,
+    target: Array,
+    *,
+    overlap: Loss = losses.DiceLoss(smooth=1.0, reduction="mean", axis=None),
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
+    class_weight: Param | None = None,
+    ignore_index: int | None = None,
+    class_axis: int = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""An overlap loss for each class, from logits and labels, averaged over the classes.
+
+    Use it for segmentation into several classes. The target is integer labels, which may keep a
+    class axis of length 1, or a mask for each class. With p = softmax(x) at each pixel:
+
+    $$ \ell = \frac{1}{C} \sum_c w_c \operatorname{overlap}(p_c, t_c) $$
+
+    A `GeneralizedDiceLoss` instead gives one overlap for all the classes. A `where` with the shape
+    of the labels masks pixels.
+
+    Args:
+        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`.
+        axis: The axes of the pixels. By default all but the first and the classes'.
+        sigmoid: Whether p = σ(x), for classes that may overlap, or for just one.
+        include_background: Whether class 0 is among the C classes. It is always in the softmax.
+        batch: Whether the whole batch is one sample, which steadies the loss of a rare class.
+        class_weight: The weight w of each class, the background included.
+        ignore_index: A label that masks its pixel.
+        class_axis: The axis of the classes.
+    """
+    loss = losses.Segmentation(
+        overlap=overlap,
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        class_weight=class_weight,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
+    )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 

@@ -20,6 +20,7 @@ from xploss.losses import (
     regression,
     relative,
     robust,
+    segmentation,
 )
 from xploss.losses.binary import *  # noqa: F403
 from xploss.losses.capsule import *  # noqa: F403
@@ -42,6 +43,7 @@ from xploss.losses.ranking import *  # noqa: F403
 from xploss.losses.regression import *  # noqa: F403
 from xploss.losses.relative import *  # noqa: F403
 from xploss.losses.robust import *  # noqa: F403
+from xploss.losses.segmentation import *  # noqa: F403
 
 # Those that are one formula, which the losses over all pairs are not.
 __all__: list[str] = []
@@ -64,3 +66,4 @@ __all__ += ranking.__all__
 __all__ += regression.__all__
 __all__ += relative.__all__
 __all__ += robust.__all__
+__all__ += segmentation.__all__

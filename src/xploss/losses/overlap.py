@@ -1,6 +1,8 @@
 """Losses of the overlap between two regions, as in segmentation."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import ClassVar
 
 from xploss._loss.fields import integer, option, param
@@ -17,11 +19,18 @@ class _Overlap:
     """misses / (misses + hits + smooth). Unlike one minus the index, it keeps a small loss."""
 
     def __init__(
-        self, xp: Namespace, loss: "TverskyLoss", pred: Array, target: Array, weight: Array
+        self,
+        xp: Namespace,
+        loss: "TverskyLoss",
+        pred: Array,
+        target: Array,
+        weight: Array,
+        sum_of: Callable[[Array], Array] | None = None,
     ) -> None:
+        sum_of = sum_of or partial(row_sum, xp)
         self.weight = weight = loss._weights(xp, target, weight)
         hit, miss = loss._hit_and_miss(pred, target)
-        hits, misses = row_sum(xp, weight * hit) + loss.smooth, row_sum(xp, weight * miss)
+        hits, misses = sum_of(weight * hit) + loss.smooth, sum_of(weight * miss)
         total = hits + misses
         self.total = xp.where(total == 0, 1.0, total)  # two empty regions agree
         self.index, self.value = hits / self.total, misses / self.total
@@ -29,6 +38,10 @@ class _Overlap:
     def change(self, hit: Array, miss: Array) -> Array:
         """The change in the value when each element's hit and miss change by this much."""
         return self.weight * (miss * self.index - hit * self.value) / self.total
+
+    def rate(self, hit: Array, miss: Array) -> Array:
+        """The same for an element of weight 1."""
+        return (miss * self.index - hit * self.value) / self.total
 
     def growth(self, hit: Array, miss: Array) -> Array:
         """The relative change in the denominator."""
@@ -103,7 +116,7 @@ class DiceLoss(TverskyLoss):
     r"""One minus the Dice coefficient: `TverskyLoss` with both prices at one half.
 
     Use it for segmentation when the region is small beside the background. Both inputs are
-    probabilities.
+    probabilities. It pools all classes into one region; `Segmentation` takes each on its own.
 
     $$ \ell = 1 - \frac{2 \sum p\,t + 2s}{\sum p + \sum t + 2s} $$
 

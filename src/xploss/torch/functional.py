@@ -6,6 +6,8 @@ from typing import Literal
 
 from torch import Tensor
 
+from xploss import losses
+from xploss._loss.loss import Loss
 from xploss.torch._function import both_weights, evaluate, reduction_of
 from xploss.torch._head import linear_cross_entropy
 from xploss.typing import Array, Param, Reduction
@@ -29,6 +31,8 @@ __all__ = [
     "cox_loss",
     "cross_entropy",
     "ctc_loss",
+    "dice_ce_loss",
+    "dice_focal_loss",
     "dice_loss",
     "distillation_loss",
     "dpo_loss",
@@ -84,6 +88,7 @@ __all__ = [
     "quantile_loss",
     "rmse_loss",
     "scale_invariant_log_loss",
+    "segmentation",
     "sig_lip_loss",
     "sigmoid_margin_loss",
     "smooth_hinge_loss",
@@ -622,6 +627,96 @@ def dwd_loss(
     See `xploss.torch.DWDLoss`.
     """
     return evaluate("DWDLoss", (input, target), sample_weight, where, q=q, reduction=reduction)
+
+
+def dice_ce_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
+    class_weight: Param | None = None,
+    ignore_index: int | None = None,
+    class_axis: int = 1,
+    jaccard: bool = False,
+    smooth: Param = 1e-05,
+    lambda_dice: Param = 1.0,
+    lambda_ce: Param = 1.0,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""`Segmentation` with the Dice loss, plus the mean cross-entropy of each sample's pixels.
+
+    See `xploss.torch.DiceCELoss`.
+    """
+    return evaluate(
+        "DiceCELoss",
+        (input, target),
+        sample_weight,
+        where,
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        class_weight=class_weight,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
+        jaccard=jaccard,
+        smooth=smooth,
+        lambda_dice=lambda_dice,
+        lambda_ce=lambda_ce,
+    )
+
+
+def dice_focal_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
+    class_weight: Param | None = None,
+    ignore_index: int | None = None,
+    class_axis: int = 1,
+    jaccard: bool = False,
+    smooth: Param = 1e-05,
+    lambda_dice: Param = 1.0,
+    gamma: Param = 2.0,
+    alpha: Param | None = None,
+    lambda_focal: Param = 1.0,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""`Segmentation` with the Dice loss, plus the mean `BinaryFocalLoss` of each sample's logits.
+
+    See `xploss.torch.DiceFocalLoss`.
+    """
+    return evaluate(
+        "DiceFocalLoss",
+        (input, target),
+        sample_weight,
+        where,
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        class_weight=class_weight,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
+        jaccard=jaccard,
+        smooth=smooth,
+        lambda_dice=lambda_dice,
+        gamma=gamma,
+        alpha=alpha,
+        lambda_focal=lambda_focal,
+    )
 
 
 def dice_loss(
@@ -1799,6 +1894,43 @@ def scale_invariant_log_loss(
         lambda_=lambda_,
         reduction=reduction,
         axis=axis,
+    )
+
+
+def segmentation(
+    input: Tensor,
+    target: Array,
+    *,
+    overlap: Loss = losses.DiceLoss(smooth=1.0, reduction="mean", axis=None),
+    reduction: Reduction = "mean",
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
+    class_weight: Param | None = None,
+    ignore_index: int | None = None,
+    class_axis: int = 1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""An overlap loss for each class, from logits and labels, averaged over the classes.
+
+    See `xploss.torch.Segmentation`.
+    """
+    return evaluate(
+        "Segmentation",
+        (input, target),
+        sample_weight,
+        where,
+        overlap=overlap,
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        class_weight=class_weight,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
     )
 
 
