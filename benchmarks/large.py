@@ -11,6 +11,7 @@ import os
 import re
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -226,6 +227,7 @@ def measure_memory(case, framework):
     """The rise in resident memory during a step, less the gradients. It needs Linux."""
     step = STEPS[framework](case.loss, case.square_arrays())
     step()
+    time.sleep(1)  # XLA frees its scratch after the results are ready
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
     before = resident("VmRSS")
     gradients = sum(x.nbytes for x in step())
