@@ -12,6 +12,7 @@ from xploss import losses as builtin
 from xploss._backends import backend_of
 from xploss._extras import require
 from xploss._loss.loss import Loss
+from xploss._loss.products import refuse_products
 from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual
 from xploss._loss.sums import Sum, terms_of
 from xploss._plan.domains import Domain
@@ -62,6 +63,7 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
     if not losses or not all(isinstance(loss, Loss) for loss in losses):
         given = ", ".join(map(repr, losses)) or "nothing"
         raise TypeError(f"plot needs losses such as xploss.MSELoss(), but was given {given}.")
+    refuse_products("plot", *losses)
     groups: dict[str, list[tuple[Loss, _Path, str]]] = {}
     for index, loss in enumerate(single for each in losses for single in _with_scalars(each)):
         path = _path(terms_of(loss)[0])

@@ -111,6 +111,7 @@ def test_a_teacher_of_hidden_states(loss):
     assert_alike(head.grad(hidden, weight, taught, wrt=name, **keywords), want)
 
 
+@pytest.mark.matrix(unless=lambda xp: not xp.slow or xp.name == "jax")
 def test_statistics(xp):
     hidden, weight, labels, bias = layer("float32")
     logits, kept = hidden.astype(float) @ weight.T + bias, labels != -100
@@ -121,6 +122,14 @@ def test_statistics(xp):
     want = CROSS_ENTROPY(logits, labels), at_label * kept, -(np.exp(log_p) * log_p).sum(-1) * kept
     assert_alike(got[:3], want)
     assert (got.predicted == np.where(kept, logits.argmax(-1), -1)).all()
+
+
+@pytest.mark.matrix(unless=lambda xp: xp.name in ("numpy", "torch", "jax"))
+def test_a_narrow_label_is_not_taken_for_the_ignored_one(xp):
+    inputs = np.zeros((1, 2), "float32"), np.zeros((200, 2), "float32"), np.uint8([256 - 100])
+    assert_alike(
+        xp.run(xploss.LinearHead(CROSS_ENTROPY), "statistics", *inputs).entropy, np.log([200])
+    )
 
 
 def test_sums_over_batches_give_the_mean():
@@ -193,6 +202,7 @@ HEAD = xploss.LinearHead(CROSS_ENTROPY)
         (lambda: HEAD(HIDDEN, WEIGHT, HIDDEN, teacher_bias=BIAS), "teacher_weight is None"),
         (lambda: HEAD.grad(HIDDEN, WEIGHT, LABELS, wrt="bias"), "wrt is 'bias'"),
         (lambda: xploss.testing.check_loss(HEAD), "the head's .loss"),
+        (lambda: xploss.plot(2 * HEAD), "plot does not take LinearHead"),
         (lambda: HEAD.hvp(HIDDEN, WEIGHT, LABELS, vector=HIDDEN), "with torch or JAX"),
         (lambda: HEAD.statistics(HIDDEN, WEIGHT, HIDDEN @ WEIGHT.T), "needs class labels|integer"),
         (
@@ -215,8 +225,10 @@ def on_whole_logits(head, hidden, weight, target, bias, **keywords):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_jax_differentiates_everything_for_any_upstream(reduction):
-    head = xploss.LinearHead(LOSSES["sum"], reduction=reduction, block_size=8)
+@pytest.mark.parametrize("name", ["sum", "weighted"])
+@pytest.mark.matrix(unless=lambda name, reduction: (name, reduction) == ("weighted", "none"))
+def test_jax_differentiates_everything_for_any_upstream(name, reduction):
+    head = xploss.LinearHead(LOSSES[name], reduction=reduction, block_size=8)
     hidden, weight, labels, bias = layer("float32")
     upstream = np.random.default_rng(0).normal(size=LEAD).astype("float32")
 
@@ -232,6 +244,7 @@ def test_jax_differentiates_everything_for_any_upstream(reduction):
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])
+@pytest.mark.matrix(unless=lambda reduction: reduction == "mean")
 def test_jax_maps_and_differentiates_twice(reduction):
     head = xploss.LinearHead(CROSS_ENTROPY, reduction=reduction, block_size=4)
     hidden, weight, labels, bias = layer("float32")

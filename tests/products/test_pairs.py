@@ -22,6 +22,7 @@ from xploss.losses import pairs
 
 COUNT = 70
 LABELLED = ("NTXentLoss", "SupConLoss")
+SLOW_BY_DEFAULT = (("jax", "SupConLoss"), ("cuda-emulated", "CLIPLoss"))
 every_loss = pytest.mark.parametrize("name", pairs.__all__)
 
 
@@ -75,7 +76,7 @@ def loss_of(name, **settings):
 
 
 @every_loss
-@pytest.mark.matrix(unless=lambda xp, name: not xp.slow or name in ("CLIPLoss", "SupConLoss"))
+@pytest.mark.matrix(unless=lambda xp, name: not xp.slow or (xp.name, name) in SLOW_BY_DEFAULT)
 def test_every_library_gives_the_value_and_gradients(xp, name):
     inputs = sample(name, "float32")
     got = xp.run(loss_of(name), "value_and_grad", *inputs, wrt=real(name))
@@ -159,6 +160,7 @@ def test_tiny_batches_and_zero_vectors_are_finite(name, count):
 
 @every_loss
 @pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
+@pytest.mark.matrix(unless=lambda name, prepare: prepare is not compiled or name == "CLIPLoss")
 def test_the_module_trains_its_settings(name, prepare):
     values = {"temperature": 0.2, "bias": -3.0} if name == "SigLIPLoss" else {"temperature": 0.2}
     settings = {k: nn.Parameter(torch.tensor(x, dtype=torch.float64)) for k, x in values.items()}

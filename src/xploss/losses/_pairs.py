@@ -26,7 +26,7 @@ class Embeddings:
         self._xp = xp = library.xp
         peak = xp.max(xp.abs(library.detach(x)), axis=-1, keepdims=True)
         zero = peak == 0
-        peak = xp.where(zero, 1.0, peak)
+        peak = 2.0 ** (xp.ceil(xp.log2(xp.where(zero, 1.0, peak))) - 1)  # which divides exactly
         reduced = x / peak  # whose squares neither overflow nor underflow
         root = xp.sqrt(xp.where(zero, 1.0, row_sum(xp, reduced * reduced)))
         stretch = xp.where(zero, 0.0, length / root)

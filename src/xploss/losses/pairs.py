@@ -9,7 +9,7 @@ from xploss._plan.class_target import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.layout import WEIGHT
 from xploss.losses._pairs import AllPairs, Comparison, Pairs
-from xploss.special import Softmax, row_sum, sigmoid, softplus
+from xploss.special import Softmax, log_softmax, row_sum, sigmoid, softplus
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["CLIPLoss", "InfoNCELoss", "NTXentLoss", "SigLIPLoss", "SupConLoss"]
@@ -19,7 +19,7 @@ class _Matching(Multiclass):
     """The cross-entropy of one row of scores."""
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return -Softmax(xp, pred).at(target.expect(pred)).log_probability
+        return -target.expect(log_softmax(xp, pred))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
         softmax = Softmax(xp, pred)
@@ -38,10 +38,9 @@ class _MatchingBothWays(Multiclass):
     inputs: ClassVar[tuple[Input, ...]] = (*Multiclass.inputs, Input("column_loss", per_row=True))
 
     def formula(self, xp: Namespace, pred: Array, target: ClassTarget, loss: Array) -> Array:
-        own = target.expect(pred)
-        gap = own - target.expect(self.column_totals)
+        gap = target.expect(pred) - target.expect(self.column_totals)
         others = row_sum(xp, xp.where(target.is_label, 0.0, xp.exp(pred - self.column_totals)))
-        return others + (xp.expm1(gap) - gap) - Softmax(xp, pred).at(own).log_probability
+        return others + (xp.expm1(gap) - gap) - target.expect(log_softmax(xp, pred))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget, loss: Array) -> Array:
         # The gap is also minus the column's loss, which has not lost its digits to a difference.
@@ -76,9 +75,9 @@ class _InGroups(Multiclass):
     def _positive(self, target: ClassTarget, group: Array) -> Array:
         return (self.groups == group) & ~target.is_label  # type: ignore[operator]
 
-    def _softmax_without(self, xp: Namespace, pred: Array, left_out: Array) -> Softmax:
+    def _without(self, xp: Namespace, pred: Array, left_out: Array) -> Array:
         """A finite score for those keeps a row with no others from NaN."""
-        return Softmax(xp, xp.where(left_out, float(xp.finfo(pred.dtype).min) / 2, pred))
+        return xp.where(left_out, float(xp.finfo(pred.dtype).min) / 2, pred)
 
 
 class _AgainstAll(_InGroups):
@@ -87,13 +86,13 @@ class _AgainstAll(_InGroups):
     def formula(
         self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
     ) -> Array:
-        log_p = self._softmax_without(xp, pred, target.is_label).log_probability
+        log_p = log_softmax(xp, self._without(xp, pred, target.is_label))
         return -row_sum(xp, xp.where(self._positive(target, group), log_p, 0.0)) / count
 
     def derivative(
         self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
     ) -> Array:
-        softmax = self._softmax_without(xp, pred, target.is_label)
+        softmax = Softmax(xp, self._without(xp, pred, target.is_label))
         shortfall = xp.where(count == 1, -softmax.complement, softmax.probability - 1 / count)
         return xp.where(self._positive(target, group), shortfall, softmax.probability)
 
@@ -111,15 +110,14 @@ class _AgainstNegatives(_InGroups):
         self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
     ) -> Array:
         wrong, same = sigmoid(xp, self._log_odds(xp, pred, target, group)), self.groups == group
-        pushed = self._softmax_without(xp, pred, same).probability * row_sum(xp, wrong)
+        pushed = Softmax(xp, self._without(xp, pred, same)).probability * row_sum(xp, wrong)
         return xp.where(same, -wrong, pushed) * (1 / count)
 
     def _log_odds(self, xp: Namespace, pred: Array, target: ClassTarget, group: Array) -> Array:
         """Of the negatives against each positive, and −∞ elsewhere."""
-        negatives = self._softmax_without(xp, pred, self.groups == group)
-        return xp.where(
-            self._positive(target, group), -negatives.at(pred).log_probability, -math.inf
-        )
+        negatives = Softmax(xp, self._without(xp, pred, self.groups == group))
+        log_odds = (negatives.peak - pred) + xp.log1p(negatives.rest)
+        return xp.where(self._positive(target, group), log_odds, -math.inf)
 
 
 class _QueriesAndKeys(AllPairs):

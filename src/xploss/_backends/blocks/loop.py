@@ -300,7 +300,10 @@ def _kept(
     for term in terms:
         conditions, ignored = [], term.spec.template.ignore_index
         if term.labels in rows and ignored is not None:
-            conditions.append(rows[term.labels] != ignored)
+            labels = rows[term.labels]
+            if "float" not in dtype_name(labels):  # in a narrow type, `ignored` would wrap around
+                labels = xp.astype(labels, xp.arange(0).dtype, copy=False)
+            conditions.append(labels != ignored)
         if (mask := term.name_of(MASK)) in rows:
             conditions.append(xp.astype(rows[mask], xp.bool, copy=False))
         if (weight := term.name_of(WEIGHT)) in rows:
