@@ -5,6 +5,7 @@ from typing import Any
 from xploss._backends import backend_of
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cuda import emit
+from xploss._kernels.cuda.held import check_worthwhile
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._loss.loss import Loss
@@ -61,7 +62,8 @@ def kernel_source(
     }
     plan = spec.plan((VALUE, *spec.first_gradient), given, "float64", flag_faults=False)
     try:
-        return emit.source(map(Signature.of, plan_sweeps(plan, given)))
+        check_worthwhile(sweeps := plan_sweeps(plan, given))
+        return emit.source(map(Signature.of, sweeps))
     except NotFusableError as error:
         raise ValueError(f"{spec.name} has no kernel for these inputs, because {error}.") from None
 

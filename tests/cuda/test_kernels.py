@@ -43,7 +43,7 @@ def test_layout(xp, layout):
 
 @pytest.mark.parametrize("case", CASES, ids=str)
 def test_every_loss_runs_on_a_kernel(xp, case):
-    assert ("fused CUDA kernel" in case.loss.explain(*map(xp.asarray, case.sample()))) == case.fused
+    assert "fused CUDA kernel" in case.loss.explain(*map(xp.asarray, case.sample()))
 
 
 @over([c for c in CASES if c.fused and c.loss._has_rows], by_default=lambda case: case.typical)

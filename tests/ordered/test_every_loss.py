@@ -287,3 +287,11 @@ def test_lovasz_names_what_is_wrong():
     assert_close(
         last(np.moveaxis(logits, 1, -1), labels), last.replace(class_axis=1)(logits, labels)
     )
+
+
+@pytest.mark.parametrize("times", [1e9 + np.arange(4.0), 10**9 + np.arange(4)])
+@pytest.mark.parametrize("kernels", [True, False])
+def test_cox_tells_apart_times_that_float32_cannot(times, kernels):
+    x, events = np.float32([1, -1, 0.5, 2]), [1, 1, 0, 1]
+    with xploss.use_kernels(kernels):
+        assert_close(xploss.CoxLoss()(x, times, events), xploss.CoxLoss()(x, [0, 1, 2, 3], events))

@@ -33,7 +33,7 @@ class Case:
     smooth_at_zero: bool = True
     """Whether it has a second derivative where a whole sample's prediction is 0."""
     fused: bool = True
-    """False if it sorts, so that it has no CUDA kernel and nothing is derived from it."""
+    """False if it sorts, so that nothing is derived from it, and long rows have no CUDA kernel."""
     typical: bool = False
     """Whether it stands for its shape of loss in the tests of the core."""
 

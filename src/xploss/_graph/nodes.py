@@ -12,7 +12,7 @@ WHOLE_ROW = frozenset(
     {"count", "places", "rank", "take", "put", "add_at", "previous"}
     | {"running_max", "recurrence", "scan", "looped"}
 )
-"""The operations of `ordered.py`. Only the CPU compiles them, and none is derived or replayed."""
+"""The operations of `ordered.py`. None is derived or replayed."""
 FINAL_REDUCTIONS = frozenset({"total", "anywhere"})
 
 

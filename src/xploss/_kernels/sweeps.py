@@ -12,9 +12,7 @@ _LONGEST_HELD_ROW = 2**31 - 64
 """Places in it are 32-bit."""
 
 
-def plan_sweeps(
-    plan: Plan, given: Mapping[str, ArrayInfo], *, can_hold_rows: bool = False
-) -> list[Sweep]:
+def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
     """Traces and lays out each stage. Raises `NotFusableError` if one can have no kernel."""
     arrays = {**given, **dict.fromkeys(plan.constants, ArrayInfo((), SCALAR))}
     sweeps = []
@@ -26,7 +24,7 @@ def plan_sweeps(
             elif arrays[slot.name].dtype not in ITEM_SIZES:
                 raise NotFusableError(f"kernels do not read {arrays[slot.name].dtype}")
         sweep = lay_out(stage, trace(stage, plan.dtype), arrays)
-        if sweep.extents and not (can_hold_rows and sweep.length < _LONGEST_HELD_ROW):
+        if sweep.extents and sweep.length > _LONGEST_HELD_ROW:
             raise NotFusableError(SORTS_OR_SCANS)
         sweeps += [sweep] if sweep.extents else split_long_rows(sweep)
         arrays |= sweep.results

@@ -25,6 +25,8 @@ class Input:
             parameter allows that only while the parameter is an array.
         integer: Whether it holds integers, such as the ids of groups. The hooks get them as
             integers, so they keep every digit, and they have no gradient.
+        ordinal: Whether only the order of its values matters, as for times. The hooks get them in
+            their own precision, so that rounding makes no ties, and they have no gradient.
         components: For a `Rowwise` loss, the names of the numbers in each row, such as a mean and
             a scale. The hooks get them as attributes, and may return a derivative as a tuple.
     """
@@ -38,6 +40,7 @@ class Input:
     ordered: bool = False
     broadcasts: bool | str = False
     integer: bool = False
+    ordinal: bool = False
     components: tuple[str, ...] = ()
 
 

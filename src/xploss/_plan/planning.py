@@ -148,6 +148,9 @@ class _Planner:
             return self.dtype if stored == SCALAR else stored if is_floating(stored) else "int64"
         if name in self.integers:
             return "int64"
+        if any(item.ordinal and item.name == name for item in self.loss.inputs):
+            stored = self.given[name].dtype
+            return "int64" if "int" in stored else working_dtype(stored, self.dtype)
         return "bool" if name == MASK and self.given[name].dtype == "bool" else self.dtype
 
     def _input_of(self, output: str) -> str | None:

@@ -425,7 +425,7 @@ class SparsemaxLoss(Multiclass):
     $$ \ell = \sum_c t_c \left(p \cdot x - \tfrac12 \|p\|^2 - x_c + \tfrac12 t_c\right) $$
 
     For a target that sums to 1 this is the paper's loss, which is 0 where p = t. A logit of −∞
-    rules its class out. The loss sorts each row, so it has no CUDA kernel.
+    rules its class out.
 
     Args:
         axis: The axis of the classes.

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from functools import reduce
 
 from xploss._kernels.cpu.frame import Frame
-from xploss._kernels.cpu.held import Extent, HeldRows
+from xploss._kernels.cpu.held import HeldRows
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
 from xploss._kernels.cpu.parking import plan_parking
 from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.rows import UnitGroup
 from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.cpu.walks import group_size
+from xploss._kernels.held import Extent
 
 KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")

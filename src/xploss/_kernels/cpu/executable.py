@@ -53,7 +53,7 @@ class CpuExecutable(Executable):
 
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], Executable]:
-        sweeps = plan_sweeps(plan, given, can_hold_rows=True)
+        sweeps = plan_sweeps(plan, given)
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         finals = [name for sweep in sweeps for name in sweep.schedule.final_results]
         cells = [FAULT, *(name for name in finals if name not in (FAULT, *plan.outputs))]

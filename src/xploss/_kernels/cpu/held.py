@@ -1,19 +1,13 @@
-"""Writes the code for a graph that sorts or scans: one unit at a time, with its rows in buffers.
-
-The work comes in *waves*. A wave runs the operations on whole rows whose arguments are ready, and
-then one vector loop for each length of row, which fills the buffers and reductions of the next.
-"""
+"""Writes the code for a graph that sorts or scans: one unit at a time, with its rows in buffers."""
 
 import math
 import mmap
 import operator
 import sys
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
-from functools import cache, reduce
+from collections.abc import Callable, Sequence
+from functools import reduce
 
-from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Level, Node, ancestry
-from xploss._graph.operations import MATH_FUNCTIONS
+from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Level, Node
 from xploss._kernels.cpu import operations, sorting
 from xploss._kernels.cpu.frame import Addresses, Frame
 from xploss._kernels.cpu.ir import Carried, Type, Value
@@ -21,28 +15,21 @@ from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.sorting import Buffer
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.geometry import Step
+from xploss._kernels.held import Extent, Extents, Scan, Scope
 from xploss._plan.stage import ITEM_SIZES
-
-Extent = tuple[int, ...]
-"""The loops of the sweep's `row` along which a row runs."""
 
 _MARGIN = 320
 """In bytes: more than a vector, and such that buffers of equal length fall in different sets."""
 _HUGE_PAGES_FROM = 2**25
-_READERS = ("take", "pick", "previous")
-"""The operations that read any place of their first argument."""
-_ROUTINES = WHOLE_ROW - {"count", "places", "take", "previous", "looped"}
-"""The operations that fill a buffer themselves."""
 
 
-class HeldRows:
+class HeldRows(Extents):
     """The memory of one chunk, and what is known of the graph before any unit is visited."""
 
     def __init__(self, frame: Frame, buffers: Sequence[tuple[Extent, str]] = ()) -> None:
         self.frame, self.schedule = frame, frame.signature.schedule
         self._wanted: list[tuple[Extent, str]] = []
-        self.extents = dict(frame.signature.extents)
-        self.extent = cache(self._extent)
+        super().__init__(frame.signature.extents)
         self._offsets = [frame.row_sizes[0].like(_MARGIN)]
         for extent, dtype in buffers:
             size = (self.length(extent) * ITEM_SIZES[dtype] + 63) & -64
@@ -67,43 +54,22 @@ class HeldRows:
         self._wanted.append((extent, buffer.stored))
         return buffer
 
-    def length(self, extent: Extent | None) -> Value:
+    def length(self, extent: Extent) -> Value:
         sizes = self.frame.row_sizes
-        return reduce(operator.mul, (sizes[loop] for loop in extent or self.extents[""]))
-
-    def _extent(self, node: Node) -> Extent | None:
-        """None for a value that fits a row of any length."""
-        op, args = node.op, node.args
-        if node.level != Level.ELEMENT:
-            return None
-        if op == "operand":
-            return self._loops(node.detail)
-        if op == "looped":
-            return self.of(args[0])[1:] if node.detail == "part" else self.extent(args[1])
-        if op == "scan":
-            _, carried, given, result = node.detail
-            if result < carried:
-                return self.extent(args[1 + result])
-            return self.of(args[0].args[0]) + (self.extent(args[given + result]) or ())
-        if op in ("take", "put", "add_at"):
-            return self.extent(args[-1])
-        return next(filter(None, map(self.extent, args)), None)
-
-    def of(self, node: Node) -> Extent:
-        return self.extent(node) or self.extents[""]
+        return reduce(operator.mul, (sizes[loop] for loop in extent))
 
     def emit_unit(self, origins: Addresses) -> list[Value]:
         """Emits all the work for one unit, and returns what it adds to each total."""
         frame, schedule = self.frame, self.schedule
-        scope, terms = _Scope(self, frame.uniforms, {}), [x.args[0] for x in schedule.totals]
+        scope, terms = _Scope(self), [x.args[0] for x in schedule.totals]
 
         def place(name: str, address: Value, step: Step, mask: Value | None = None) -> Place:
-            stride = frame.strides[name][frame.signature.unit_rank + self._loops(name)[-1]]
+            stride = frame.strides[name][frame.signature.unit_rank + self.of_array(name)[-1]]
             return Place(frame.access[name].storage, address, step, stride, frame.lanes, mask)
 
         def walk(name: str, visit: Callable[[Place, Value], None]) -> None:
             """Visits the vectors of an array's row, with the index of each."""
-            *outer, inner = self._loops(name)
+            *outer, inner = self.of_array(name)
             size, strides = frame.row_sizes[inner], frame.strides[name][frame.signature.unit_rank :]
 
             def line(number: Value, step: Step) -> None:
@@ -120,7 +86,7 @@ class HeldRows:
 
                 frame.vector_loop(size.like(0), size, [], vector)
 
-            lines = self.length(self._loops(name)) // size
+            lines = self.length(self.of_array(name)) // size
             dense = strides[inner].compare("eq", ITEM_SIZES[frame.access[name].storage])
             with frame.function.only_if(dense):
                 frame.function.each(lines, lambda number: line(number, "dense"))
@@ -148,101 +114,16 @@ class HeldRows:
             store(name, node)
         return [scope.values[node] for node in terms]
 
-    def _loops(self, name: str) -> Extent:
-        return self.extents.get(name, self.extents[""])
 
+class _Scope(Scope[Value, Buffer]):
+    """Each value is a vector."""
 
-class _Scope:
-    """What has been computed of a unit, or of one step of a scan."""
-
-    def __init__(self, held: HeldRows, values: dict[Node, Value], rows: dict[Node, Buffer]) -> None:
+    def __init__(self, held: HeldRows) -> None:
         self._held, self._function, self._lanes = held, held.frame.function, held.frame.lanes
-        self.values, self.rows = dict(values), dict(rows)
+        super().__init__(held, held.frame.uniforms)
 
-    def prepare(self, roots: Sequence[Node], buffered: Iterable[Node] = ()) -> None:
-        """Fills the buffers of `buffered`, and computes all that `elements` needs for the roots."""
-        stored = dict.fromkeys(buffered)
-        needs: dict[Node, Sequence[Node]] = {}
-        pending = [*roots, *stored]
-        while pending:
-            node = pending.pop()
-            if node not in needs and node not in self.values and node not in self.rows:
-                in_buffers, others = self._arguments(node)
-                stored |= dict.fromkeys(in_buffers)
-                pending += needs.setdefault(node, [*in_buffers, *others])
-        nodes = sorted(needs, key=lambda node: node.order)
-        wave: dict[Node, int] = defaultdict(int)
-        for node in nodes:
-            waits = node.op in (*ROW_REDUCTIONS, *_ROUTINES)
-            ready = [wave[x] + waits for x in needs[node]]
-            if node.op in _READERS:
-                ready.append(wave[node.args[0]] + (node.args[0] not in self.rows))
-            wave[node] = max(ready, default=0)
-
-        # What is costly, and would be computed in several loops, is stored as well.
-        loops: dict[Node, set[int]] = defaultdict(set, {node: {-1} for node in roots})
-        for node in reversed(nodes):
-            costly = node.op in (*MATH_FUNCTIONS, "take") and node.level == Level.ELEMENT
-            if costly and len(loops[node]) > 1:
-                stored[node] = None
-            own = {wave[node]} if node in stored else loops[node]
-            for x in needs[node]:
-                loops[x] |= {wave[node] - 1} if node.op in ROW_REDUCTIONS else own
-
-        for now in range(max(wave.values(), default=0) + 1):
-            for node in (node for node in nodes if wave[node] == now and node not in self.rows):
-                if node.op == "scan":
-                    self._scan(
-                        [
-                            x
-                            for x in nodes
-                            if (x.op, x.args) == ("scan", node.args)
-                            and x.detail[:3] == node.detail[:3]
-                        ]
-                    )
-                elif node.op in _ROUTINES:
-                    self.rows[node] = self._routine(node)
-                elif node.level != Level.ELEMENT and node.op not in ROW_REDUCTIONS:
-                    self.values[node] = self._compute(node, self.values, None)
-            work: dict[Extent, list[Node]] = defaultdict(list)
-            for node in stored:
-                if wave[node] == now and node not in self.rows:
-                    work[self._held.of(node)].append(node)
-            for node in nodes:
-                if node.op in ROW_REDUCTIONS and wave[node] == now + 1:
-                    work[self._held.of(node.args[0])].append(node)
-            for extent, made in work.items():
-                self._loop(extent, made)
-
-    def _arguments(self, node: Node) -> tuple[Sequence[Node], Sequence[Node]]:
-        """Those that it reads from buffers, and the others."""
-        if node.op == "scan":
-            inside, given = _inside(node.args), node.args[: node.detail.given]
-            fixed = [x for y in [*inside] if y not in given for x in y.args if x not in inside]
-            fixed += [x for x in node.args if x not in inside]
-            rows = [x for x in fixed if self._held.extent(x)]
-            rows += [x.args[0] for x in given if x.detail == "part"]
-            return rows, [*fixed, *(x.args[0] for x in given[1 : 1 + node.detail.carried])]
-        if node.op in ("count", "places"):
-            return (), ()
-        if node.op in _READERS:
-            return node.args[:1], node.args[1:]
-        return (node.args[:2], ()) if node.op in _ROUTINES else ((), node.args)
-
-    def elements(self, roots: Sequence[Node], index: Value) -> list[Value]:
-        """The vectors from `index` on."""
-        known = dict(self.values)
-
-        def visit(node: Node) -> Value:
-            if node not in known and node in self.rows:
-                known[node] = self.rows[node].load(index, self._lanes)
-            elif node not in known:
-                for argument in self._arguments(node)[1]:
-                    visit(argument)
-                known[node] = self._compute(node, known, index)
-            return known[node]
-
-        return list(map(visit, roots))
+    def _load(self, buffer: Buffer, index: Value) -> Value:
+        return buffer.load(index, self._lanes)
 
     def _compute(self, node: Node, known: dict[Node, Value], index: Value | None) -> Value:
         held, lanes, op, args = self._held, self._lanes, node.op, node.args
@@ -268,7 +149,6 @@ class _Scope:
         return index.at_least(0).at_most(last.splat(self._lanes) if index.type.lanes else last)
 
     def _loop(self, extent: Extent, made: Sequence[Node]) -> None:
-        """One pass, which reduces some of these nodes and fills a buffer with each other."""
         frame, length = self._held.frame, self._held.length(extent)
         reduced = [node for node in made if node.op in ROW_REDUCTIONS]
         buffers = {x: self._held.new(extent, x.dtype) for x in made if x not in reduced}
@@ -332,17 +212,8 @@ class _Scope:
             function.loop(0, length, [function.constant(Type("float64"), 0.0)], run)
         return result
 
-    def _scan(self, results: Sequence[Node]) -> None:
-        """One loop for those of a scan's results that are needed."""
-        held, function, args = self._held, self._function, results[0].args
-        reverse, count, given, _ = results[0].detail
-        index, looped, made = args[0], args[1 : 1 + count], args[given:]
-        used = {node.detail.result for node in results}
-        for _ in looped:
-            read = ancestry((made[i] for i in used), {*self.rows, *self.values})
-            used |= {i for i, node in enumerate(looped) if node in read}
-        carried = {looped[i]: made[i] for i in sorted(used) if i < count}
-        stacked = {x: made[x.detail.result] for x in results if x.detail.result >= count}
+    def _scan(self, scan: Scan) -> dict[Node, Buffer]:
+        held, function, (reverse, index, parts, carried, stacked) = self._held, self._function, scan
         rows = {x: held.new(held.of(x), x.dtype) for x in [*carried, *stacked]}
 
         def fill(
@@ -363,9 +234,9 @@ class _Scope:
 
         def step(number: Value) -> None:
             t = steps - 1 - number if reverse else number
-            scope = _Scope(held, self.values, self.rows | {x: rows[x] for x in carried})
-            scope.values[index] = t.to("int32").splat(self._lanes)
-            for part in args[1 + count : given]:
+            counter = {index: t.to("int32").splat(self._lanes)}
+            scope = self.within(counter, {x: rows[x] for x in carried})
+            for part in parts:
                 address = self.rows[part.args[0]].at(t * held.length(held.of(part)))
                 scope.rows[part] = Buffer(address, part.dtype)
             scope.prepare(list(stacked.values()), carried.values())
@@ -380,16 +251,4 @@ class _Scope:
         for node in carried:
             fill(self, rows[node], steps.like(0), node.args[0], held.of(node))
         function.each(steps, step)
-        for node in results:
-            self.rows[node] = rows[node if node in stacked else looped[node.detail.result]]
-
-
-def _inside(roots: Iterable[Node]) -> dict[Node, None]:
-    """The nodes that change from one step of a scan to the next."""
-    found: dict[Node, None] = {}
-    roots = list(roots)
-    earlier = {node for node in ancestry(roots) if node.op == "scan"}
-    for node in ancestry(roots, earlier):
-        if node.op == "looped" or any(arg in found for arg in node.args):
-            found[node] = None
-    return found
+        return rows

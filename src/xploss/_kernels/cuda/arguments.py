@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from xploss._graph.nodes import Level, NotFusableError
 from xploss._kernels.cuda.expressions import STORED_TYPES, identifier
-from xploss._kernels.cuda.signature import Access, Signature, trimmed
+from xploss._kernels.cuda.signature import Access, Signature, row_of, trimmed
 from xploss._kernels.geometry import Sweep
 from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, Shape
 
@@ -35,7 +35,7 @@ def changing_format(signature: Signature) -> str:
 
 def fixed_words(signature: Signature, sweep: Sweep, blocks: int) -> Shape:
     """The words after those."""
-    units, row = trimmed(sweep.units), trimmed(sweep.row)
+    units, row = trimmed(sweep.units), row_of(sweep)
     words: Shape = (blocks, units.count, row.count, sweep.last_row_size, sweep.length)
     words += units.sizes + row.sizes
     for access, loops in _strided(signature):

@@ -6,7 +6,7 @@ from functools import cache, partial
 from operator import itemgetter
 from typing import ClassVar, NamedTuple
 
-from xploss._kernels.cuda import arguments, emit, loading
+from xploss._kernels.cuda import arguments, emit, held, loading
 from xploss._kernels.cuda.loading import Kernel, Loader
 from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature, whole_warps
 from xploss._kernels.executable import Executable, Word
@@ -39,12 +39,13 @@ class CudaExecutable(Executable):
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
         sweeps = plan_sweeps(merge_totals(plan, given), given)
+        held.check_worthwhile(sweeps)
         signatures = [Signature.of(sweep) for sweep in sweeps]
         grids = [signature.grid(sweep) for sweep, signature in zip(sweeps, signatures, strict=True)]
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         for number, (sweep, (blocks, _)) in enumerate(zip(sweeps, grids, strict=True)):
-            if totals := len(sweep.schedule.totals):
-                shares = ArrayInfo((totals * blocks,), "float64", (ITEM_SIZES["float64"],))
+            if words := len(sweep.schedule.totals) + held.words(signatures[number], sweep):
+                shares = ArrayInfo((words * blocks,), "float64", (ITEM_SIZES["float64"],))
                 made[f"_shares_{number}"] = shares
         scratch = [name for name in made if name not in plan.outputs]
         order = [*given, *plan.outputs, *scratch, *plan.constants, _NOWHERE]

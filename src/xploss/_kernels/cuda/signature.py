@@ -46,14 +46,19 @@ class Signature(NamedTuple):
     width: int
     """How many neighbouring elements a thread loads at once."""
     arrays: tuple[Access, ...]
+    extents: tuple[tuple[str, tuple[int, ...]], ...] = ()
 
     @classmethod
     def of(cls, sweep: Sweep) -> "Signature":
         team, schedule = _team(sweep), sweep.schedule
-        units, row = trimmed(sweep.units), trimmed(sweep.row)
+        units, row = trimmed(sweep.units), row_of(sweep)
         shared, shared_level = (units, Level.UNIT) if team == "Grid" else (row, Level.ELEMENT)
         levels = {name: node.level for name, node in schedule.operands.items()}
         levels |= schedule.levels
+        if sweep.extents:
+            held = tuple(Access(k, x.dtype, levels[k], False) for k, x in sweep.arrays.items())
+            ranks = len(units.sizes), len(row.sizes)
+            return cls(schedule, "Block", *ranks, False, 1, held, sweep.extents)
         arrays = []
         for name, array in sweep.arrays.items():
             walked = levels[name] == shared_level and array.dtype not in (SCALAR, POSITION)
@@ -103,7 +108,9 @@ class Signature(NamedTuple):
         units, per_thread = sweep.units.count, self.width * self.runs * _SPANS_PER_THREAD
         largest, _ = self.launch_bounds
         if self.team == "Block":
-            threads = whole_warps(math.ceil(sweep.row.count / per_thread), largest)
+            threads = whole_warps(
+                sweep.length if self.extents else math.ceil(sweep.row.count / per_thread), largest
+            )
             return min(units, _MOST_BLOCKS), threads
         wanted = {"Grid": math.ceil(units / per_thread), "Thread": units, "Warp": units * WARP_SIZE}
         threads = whole_warps(wanted[self.team], largest)
@@ -119,6 +126,11 @@ def trimmed(loops: Loops) -> Loops:
     """Without the outer loops of one step, each of which would cost a thread a division."""
     first = next((i for i, size in enumerate(loops.sizes) if size > 1), len(loops.sizes) - 1)
     return Loops(loops.sizes[first:], {name: s[first:] for name, s in loops.strides.items()})
+
+
+def row_of(sweep: Sweep) -> Loops:
+    """The loops of a row, as a kernel is given them."""
+    return sweep.row if sweep.extents else trimmed(sweep.row)
 
 
 def _team(sweep: Sweep) -> Team:

@@ -43,8 +43,8 @@ class _RiskSets:
         self._events = self._draws = put(xp, events, ranks)
         if time is not None:
             time, place = put(xp, time, ranks), places(xp, x)
-            self._starts = time != previous(xp, time, xp.nan)
-            ends = time != previous(xp, time, xp.nan, reverse=True)
+            self._starts = (time != previous(xp, time, 0)) | (place == 0)
+            ends = previous(xp, self._starts, True, reverse=True)
             self._first = running_max(xp, xp.where(self._starts, place, 0))
             self._last = -running_max(xp, xp.where(ends, -place, 1 - 2**31), reverse=True)
         peak = self._at_last(running_max(xp, xp.where(x > lowest, x, lowest)))
@@ -138,8 +138,7 @@ class CoxLoss(_OfRiskSets):
 
     $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
 
-    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Times are compared
-    in the precision of `pred`.
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too.
 
     Args:
         ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
@@ -156,7 +155,11 @@ class CoxLoss(_OfRiskSets):
 
     ties_method: Literal["efron", "breslow"] = option(default="efron", choices=("efron", "breslow"))
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("time"), Input("event", FLAG))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred"),
+        Input("time", ordinal=True),
+        Input("event", FLAG),
+    )
     weights_inside: ClassVar[bool] = True
     pools_samples: ClassVar[bool] = True
 
