@@ -24,6 +24,7 @@ nav:
       - large.md
       - finetune.md
       - pairs.md
+      - ordered.md
       - segmentation.md
       - unet.md
       - boosting.md

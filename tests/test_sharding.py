@@ -119,6 +119,21 @@ def exact_mean_under_shard_map(mesh):
     assert_close(got, loss.value_and_grad(logits, labels, where=MASK))
 
 
+def sequences_stay_on_their_shards(mesh):
+    rng, loss = np.random.default_rng(0), xploss.CTCLoss(batch_first=True, reduction="sum")
+    inputs = rng.normal(size=(BATCH, 5, 3)).astype("float32"), rng.integers(1, 3, (BATCH, 2))
+    inputs += np.full(BATCH, 5), rng.integers(3, size=BATCH)
+
+    @jax.shard_map(mesh=mesh, in_specs=BY_BATCH, out_specs=PartitionSpec())
+    def total(*inputs):
+        return jax.lax.psum(loss(*inputs), "batch")
+
+    for function in (loss, total):
+        compiled = jax.jit(jax.value_and_grad(function)).lower(*shard(mesh, inputs)).compile()
+        assert not MOVES_DATA.search(compiled.as_text())
+        assert_close(compiled(*shard(mesh, inputs)), loss.value_and_grad(*inputs))
+
+
 def negatives_come_from_all_shards(mesh):
     """The recipe of docs/pairs.md."""
     images, texts = np.random.default_rng(0).normal(size=(2, 2 * BATCH, 3)).astype("float32")
@@ -171,6 +186,7 @@ CHECKS = {
             a_bad_label_is_named,
             rows_may_be_sharded,
             exact_mean_under_shard_map,
+            sequences_stay_on_their_shards,
             negatives_come_from_all_shards,
             a_head_takes_sharded_tokens,
         )

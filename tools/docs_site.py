@@ -57,7 +57,9 @@ def on_files(files, config):
     pages = {"index.md": README.read_text("utf-8").replace("](docs/", "](")}
     gallery = [(README.parent / "docs" / "gallery.md").read_text("utf-8")]
     families = [
-        module for name, module in sys.modules.items() if re.match(r"xploss\.losses\.[a-z]", name)
+        module
+        for name, module in sys.modules.items()
+        if re.match(r"xploss\.losses\.[a-z]\w*$", name)
     ]
     families.remove(xploss.losses.linear_head)  # which the API page has
     for family in families:

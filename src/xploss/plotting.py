@@ -13,7 +13,7 @@ from xploss._backends import backend_of
 from xploss._extras import require
 from xploss._loss.loss import Loss
 from xploss._loss.products import refuse_products
-from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual
+from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual, refuse_frames
 from xploss._loss.sums import Sum, terms_of
 from xploss._plan.domains import Domain
 
@@ -64,6 +64,7 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
         given = ", ".join(map(repr, losses)) or "nothing"
         raise TypeError(f"plot needs losses such as xploss.MSELoss(), but was given {given}.")
     refuse_products("plot", *losses)
+    refuse_frames("plot", *losses)
     groups: dict[str, list[tuple[Loss, _Path, str]]] = {}
     for index, loss in enumerate(single for each in losses for single in _with_scalars(each)):
         path = _path(terms_of(loss)[0])

@@ -14,6 +14,7 @@ from xploss._backends.host import as_numpy
 from xploss._kernels.switch import use_kernels
 from xploss._loss.loss import Loss
 from xploss._loss.products import refuse_products
+from xploss._loss.shapes import refuse_frames
 from xploss._loss.sums import Sum
 from xploss._plan.domains import Domain
 from xploss._plan.layout import Layout
@@ -56,6 +57,7 @@ def check_loss(loss: Loss, *inputs: Array) -> None:
     if not isinstance(loss, Loss):
         raise TypeError(f"check_loss needs a loss such as xploss.MSELoss(), not {loss!r}.")
     refuse_products("check_loss", loss)
+    refuse_frames("check_loss", loss)
     if isinstance(loss, Sum):
         for term in loss.terms:
             check_loss(term, *inputs)

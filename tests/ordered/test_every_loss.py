@@ -234,6 +234,8 @@ def test_adapters_pickles_and_dask(name, da):
     assert b"xploss." not in pickle.dumps(case.loss)
     module = getattr(xploss.torch, type(case.loss).__name__)(**case.loss.__getstate__())
     assert_close(module(*map(torch.tensor, case.inputs)).numpy(), want[0])
+    traced = torch.fx.symbolic_trace(module)
+    assert_close(traced(*map(torch.tensor, case.inputs)).numpy(), want[0])
     with kernels_at_every_size():
         assert_close(xploss.jax.function(case.loss)(*case.arrays("float32")), want[0])
     chunked = [da.from_array(x, (2, *x.shape[1:])) for x in case.inputs]
@@ -271,6 +273,33 @@ def test_scores_far_apart_neither_overflow_nor_vanish(kernels):
         survival = xploss.CoxLoss(reduction="sum").value_and_grad(x, order[::-1], [1] * 4)
     for got in (listwise, survival):
         assert_close(got, (math.log(2), np.array([0, -0.5, 0.5, 0])))
+
+
+def test_infinite_scores_in_the_right_order_cost_nothing():
+    value, grad = xploss.ListMLELoss().value_and_grad([np.inf, 0, 0, -np.inf], [3, 2, 1, 0])
+    assert_close((value, grad), (math.log(2), np.array([0, -0.5, 0.5, 0])))
+    assert xploss.ListMLELoss()([0, np.inf], [1, 0]) == np.inf
+    assert xploss.PairwiseLogisticLoss()([0, np.inf, 1], [1, 0, 0]) == np.inf
+
+
+def test_a_long_list_keeps_the_digits_of_its_gradient():
+    x, y = np.random.default_rng(0).normal(size=(2, 2000)).astype("float32")
+    loss = xploss.PairwiseLogisticLoss()
+    assert_close(loss.grad(x, y), loss.grad(x.astype(float), y), ulps=2)
+    with pytest.raises(ValueError, match="topn needs lambdaweight"):
+        loss.replace(topn=3)
+
+
+@pytest.mark.matrix(unless=lambda name: name in ("ctc", "efron"))
+@each_loss
+def test_the_tools_take_it_or_say_why_not(name):
+    loss = type(CASES[name].loss)()
+    if CASES[name].has_hessian:
+        xploss.testing.check_loss(loss)
+        return
+    for tool in (xploss.testing.check_loss, xploss.plot):
+        with pytest.raises(TypeError, match="whose inputs differ in length"):
+            tool(loss)
 
 
 def test_lovasz_names_what_is_wrong():

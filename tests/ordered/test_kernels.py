@@ -1,6 +1,7 @@
 """The kernels that hold whole rows: at odd sizes, for other CPUs, and in CUDA."""
 
 import re
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -66,8 +67,11 @@ def test_a_gpu_leaves_long_rows_to_its_library_s_sort():
 @pytest.mark.parametrize("checks", [sanitizers.MEMORY, sanitizers.THREAD])
 def test_cuda_has_no_race_and_no_stray_access(checks):
     calls = [(case.loss, case.inputs) for case in list(CASES.values())[1:6]]
-    calls.append((xploss.CTCLoss(), speech(np.random.default_rng(1), 9, 2, 5, 6)))
-    recordings = [sanitizers.record(loss, inputs, {}) for loss, inputs in calls]
+    inputs = speech(np.random.default_rng(1), 9, 2, 5, 6)
+    calls.append((xploss.CTCLoss(), xploss.CTCLoss._all_inputs(inputs, {})))
+    # A recording holds only the arrays that were uploaded, so these targets are padded already.
+    with mock.patch("xploss.losses.ordered.ctc.with_padded_targets", lambda _, *inputs: inputs):
+        recordings = [sanitizers.record(loss, inputs, {}) for loss, inputs in calls]
     kernels = sanitizers.kernels_of(*recordings)
     program = sanitizers.executable(checks, kernels, prelude())
     for recorded in recordings:

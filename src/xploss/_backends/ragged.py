@@ -12,6 +12,11 @@ from xploss.typing import Array, Namespace
 
 def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array, ...]:
     """The scores, a row of targets for each sample that ends in a spare place, and both lengths."""
+    if type(scores).__name__ == "Proxy":  # torch.fx has no shapes
+        call = scores.tracer.create_proxy(
+            "call_function", with_padded_targets, (owner, scores, *others), {}
+        )
+        return tuple(call[index] for index in range(4))
     scores = scores if hasattr(scores, "shape") else as_numpy(scores, f"{owner}: log_probs")
     targets, durations, lengths = (
         _as_array(x, scores, f"{owner}: {name}")
@@ -23,8 +28,8 @@ def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array,
         targets = targets[0, ...] if targets.shape[:-1] == (1,) else targets
         durations, lengths = (x[0] if x.shape == (1,) else x for x in (durations, lengths))
 
-    xp, where = _library(targets)
-    spare = xp.zeros((*targets.shape[:-1], 1), dtype=targets.dtype, **where)
+    xp, _ = _library(targets)
+    spare = xp.sum(targets[..., :0], axis=-1, dtype=targets.dtype, keepdims=True)  # sharded alike
     targets = xp.concat([targets, spare], axis=-1)
     if (scores.ndim, targets.ndim, lengths.ndim) == (3, 1, 1):
         targets, lengths = _split(owner, targets, lengths, max(scores.shape[:2]))

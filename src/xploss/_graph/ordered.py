@@ -48,6 +48,11 @@ def rank(xp: Namespace, x: Array) -> Array:
     return put(xp, places(xp, x), xp.argsort(x, axis=-1, stable=True))
 
 
+def sort(xp: Namespace, x: Array) -> Array:
+    """Each row in rising order."""
+    return put(xp, x, rank(xp, x)) if _traced(xp) else xp.sort(x, axis=-1, stable=False)
+
+
 def take(xp: Namespace, x: Array, index: Array) -> Array:
     """The elements of each row at these places. It undoes `put`."""
     if _traced(xp):
@@ -160,13 +165,14 @@ def scan(
     def advance(carried: Rows, parts: Rows) -> tuple[Rows, Rows]:
         return tuple(map(list, step(parts[0], carried, *parts[1:])))  # type: ignore[return-value]
 
-    carried = [xp.broadcast_to(x, like.shape) for x in start]
+    # Unlike a broadcast, this also gives them the way that `like` varies under `shard_map`.
+    carried: Rows = [xp.where(like == like, x, x) for x in start]
     if hasattr(xp, "scan"):
         last, stacked = xp.scan(advance, carried, [indices, *slices], reverse=reverse)
         return last, [xp.reshape(xp.moveaxis(x, 0, -2), (*x.shape[1:-1], -1)) for x in stacked]
     order, each = slice(None, None, -1 if reverse else 1), []
-    for given in list(zip(*map(xp.unstack, [indices, *slices]), strict=True))[order]:
-        carried, outputs = advance(carried, given)  # type: ignore[assignment]
+    for given in [*zip(*map(xp.unstack, [indices, *slices]), strict=True)][order]:
+        carried, outputs = advance(carried, given)
         each.append(outputs)
     return carried, [xp.concat(x, axis=-1) for x in zip(*each[order], strict=True)]
 

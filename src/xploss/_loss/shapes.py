@@ -193,6 +193,12 @@ class Framed(Loss):
     _has_frames: ClassVar[bool] = True
 
 
+def refuse_frames(tool: str, *losses: Loss) -> None:
+    """For a tool that makes up inputs, which it can do only from their declarations."""
+    for loss in (term for x in losses for term in getattr(x, "terms", [x]) if term._has_frames):
+        raise TypeError(f"{tool} does not take {loss._spec.name}, whose inputs differ in length.")
+
+
 def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:
     name, first = type(loss).__name__, loss.inputs[0].name
     for axis in given:

@@ -594,8 +594,7 @@ def cox_loss(
 
     $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
 
-    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Times are compared
-    in the precision of `pred`.
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too.
 
     Args:
         ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
@@ -2333,7 +2332,7 @@ def sparsemax_loss(
     $$ \ell = \sum_c t_c \left(p \cdot x - \tfrac12 \|p\|^2 - x_c + \tfrac12 t_c\right) $$
 
     For a target that sums to 1 this is the paper's loss, which is 0 where p = t. A logit of −∞
-    rules its class out. The loss sorts each row, so it has no CUDA kernel.
+    rules its class out.
 
     Args:
         axis: The axis of the classes.

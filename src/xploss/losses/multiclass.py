@@ -5,7 +5,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from xploss._graph.ordered import places, previous, put, rank, running_sum
+from xploss._graph.ordered import places, previous, running_sum, sort
 from xploss._loss.fields import param
 from xploss._loss.shapes import Multiclass
 from xploss._plan.class_target import ClassTarget
@@ -407,7 +407,7 @@ class _Sparsemax:
     @staticmethod
     def _lowest_of_support(xp: Namespace, x: Array) -> Array:
         """The lowest score that the higher ones exceed by less than 1 in all."""
-        scores = put(xp, x, rank(xp, -x))
+        scores = -sort(xp, -x)
         higher = xp.astype(places(xp, scores), x.dtype)
         before = previous(xp, scores, 0.0)
         # Steps between neighbours are never negative, so their running sum cannot cancel.

@@ -26,7 +26,9 @@ def _astype(x: Array, dtype: Any, **options: Any) -> Array:
 
 
 def _scatter_into_zeros(shape: tuple[int, ...], index: Array, x: Array) -> Array:
-    return jnp.put_along_axis(jnp.zeros(shape, x.dtype), index, x, -1, inplace=False)
+    """Row by row, or XLA would gather the rows from all devices."""
+    zeros = jnp.zeros(shape[-1], x.dtype)
+    return jnp.vectorize(lambda i, row: zeros.at[i].set(row), signature="(n),(n)->(m)")(index, x)
 
 
 xp = SimpleNamespace(**{**vars(jnp), "log1p": _log1p, "astype": _astype})

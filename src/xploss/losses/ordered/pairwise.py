@@ -17,6 +17,13 @@ def _cutoff(value: Any) -> int | None:
     return None if value is None else integer(value)
 
 
+def _add(xp: Namespace, total: Array, excess: Array, x: Array) -> Rows:
+    """A step of Kahan's sum, whose error does not grow with the length of the list."""
+    term = x - excess
+    grown = total + term
+    return grown, xp.where(xp.isinf(grown), 0.0, (grown - total) - term)
+
+
 class PairwiseLogisticLoss(Pooled):
     r"""The logistic loss of each pair of a list's items that differ in relevance, as in RankNet.
 
@@ -43,6 +50,11 @@ class PairwiseLogisticLoss(Pooled):
     lambdaweight: str | None = option(default=None, choices=(None, "dcg", "ndcg"))
     topn: int | None = option(default=None, convert=_cutoff)
     axis = -1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.topn and not self.lambdaweight:
+            raise ValueError(f'{type(self).__name__}: topn needs lambdaweight="ndcg" or "dcg".')
 
     def formula(self, xp: Namespace, *inputs: Array) -> Array:
         return row_sum(xp, self._loss_and_slope(xp, *inputs)[0])
@@ -94,10 +106,14 @@ class PairwiseLogisticLoss(Pooled):
             paired = wins | (relevance < other)
             lead = xp.where(paired, pred - take(xp, pred, i), 0.0)
             scale = math.prod(xp.abs(x - take(xp, x, i)) for x in factors)
-            found = zip(totals, terms(i, wins, xp.where(wins, -lead, lead)), strict=True)
-            return [total + xp.where(paired, scale * x, 0.0) for total, x in found], []
+            following: list[Array] = []
+            for k, x in enumerate(terms(i, wins, xp.where(wins, -lead, lead))):
+                following += _add(
+                    xp, totals[2 * k], totals[2 * k + 1], xp.where(paired, scale * x, 0.0)
+                )
+            return following, []
 
-        return scan(xp, step, [xp.zeros_like(pred)] * count, like=pred, over=pred)[0]
+        return scan(xp, step, [xp.zeros_like(pred)] * 2 * count, like=pred, over=pred)[0][::2]
 
     def _gains_and_discounts(
         self, xp: Namespace, pred: Array, target: Array, weight: Array

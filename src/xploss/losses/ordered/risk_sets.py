@@ -20,6 +20,11 @@ from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace
 
 
+def _below(xp: Namespace, x: Array, peak: Array) -> Array:
+    """x − peak, where equal infinities count as equal."""
+    return xp.where((x == peak) & xp.isinf(peak), 0.0, x - peak)
+
+
 class _RiskSets:
     """A row in the order of `ranks`, where each element is drawn from itself and those before it.
 
@@ -38,7 +43,6 @@ class _RiskSets:
         efron: bool = False,
     ) -> None:
         self._xp, self._ranks, self._tied, self._efron = xp, ranks, time is not None, efron
-        lowest = float(xp.finfo(scores.dtype).min)
         x = put(xp, xp.where(weight > 0, scores, -xp.inf), ranks)
         self._events = self._draws = put(xp, events, ranks)
         if time is not None:
@@ -47,9 +51,9 @@ class _RiskSets:
             ends = previous(xp, self._starts, True, reverse=True)
             self._first = running_max(xp, xp.where(self._starts, place, 0))
             self._last = -running_max(xp, xp.where(ends, -place, 1 - 2**31), reverse=True)
-        peak = self._at_last(running_max(xp, xp.where(x > lowest, x, lowest)))
-        self._decay = xp.exp(previous(xp, peak, lowest) - peak)
-        self._below_peak = xp.where(x == peak, 0.0, x - peak)
+        peak = self._at_last(running_max(xp, x))
+        self._decay = xp.exp(_below(xp, previous(xp, peak, -xp.inf), peak))
+        self._below_peak = _below(xp, x, peak)
         self._terms = put(xp, weight, ranks) * xp.exp(self._below_peak)
         self._is_event = self._events > 0
         if efron:  # by the l-th of d tied draws, l/d of each of them has left the set
