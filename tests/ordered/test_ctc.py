@@ -1,5 +1,6 @@
 """CTCLoss as a drop-in, and what it does with bad or impossible input."""
 
+import contextlib
 import inspect
 from functools import partial
 
@@ -13,6 +14,7 @@ from torch import nn
 import xploss
 import xploss.jax
 import xploss.torch
+from tests.cuda.posing import posing
 from tests.support.compare import assert_close
 
 rng = np.random.default_rng(0)
@@ -126,3 +128,15 @@ def test_bad_input_names_its_cause(change, message):
     names = [item.name for item in xploss.CTCLoss.inputs]
     with pytest.raises((ValueError, TypeError), match=message):
         xploss.CTCLoss()(**dict(zip(names, FORMS["padded"], strict=True)) | change)
+
+
+@pytest.mark.parametrize("place", [contextlib.nullcontext, posing])
+def test_trains_in_half_precision_on_either_device(place):
+    """There the backward pass runs a kernel of its own."""
+    log_probs = torch.tensor(LOGITS).bfloat16().requires_grad_()
+    others = [torch.tensor(x) for x in FORMS["padded"][1:]]
+    want = xploss.CTCLoss().grad(log_probs.detach().float(), *others)
+    with place():
+        assert "fused" in xploss.CTCLoss().explain(log_probs, *others)
+        (3 * xploss.torch.CTCLoss()(log_probs, *others)).backward()
+    torch.testing.assert_close(log_probs.grad, (3 * want).bfloat16())
