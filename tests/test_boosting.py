@@ -563,7 +563,7 @@ def test_estimators_clone_pickle_and_honour_weights(booster, loss, data):
     [
         (xploss.DiceLoss(), "neither a pointwise nor a multiclass"),
         (xploss.RMSELoss(), "neither a pointwise nor a multiclass"),
-        (xploss.GaussianNLLLoss(), "pred, target, var"),
+        (xploss.MarginRankingLoss(), "a booster has one prediction"),
         (xploss.BCELoss(), r"must be in \[0, 1\]"),
         (xploss.PoissonNLLLoss(log_input=False), r"must be in \[0, inf\)"),
         (xploss.NLLLoss(), "Use CrossEntropyLoss"),
@@ -600,7 +600,7 @@ def test_a_class_in_place_of_a_loss_is_refused(booster):
         (xploss.MSELoss(), [1, np.nan], None, "NaN"),
         (xploss.MSELoss(), [1, 2], [1, -1], "sample_weight"),
         (xploss.MSELoss(), [1, 2], [1], "one weight for each row"),
-        (xploss.MSELoss(), [1, 2], [0, 0], "weight is not 0"),
+        (xploss.MSELoss(), [1, 2], [0, 0], "weight is not zero"),
         (xploss.MSELoss(), [], None, "needs a sample"),
         (xploss.GammaLoss(), [1, 0], None, "target"),
         (xploss.PoissonNLLLoss(), [0, 0], None, "no constant is best"),

@@ -71,7 +71,9 @@ formula. The figures below are in units of whichever of a result's bounds is wid
   central differences at 500 bits or more. It shares no code with the closed forms.
 - **The inputs** range from the smallest normal number to the largest. They include confident
   right and wrong predictions, near-perfect fits, and points beside each kink and branch point.
-  Most parameters are not the defaults. Box coordinates range from 2⁻²⁰ to 2²⁰ only.
+  Most parameters are not the defaults. Box coordinates range from 2⁻²⁰ to 2²⁰ only. So do the
+  bounds of `AFTLoss`; a distribution's location and target range from 2⁻⁴⁰ to 2⁴⁰; and the
+  logarithms that these losses predict lie within ±32.
 - **Our columns** hold the worst error on NumPy, over the fused kernels and the plain formulas.
   "Gradient" covers every real-valued input, and "Hessian" its diagonal and its product with a
   vector.

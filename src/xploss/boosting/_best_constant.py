@@ -2,54 +2,79 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass
+from xploss._loss.shapes import Multiclass, Pooled
 from xploss._loss.sums import terms_of
-from xploss.boosting._curvature import is_all
+from xploss.boosting._curvature import Targets, is_all
 from xploss.typing import Array
 
 _CANDIDATES = 33
 _BISECTIONS = 100
 _SWEEPS = 100
+_SWEEPS_OF_PARAMETERS = 6
+_UNIT_STEPS = 32
+_SLIGHT_GAIN = 1e-4
+"""As a share of the loss."""
 _UNDERFLOWING = 1e-200
 
 
-def best_constant(loss: Loss, target: Array, weight: Array) -> Array:
+class NoBestConstantError(ValueError):
+    """The loss keeps falling as a score goes to infinity."""
+
+
+def best_constant(loss: Loss, targets: Targets, weight: Array, offset: Array | None) -> Array:
     """One score for each output or class. The reduction of `loss` must be the sum."""
-    if is_all(loss, Multiclass):
-        return _best_class_scores(loss, target, weight)
-    broadcasting = (term for term in terms_of(loss) if term.inputs[1].broadcasts)
-    vectors = [np.shape(value) for term in broadcasting for value in term._parameters]
-    total = _Total(loss, target, weight)
-    scores = np.zeros(np.broadcast_shapes(target.shape[1:], *vectors))
+    target, scores = targets[0], np.zeros(shape_of_scores(loss, targets[0], weight))
+    total = _Total(loss, targets, weight, offset)
     total.check(scores)
+    if is_all(loss, Multiclass) or loss.inputs[1].ordered:
+        return _best_class_scores(total, scores)
+    if is_all(loss, Pooled) and math.isclose(total.value(scores), total.value(scores + 1)):
+        return scores  # only the differences of its scores count
+
+    several = bool(loss.inputs[0].components)
     for index in np.ndindex(scores.shape):
         # A loss that is not convex may have a minimum at each cluster of targets.
         column = target[(slice(None), *index)] if target.ndim > 1 else target
         quantiles = np.quantile(
             column, np.linspace(0, 1, _CANDIDATES), weights=weight, method="inverted_cdf"
         )
-        total.minimise(scores, index, np.union1d(quantiles[np.isfinite(quantiles)], 0.0))
+        candidates = np.union1d(quantiles[np.isfinite(quantiles)], 0.0)
+        total.minimise(scores, index, candidates, several)
+    for _ in range(_SWEEPS_OF_PARAMETERS * several):
+        before = total.value(scores)
+        for index in np.ndindex(scores.shape):
+            total.minimise(scores, index, np.array([scores[index]]), several)
+        if total.value(scores) > before - _SLIGHT_GAIN * abs(before):
+            break
     return scores
 
 
-def _best_class_scores(loss: Loss, target: Array, weight: Array) -> Array:
-    """Descends one class at a time, from even scores and from the classes' log frequencies."""
-    if target.ndim == 1:  # one row for each label stands for all that have it
-        classes = _class_count(loss, target[weight > 0])
-        _Total(loss, target, weight).check(np.zeros(classes))
-        mass = np.bincount(target[weight > 0], weight[weight > 0], classes)
-        target, weight = np.arange(classes), mass
-    else:
-        _Total(loss, target, weight).check(np.zeros(target.shape[1]))
-        mass = weight[weight > 0] @ target[weight > 0]
+def shape_of_scores(loss: Loss, target: Array, weight: Array) -> tuple[int, ...]:
+    """That of one row's raw scores."""
+    if components := loss.inputs[0].components:
+        return (len(components),)
+    if target.dtype.kind == "i" and loss.inputs[1].classes:
+        return (_class_count(loss, target[weight > 0]) - loss.inputs[1].ordered,)
+    broadcasting = (term for term in terms_of(loss) if term.inputs[1].broadcasts)
+    vectors = [np.shape(value) for term in broadcasting for value in term._parameters]
+    return np.broadcast_shapes(target.shape[1:], *vectors)
 
-    total = _Total(loss, target, weight)
-    starts = [np.log(np.where(mass > 0, mass / mass.sum(), 1.0)), np.zeros(len(mass))]
-    scores = min(starts, key=total.value)
+
+def _best_class_scores(total: "_Total", zeros: Array) -> Array:
+    """Descends one class at a time, from even scores and from the classes' log frequencies."""
+    target, weight = total.targets[0][total.weight > 0], total.weight[total.weight > 0]
+    mass = np.bincount(target, weight, len(zeros)) if target.ndim == 1 else weight @ target
+    if target.ndim == len(total.targets) == 1 and total.offset is None:
+        # One row for each label stands for all that have it.
+        total = _Total(total.loss, (np.arange(len(mass)),), mass, None)
+
+    frequencies = np.log(np.where(mass > 0, mass / mass.sum(), 1.0))
+    scores = min([frequencies[: len(zeros)], zeros], key=total.value)
     for _ in range(_SWEEPS):
         before = scores.copy()
         for index in np.ndindex(scores.shape):
@@ -64,24 +89,36 @@ def _class_count(loss: Loss, labels: Array) -> int:
     return int(labels.max(initial=0)) + 1 if weights is None else len(weights)
 
 
+@dataclass
 class _Total:
     """The loss of a data set, as a function of the scores that all its samples share."""
 
-    def __init__(self, loss: Loss, target: Array, weight: Array) -> None:
-        self._loss, self._target, self._weight = loss, target, weight
-        self._name = type(loss).__name__
+    loss: Loss
+    targets: Targets
+    weight: Array
+    offset: Array | None
+
+    @property
+    def _name(self) -> str:
+        return type(self.loss).__name__
 
     def value(self, scores: Array) -> float:
-        return float(self._loss(self._tiled(scores), self._target, sample_weight=self._weight))
+        return float(self.loss(self._tiled(scores), *self.targets, sample_weight=self.weight))
 
     def check(self, scores: Array) -> None:
         if not math.isfinite(self.value(scores)):
-            raise ValueError(f"{self._name}: y or sample_weight holds NaN or inf.")
-        if not self._weight.any():
-            raise ValueError(f"{self._name}: init_score needs a sample whose weight is not 0.")
+            raise ValueError(f"{self._name}: y or sample_weight holds NaN or inf, or y is invalid.")
+        if not self.weight.any():
+            raise ValueError(f"{self._name}: init_score needs a sample whose weight is not zero.")
 
-    def minimise(self, scores: Array, index: tuple[int, ...], candidates: Array) -> None:
-        """Sets one score to the minimum that lies downhill of the best candidate."""
+    def minimise(
+        self, scores: Array, index: tuple[int, ...], candidates: Array, stays_near: bool = False
+    ) -> None:
+        """Sets one score to the minimum that lies downhill of the best candidate.
+
+        With `stays_near`, a score whose best value is infinite, as the degrees of freedom of normal
+        data are, stops while it still has a slope. Some rows may need another value.
+        """
 
         def value(x: float) -> float:
             scores[index] = x
@@ -90,7 +127,7 @@ class _Total:
 
         def slope(x: float) -> float:
             scores[index] = x
-            grad = self._loss.grad(self._tiled(scores), self._target, sample_weight=self._weight)
+            grad = self.loss.grad(self._tiled(scores), *self.targets, sample_weight=self.weight)
             with np.errstate(all="ignore"):  # a trial far beyond the minimum may overflow
                 return float(grad[(slice(None), *index)].sum())
 
@@ -98,8 +135,14 @@ class _Total:
         gaps = np.abs(candidates - start)
         step = float(gaps[gaps > 0].min(initial=1.0)) / 16
         ends = _bracket_minimum(slope, start, step)
+        if stays_near and ends is None:
+            downhill = -math.copysign(1.0, slope(start))
+            for x in start + downhill * np.arange(_UNIT_STEPS):
+                if value(x + downhill) > (here := value(x)) - _SLIGHT_GAIN * abs(here):
+                    start, ends = x, (x, x)
+                    break
         if ends is None:
-            raise ValueError(
+            raise NoBestConstantError(
                 f"{self._name}: no constant is best, since the loss keeps falling as a score "
                 "goes to infinity. That happens if a class has no sample or all counts are 0, "
                 "and for some bounded losses. Start from 0 instead."
@@ -107,7 +150,8 @@ class _Total:
         scores[index] = min(start, *ends, key=value)
 
     def _tiled(self, scores: Array) -> Array:
-        return np.full((len(self._target), *scores.shape), scores)
+        tiled = np.full((len(self.weight), *scores.shape), scores)
+        return tiled if self.offset is None else tiled + self.offset
 
 
 def _bracket_minimum(

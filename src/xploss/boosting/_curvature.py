@@ -11,29 +11,36 @@ from typing import Any
 import numpy as np
 
 from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass, Residual
+from xploss._loss.shapes import Multiclass, Pooled, Residual, Rowwise
 from xploss._loss.sums import terms_of
 from xploss.typing import Array
+
+Targets = tuple[Array, ...]
+"""A loss's inputs after the first."""
 
 _LEAST_CURVATURE = 1e-16
 """XGBoost's floor for its own objectives."""
 _ENOUGH_FOR_A_MEDIAN = 2**15
+_SLOWER = 3.0
+"""For a distribution's parameters after the first. A scale that keeps pace fits the noise."""
 _SHORTEST_STEP = 0.4
 """In median distances. Much shorter steps stall, and longer ones fit the noise."""
 
 
 def slope_and_curvature(
-    loss: Loss, raw: Array, target: Array, weight: Array, unit_of: Callable[..., Array]
+    loss: Loss, raw: Array, targets: Targets, weight: Array, unit_of: Callable[..., Array]
 ) -> tuple[Array, Array]:
     """Both for each raw score, weighted. The reduction of `loss` must be the sum."""
     limit = _longest_newton_step(loss)
     if limit is None:
-        slope = _finite(loss, raw, target, loss.grad(raw, target, sample_weight=weight))
+        slope = _finite(loss, raw, targets, loss.grad(raw, *targets, sample_weight=weight))
         secant = _secant_to_target if is_all(loss, Residual) else _secant_downhill
-        curvature = secant(loss, raw, target, weight, slope)
+        curvature = secant(loss, raw, targets, weight, slope)
+        if loss.inputs[0].components:
+            curvature[:, 1:] *= _SLOWER
     else:
-        slope, exact = loss.grad_and_hessian(raw, target, sample_weight=weight)
-        curvature = _limited_newton(_finite(loss, raw, target, slope), exact, limit)
+        slope, exact = loss.grad_and_hessian(raw, *targets, sample_weight=weight)
+        curvature = _limited_newton(_finite(loss, raw, targets, slope), exact, limit)
 
     weight = _along_rows(np.ones(len(raw)) if weight is None else weight, raw)
     if limit is None or not np.isinf(limit).all():
@@ -73,15 +80,16 @@ def _longest_newton_step(loss: Loss) -> Array | None:
     terms: Any = terms_of(loss)
     if all(term._has_hook("max_newton_step", "formula") for term in terms):
         return functools.reduce(np.minimum, (term.max_newton_step for term in terms))
-    return 1.0 if classifies(loss) else None
+    return 1.0 if classifies(loss) or is_all(loss, Pooled) else None
 
 
-def _finite(loss: Loss, raw: Array, target: Array, slope: Array) -> Array:
+def _finite(loss: Loss, raw: Array, targets: Targets, slope: Array) -> Array:
     if not np.isfinite(slope).all():
         row = np.argwhere(~np.isfinite(slope))[0, 0]
         raise ValueError(
             f"{type(loss).__name__}: the gradient is not finite in row {row}, "
-            f"whose target is {target[row]} and whose raw score is {raw[row]}."
+            f"whose target is {', '.join(str(x[row]) for x in targets)} "
+            f"and whose raw score is {raw[row]}."
         )
     return slope
 
@@ -95,8 +103,11 @@ def _limited_newton(slope: Array, exact: Array, limit: float) -> Array:
     return np.fmax(exact, least / (1 + np.where(np.isfinite(excess) & (excess > 0), excess, 0) / 8))
 
 
-def _secant_to_target(loss: Loss, raw: Array, target: Array, weight: Array, slope: Array) -> Array:
+def _secant_to_target(
+    loss: Loss, raw: Array, targets: Targets, weight: Array, slope: Array
+) -> Array:
     """Slope over residual, as in iteratively reweighted least squares."""
+    (target,) = targets
     residual = raw - _along_rows(target, raw)
 
     def steepness(distance: Array) -> Array:
@@ -114,12 +125,25 @@ def _secant_to_target(loss: Loss, raw: Array, target: Array, weight: Array, slop
     return np.sqrt(own) * np.sqrt(np.maximum(own, beyond)) / step
 
 
-def _secant_downhill(loss: Loss, raw: Array, target: Array, weight: Array, slope: Array) -> Array:
+def _secant_downhill(
+    loss: Loss, raw: Array, targets: Targets, weight: Array, slope: Array
+) -> Array:
     """The slope's mean rate of change, over the way downhill on which it falls to half."""
     uphill, half = np.where(slope < 0, -1.0, 1.0), np.abs(slope) / 2
 
+    def slope_at(moved: Array) -> Array:
+        if not is_all(loss, Rowwise):
+            return loss.grad(moved, *targets, sample_weight=weight)
+        # The scores of a row bear on each other, so each moves alone.
+        found, trial = np.empty_like(raw), raw.copy()
+        for j in range(raw.shape[1]):
+            trial[:, j] = moved[:, j]
+            found[:, j] = loss.grad(trial, *targets, sample_weight=weight)[:, j]
+            trial[:, j] = raw[:, j]
+        return found
+
     def fall(distance: Array) -> Array:
-        return uphill * (slope - loss.grad(raw - uphill * distance, target, sample_weight=weight))
+        return uphill * (slope - slope_at(raw - uphill * distance))
 
     # Bisects the binary exponent between −64 and 64, to 0.5%: trees would fit a coarser grid.
     exponent = np.full_like(raw, 64.0)
@@ -128,7 +152,7 @@ def _secant_downhill(loss: Loss, raw: Array, target: Array, weight: Array, slope
         exponent = np.where(too_near, exponent, exponent - stride)
     distance = np.exp2(exponent)
     # Lengthening is to flatten a kink. It must not reach an exponential wall and add curvature.
-    steps = distance, np.fmax(distance, _shortest_step(distance, target, weight, slope))
+    steps = distance, np.fmax(distance, _shortest_step(distance, targets[0], weight, slope))
     return np.minimum(*(np.fmax(fall(step), half) / step for step in steps))
 
 

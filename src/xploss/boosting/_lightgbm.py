@@ -114,7 +114,7 @@ class LightGBMObjective(Objective):
 
 
 def lightgbm(loss: Loss) -> LightGBMObjective:
-    """Turns a pointwise or multiclass loss into an objective and a metric for LightGBM.
+    """Turns a loss into an objective and a metric for LightGBM.
 
     Raises:
         ValueError: If the loss cannot be boosted.

@@ -10,11 +10,13 @@ from typing import Any, NoReturn
 import numpy as np
 
 from xploss._backends.host import as_numpy
+from xploss._loss.columns import columns_for
 from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass, Pointwise
+from xploss._loss.shapes import Multiclass, Pointwise, Pooled, Rowwise
 from xploss._loss.sums import share_a_denominator, terms_of
 from xploss.boosting._best_constant import best_constant
-from xploss.boosting._curvature import classifies, is_all, slope_and_curvature
+from xploss.boosting._curvature import Targets, classifies, is_all, slope_and_curvature
+from xploss.boosting._side_data import KeptRows
 from xploss.losses import PoissonNLLLoss, TweedieLoss
 from xploss.typing import Array
 
@@ -45,18 +47,36 @@ class Objective:
     ) -> tuple[Array, Array]:
         """The gradient and the curvature, for an estimator's `objective`."""
         self._check_settings()
-        raw, y, weight = self._operands(y, raw, sample_weight)
-        slope, curvature = slope_and_curvature(self._summed, raw, y, weight, self._unit)
+        rows, targets, weight = self._operands(y, raw, sample_weight)
+        slope, curvature = slope_and_curvature(self._summed, rows, targets, weight, self._unit)
         if is_all(self.loss, Multiclass):
-            curvature *= self._multiclass_factor(raw.shape[1])
+            curvature *= self._multiclass_factor(rows.shape[1])
         elif all(map(_is_poisson, terms_of(self.loss))):
             curvature *= _POISSON_FACTOR
-        return slope, curvature
+        return slope.reshape(np.shape(raw)), curvature.reshape(np.shape(raw))
 
-    def init_score(self, y: Array, sample_weight: Array | None = None) -> Array:
-        """The best constant raw score: a float, or a vector with one for each class or output."""
-        y, weight = self._labels(y, sample_weight)
-        scores = best_constant(self._summed, y, np.ones(len(y)) if weight is None else weight)
+    def label(self, *columns: Array) -> Array:
+        """For a loss with side data, a booster's label that stands for all of these columns.
+
+        They are the loss's inputs after the prediction, such as `lower, upper`. This objective
+        keeps them, and the label only numbers their rows, so it means nothing to any other.
+        """
+        if not self._has_side_data or len(columns) != len(self.loss.inputs) - 1:
+            names = ", ".join(item.name for item in self.loss.inputs[1:])
+            raise TypeError(f"{self._name} takes {names}. Use label for several columns only.")
+        return self._kept.add(np.column_stack([self._floats(x, "label") for x in columns]))
+
+    def init_score(
+        self, y: Array, sample_weight: Array | None = None, offset: Array | None = None
+    ) -> Array:
+        """The best constant raw score: a float, or a vector with one for each class or output.
+
+        `offset` has the shape of the raw scores, and is added to that constant.
+        """
+        targets, weight = self._labels(y, sample_weight)
+        weight = np.ones(len(targets[0])) if weight is None else weight
+        offset = None if offset is None else self._floats(offset, "offset")
+        scores = best_constant(self._summed, targets, weight, offset)
         return scores if scores.ndim else float(scores)
 
     def inverse_link(self, raw: Array) -> Array:
@@ -101,45 +121,60 @@ class Objective:
     def _has_link(self) -> bool:
         return any(hasattr(term, "inverse_link") for term in terms_of(self.loss))
 
+    @property
+    def _has_side_data(self) -> bool:
+        return len(self.loss.inputs) > 2
+
+    @cached_property
+    def _kept(self) -> KeptRows:
+        return KeptRows()
+
     @cached_property
     def _summed(self) -> Loss:
-        columns = {"axis": -1} if is_all(self.loss, Multiclass) else {}
+        columns = {"axis": -1} if is_all(self.loss, Rowwise) else {}
         return self.loss.replace(reduction="sum", **columns)
 
     def _value(self, y: Array, raw: Array, sample_weight: Array | None) -> float:
-        raw, y, weight = self._operands(y, raw, sample_weight)
+        raw, targets, weight = self._operands(y, raw, sample_weight)
         reduction = "mean" if self.loss.reduction == "none" else self.loss.reduction
-        return float(self._summed.replace(reduction=reduction)(raw, y, sample_weight=weight))
+        return float(self._summed.replace(reduction=reduction)(raw, *targets, sample_weight=weight))
 
-    def _operands(self, y: Array, raw: Array, weight: Array | None) -> tuple[Array, Array, Array]:
+    def _operands(self, y: Array, raw: Array, weight: Array | None) -> tuple[Array, Targets, Array]:
         raw = self._floats(raw, "raw")
         if is_all(self.loss, Multiclass) and raw.ndim == 1:
             raise ValueError(
                 f"{self._name} needs a score for each class, but the booster has one for each row. "
                 "Set num_class, or for two classes use a binary loss such as BCEWithLogitsLoss."
             )
-        if np.size(y) == raw.size:  # XGBoost flattens a target with several columns
-            y = np.reshape(y, raw.shape)
-        return raw, *self._labels(y, weight)
+        if (count := len(self.loss.inputs[0].components)) > 1 and raw.shape[1:] != (count,):
+            raise ValueError(
+                f"{self._name} has {count} scores for each row. Set num_class={count}."
+            )
+        if np.size(y) == raw.size and not self._has_side_data:
+            y = np.reshape(y, raw.shape)  # XGBoost flattens a target with several columns
+        rows = raw.reshape(len(raw), -1) if is_all(self.loss, Rowwise) else raw
+        return rows, *self._labels(y, weight)
 
-    def _labels(self, y: Array, weight: Array | None) -> tuple[Array, Array]:
-        y = self._floats(y, "y")
+    def _labels(self, y: Array, weight: Array | None) -> tuple[Targets, Array]:
+        y, declared = self._floats(y, "y"), self.loss.inputs[1]
         weight = None if weight is None else self._floats(weight, "sample_weight")
         if weight is not None and weight.shape != y.shape[:1]:
             raise ValueError(
                 f"{self._name}: y has shape {y.shape} but sample_weight has shape {weight.shape}. "
                 "Give one weight for each row."
             )
-        if y.ndim == 2 and y.shape[1] == 1 and is_all(self.loss, Multiclass):
+        if self._has_side_data:
+            return columns_for(self.loss, self._kept.look_up(y)), weight
+        if y.shape[1:] == (1,) and is_all(self.loss, Rowwise):
             y = y[:, 0]
-        if not is_all(self.loss, Multiclass) or y.ndim > 1:
-            return y, weight
+        if not (declared.classes and is_all(self.loss, Rowwise)) or y.ndim > 1:
+            return (y,), weight
         # Boosters keep class labels as floats.
         if (odd := y[~np.isfinite(y) | (y != np.round(y))]).size:
             raise ValueError(f"{self._name}: y holds {odd[0]}, but class labels must be integers.")
         if (ignored := terms_of(self.loss)[0].ignore_index) is not None:
             weight = np.where(y == ignored, 0.0, 1.0 if weight is None else weight)
-        return y.astype(np.int64), weight
+        return (y.astype(np.int64),), weight
 
     def _floats(self, x: Array, name: str) -> Array:
         return np.asarray(as_numpy(x, f"{self._name}: {name}"), dtype=np.float64)
@@ -163,11 +198,15 @@ def _is_poisson(loss: Loss) -> bool:
 
 def _why_unboostable(loss: Loss) -> str | None:
     """The reason that a booster cannot minimise this loss, if there is one."""
-    if not isinstance(loss, Pointwise | Multiclass):
-        return "it is neither a pointwise nor a multiclass loss"
-    if len(loss.inputs) != 2:
+    first, *others = loss.inputs
+    of_parameters = first.components and all(item.per_row for item in others)
+    of_all_rows = isinstance(loss, Pooled) and loss.pools_samples and len(others) > 1
+    ordered = any(item.ordered for item in others)
+    if not (isinstance(loss, Pointwise | Multiclass) or of_parameters or of_all_rows or ordered):
+        return "it is neither a pointwise nor a multiclass loss, nor one of a target's distribution"
+    if not others or any(item.predicted for item in others):
         names = ", ".join(item.name for item in loss.inputs)
-        return f"it takes {names}, and a booster has only scores and labels"
+        return f"it takes {names}, and a booster has one prediction and its labels"
     if (domain := loss.inputs[0].domain).bounds != (-math.inf, math.inf):
         return (
             f"its prediction must be in {domain}, which a sum of trees may leave. "

@@ -90,7 +90,7 @@ def _weight_of(matrix: Any) -> Array | None:
 
 
 def xgboost(loss: Loss) -> XGBoostObjective:
-    """Turns a pointwise or multiclass loss into an objective and a metric for XGBoost.
+    """Turns a loss into an objective and a metric for XGBoost.
 
     Raises:
         ValueError: If the loss cannot be boosted.
