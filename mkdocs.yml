@@ -28,6 +28,7 @@ nav:
       - segmentation.md
       - unet.md
       - boosting.md
+      - keras-and-scikit-learn.md
       - scipy.md
       - porting.md
   - Your own loss:

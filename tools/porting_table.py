@@ -21,8 +21,10 @@ INTRO = textwrap.dedent("""\
     `tests/test_porting.py` runs both sides of every row. The rows of a
     section that is marked **not run** come from reading that library's source.
 
-    xploss takes the prediction first, and returns the mean by default. The arrays below have shape
-    `(N, C)`, or `(N,)` if they hold one value per sample.
+    xploss takes the prediction first, and returns the mean by default. Keras and scikit-learn pass
+    the target first, so give them a loss only through [its adapter](keras-and-scikit-learn.md).
+
+    The arrays below have shape `(N, C)`, or `(N,)` if they hold one value per sample.
     Any other name is a setting of your choice.""")
 
 

@@ -1,0 +1,103 @@
+"""`xploss.keras.loss`, against Keras's own losses. A process has one backend: by default JAX."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+os.environ.setdefault("KERAS_BACKEND", "jax")
+
+import keras
+
+import xploss
+import xploss.keras
+from tests.support.user_losses import CauchyLoss
+
+RNG = np.random.default_rng(0)
+X, Y = RNG.normal(size=(2, 8, 3)).astype("float32")
+LABELS, WEIGHT = np.arange(8) % 3, RNG.uniform(size=8).astype("float32")
+SPARSE = keras.losses.SparseCategoricalCrossentropy
+
+# Keras's own conversions, on NumPy 2.
+pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+
+
+def assert_same(got, want):
+    np.testing.assert_allclose(*map(keras.ops.convert_to_numpy, (got, want)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
+@pytest.mark.parametrize(
+    ("loss", "theirs", "y_true", "y_pred"),
+    [
+        (xploss.MSELoss(), keras.losses.MeanSquaredError(), Y[:, 0], X[:, :1]),
+        (xploss.MSELoss(), keras.losses.MeanSquaredError(), Y[:, :1], X[:, :1]),
+        (xploss.CrossEntropyLoss(), SPARSE(True), LABELS, X),
+        (xploss.CrossEntropyLoss(), SPARSE(True), LABELS[:, None].astype("float32"), X),
+        (
+            xploss.CrossEntropyLoss(),
+            keras.losses.CategoricalCrossentropy(True),
+            np.eye(3)[LABELS],
+            X,
+        ),
+        (xploss.BCEWithLogitsLoss(), keras.losses.BinaryCrossentropy(True), LABELS % 2, X[:, :1]),
+    ],
+    ids=["vector", "column", "labels", "column of labels", "one-hot", "binary"],
+)
+def test_it_is_keras_own_loss(loss, theirs, y_true, y_pred, reduction):
+    ours, theirs.reduction = xploss.keras.loss(loss, reduction=reduction), reduction
+    for weight in (None, WEIGHT, WEIGHT[:, None]):
+        assert_same(ours(y_true, y_pred, weight), theirs(y_true, y_pred, weight))
+
+
+@pytest.mark.parametrize(
+    ("loss", "y_true", "y_pred", "inputs"),
+    [
+        (xploss.QuantileLoss(0.9), Y[:, 0], X[:, :1], (X[:, 0], Y[:, 0])),
+        (xploss.QuantileLoss([0.1, 0.5, 0.8]), Y[:, :1], X, (X, Y[:, 0])),
+        (xploss.StudentTNLLLoss(), Y[:, :1], X, (X, Y[:, 0])),
+        (xploss.CrossEntropyLoss([1, 2, 5]), LABELS, X, (X, LABELS)),
+        (xploss.CoxLoss(), np.c_[Y[:, 0], LABELS % 2], X[:, :1], (X[:, 0], Y[:, 0], LABELS % 2)),
+    ],
+    ids=["quantile", "quantiles", "distribution", "denominator", "side data"],
+)
+def test_it_is_the_loss_of_the_prediction_and_the_target(loss, y_true, y_pred, inputs):
+    assert_same(xploss.keras.loss(loss)(y_true, y_pred), loss(*inputs))
+
+
+def test_a_models_mask_removes_padding():
+    tokens, labels = np.array([[1, 2, 0], [3, 0, 0]]), np.array([[0, 1, 2], [2, 0, 0]])
+    model = keras.Sequential([keras.layers.Embedding(4, 3, mask_zero=True)])
+    model.compile(loss=xploss.keras.loss(xploss.CrossEntropyLoss()))
+    got = model.test_on_batch(tokens, labels, sample_weight=WEIGHT[:6].reshape(2, 3))
+    logits, kept = model.get_weights()[0][tokens], tokens > 0
+    assert_same(got, SPARSE(True)(labels[kept], logits[kept], WEIGHT[:6][kept.ravel()]))
+
+
+def test_a_model_learns_the_quantile_and_saves_and_loads(tmp_path):
+    loss = xploss.QuantileLoss(0.9) + 1e-6 * CauchyLoss(2.0)
+    x, y = np.zeros((101, 1)), np.linspace(0, 1, 101)
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1)])
+    model.compile(keras.optimizers.SGD(0.5), xploss.keras.loss(loss))
+    model.fit(x, y, batch_size=101, epochs=12, verbose=0)
+    assert model.get_weights()[1] == pytest.approx(0.9, abs=0.02)
+
+    model.save(path := tmp_path / "model.keras")
+    loaded = keras.models.load_model(path, custom_objects={"CauchyLoss": CauchyLoss})
+    assert loaded.loss.loss == loss
+    assert_same(loaded.train_on_batch(x, y), loss(model.get_weights()[1].repeat(101), y))
+
+
+def test_a_file_can_name_nothing_but_a_loss():
+    config = xploss.keras.loss(xploss.MSELoss()).get_config()
+    with pytest.raises(TypeError, match="plot is not one of xploss's"):
+        xploss.keras.KerasLoss.from_config(config | {"loss": {"loss_class": "plot"}})
+
+
+@pytest.mark.matrix
+@pytest.mark.skipif(keras.backend.backend() == "torch", reason="this is that run")
+def test_all_of_these_on_torch():
+    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "torch"}, check=True)
