@@ -232,6 +232,7 @@ class _Labelled(AllPairs):
         """Each anchor counts once, or `by_pairs` once for each of its positives."""
         xp, labels = pairs.xp, pairs.arrays["labels"]
         labels = xp.astype(labels, xp.arange(0).dtype) if labels.dtype == xp.bool else labels
+        labels = xp.concat([labels])  # contiguous, or torch would warn
         # A label's rank is small enough to be exact as a float.
         ranks = xp.astype(xp.searchsorted(xp.sort(labels), labels), pairs.dtype)
         groups = pairs.masked(ranks, -1.0)
