@@ -121,7 +121,7 @@ class _FromLogits(Pooled):
     def pools_samples(self) -> bool:  # type: ignore[override]
         return self.batch
 
-    weights_inside = pools_samples  # type: ignore[assignment]
+    weights_inside = pools_samples
 
     @property
     def binary_form(self) -> str | None:  # type: ignore[override]

@@ -57,7 +57,7 @@ def _remembered(cls: type[Loss], **settings: Any) -> Loss:
     return cls(**settings)
 
 
-def _with_arrays(cls: type[Loss], settings: dict[str, Any]) -> tuple[Loss, list[Any]]:
+def _with_arrays(cls: Any, settings: dict[str, Any]) -> tuple[Loss, list[Any]]:
     """The call checks a tensor of weights. The constructor would read it back from its GPU."""
     weights = {
         name: x
