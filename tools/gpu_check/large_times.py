@@ -16,7 +16,11 @@ from tools.gpu_check import REHEARSAL
 from tools.gpu_check.device import JAX_PLATFORM, TORCH
 from tools.gpu_check.gpu_times import LEVEL, measure, peak_bytes
 
-SMALL = {"Linear cross-entropy": large.linear(8, 4, 100), "CLIP": large.clip(8, 4)}
+SMALL = {
+    "Linear cross-entropy": large.linear(8, 4, 100),
+    "CLIP": large.clip(8, 4),
+    "Dice and cross-entropy": large.dice_and_entropy(2, 3, 4, 4),
+}
 
 
 def steps_of(case, framework):
