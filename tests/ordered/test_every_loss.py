@@ -134,7 +134,7 @@ def value_and_grad(case):
 @pytest.mark.every_route
 @pytest.mark.matrix(
     unless=lambda xp, name, dtype: (
-        xp.name == "numpy" or (dtype == "float32" and name in ("ctc", "efron"))
+        xp.name == "numpy" or (dtype == "float32" and name in ("ctc", "listmle"))
     )
 )
 @every_case
@@ -290,7 +290,7 @@ def test_a_long_list_keeps_the_digits_of_its_gradient():
         loss.replace(topn=3)
 
 
-@pytest.mark.matrix(unless=lambda name: name in ("ctc", "efron"))
+@pytest.mark.matrix(unless=lambda name: name in ("ctc", "crps"))
 @each_loss
 def test_the_tools_take_it_or_say_why_not(name):
     loss = type(CASES[name].loss)()

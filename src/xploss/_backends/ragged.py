@@ -66,7 +66,9 @@ def _library(x: Array) -> tuple[Namespace, dict[str, Any]]:
 
 
 def _as_array(x: Any, scores: Array, label: str) -> Array:
-    if hasattr(scores, "is_cuda") and not hasattr(x, "is_cuda"):
+    if hasattr(x, "is_cuda"):  # first, since torch.compile must not look through `sys.modules`
+        return x
+    if hasattr(scores, "is_cuda"):
         import torch
 
         if isinstance(x, list | tuple | int):

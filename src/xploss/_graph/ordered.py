@@ -146,7 +146,7 @@ def scan(
     """
     if _traced(xp):
         index = xp.symbol("looped", (over,), "int32", Level.UNIT, "index")
-        carried = [_row(xp, "looped", [x, like], x.dtype, i) for i, x in enumerate(start)]
+        carried: Rows = [_row(xp, "looped", [x, like], x.dtype, i) for i, x in enumerate(start)]
         parts = [_row(xp, "looped", [x, over], x.dtype, "part") for x in cut]
         following, outputs = step(index, carried, *parts)
         given, made = [index, *carried, *parts], [*following, *outputs]
@@ -166,7 +166,7 @@ def scan(
         return tuple(map(list, step(parts[0], carried, *parts[1:])))  # type: ignore[return-value]
 
     # Unlike a broadcast, this also gives them the way that `like` varies under `shard_map`.
-    carried: Rows = [xp.where(like == like, x, x) for x in start]
+    carried = [xp.where(like == like, x, x) for x in start]
     if hasattr(xp, "scan"):
         last, stacked = xp.scan(advance, carried, [indices, *slices], reverse=reverse)
         return last, [xp.reshape(xp.moveaxis(x, 0, -2), (*x.shape[1:-1], -1)) for x in stacked]
