@@ -171,8 +171,8 @@ def scan(
         last, stacked = xp.scan(advance, carried, [indices, *slices], reverse=reverse)
         return last, [xp.reshape(xp.moveaxis(x, 0, -2), (*x.shape[1:-1], -1)) for x in stacked]
     order, each = slice(None, None, -1 if reverse else 1), []
-    for given in [*zip(*map(xp.unstack, [indices, *slices]), strict=True)][order]:
-        carried, outputs = advance(carried, given)
+    for arrays in [*zip(*map(xp.unstack, [indices, *slices]), strict=True)][order]:
+        carried, outputs = advance(carried, arrays)
         each.append(outputs)
     return carried, [xp.concat(x, axis=-1) for x in zip(*each[order], strict=True)]
 
