@@ -91,6 +91,17 @@ def test_a_huge_total_weight_never_gives_zero(xp, reduction):
         np.testing.assert_allclose(np.append(*got), want, rtol=1e-6)
 
 
+@pytest.mark.parametrize("reduction", ["mean", "batchmean"])
+def test_a_tiny_total_weight_never_gives_zero(xp, reduction):
+    loss, pred = xploss.MSELoss(reduction=reduction), np.full((4, 1), 0.5, "float32")
+    for weight, want in [(np.full(4, 1e-30, "float32"), 0.25), (np.full(4, 1e-60), np.nan)]:
+        if xp.to_numpy(xp.asarray(weight)).any():  # JAX without x64 has no such numbers
+            got = xp.run(loss, "__call__", pred, 0 * pred, sample_weight=weight)
+            np.testing.assert_allclose(got, want, rtol=1e-6)
+    one_counts = np.array([1, 1e-60, 1e-60, 0])
+    assert xp.run(loss, "__call__", pred, 0 * pred, sample_weight=one_counts) == 0.25
+
+
 def test_the_scales_of_the_founding_losses(xp):
     pred, target = np.arange(12, dtype="float32").reshape(3, 4) / 12, np.eye(3, 4, dtype="float32")
     mse, summed, half, margin, paper = (

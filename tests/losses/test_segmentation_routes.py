@@ -27,3 +27,12 @@ def test_labels_with_every_setting(xp, batch):
         want = loss.value_and_grad(logits.astype(float), labels)
     assert np.isfinite(want[1]).all()
     assert_close(xp.run(loss, "value_and_grad", logits, labels), want)
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_sample_without_a_pixel_axis_is_one_pixel(kernels):
+    logits, labels = np.random.default_rng(0).normal(size=(5, 3)), np.array([0, 1, 2, 1, 0])
+    loss = xploss.DiceCELoss(class_axis=1, ignore_index=1)
+    with xploss.use_kernels(kernels):
+        value, grad = loss.value_and_grad(logits[..., None], labels[:, None])
+        assert_close(loss.value_and_grad(logits, labels), (value, grad[..., 0]))

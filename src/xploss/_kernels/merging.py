@@ -23,9 +23,10 @@ def merge_totals(plan: Plan, given: Mapping[str, ArrayInfo]) -> Plan:
     totals, user = (trace(as_given(stage, given), plan.dtype) for stage in (first, second))
     stores = [node for name, node in user.results.items() if name not in user.final_results]
     in_loop = ancestry([*stores, *user.totals])
-    if any(user.operands.get(name) in in_loop for name in totals.results):
-        return plan
     operands = {slot.name: slot for slot in second.operands + first.operands}
+    read_alike = all(operands[slot.name].dtype == slot.dtype for slot in second.operands)
+    if not read_alike or any(user.operands.get(name) in in_loop for name in totals.results):
+        return plan
     merged = second._replace(
         program=_InTurn((totals, user)),
         operands=tuple(slot for name, slot in operands.items() if name not in totals.results),

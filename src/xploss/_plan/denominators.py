@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from xploss._plan.batch import Batch, Traits, all_of
 from xploss._plan.hooks import denominator
+from xploss._plan.layout import WEIGHT
 from xploss._plan.request import TOTAL_WEIGHT
 from xploss._plan.stage import Scope
 from xploss.special import row_sum
@@ -14,12 +15,26 @@ from xploss.typing import Array, Namespace
 REPEATS = "_repeats"
 """How much each position of the weights counts, for the axes along which they do not vary."""
 
+_HEADROOM = 2.0**26
+"""Closer to underflow than this, the weighted losses lose their digits."""
+
 
 def as_divisor(xp: Namespace, total: Array) -> Array:
-    """A total weight to divide by. The mean of nothing is 0, but that of too much is NaN."""
-    # XLA divides by way of the reciprocal, which is 0 beyond this.
-    largest = 1 / xp.finfo(total.dtype).smallest_normal
-    return xp.where(total == 0, math.inf, xp.where(total > largest, math.nan, total))
+    """A total weight to divide by. The mean of nothing is 0, and NaN for a total out of reach."""
+    tiny = xp.finfo(total.dtype).smallest_normal
+    # XLA divides by way of the reciprocal, which is 0 beyond 1 / tiny.
+    out_of_reach = (total > 1 / tiny) | (total < tiny * _HEADROOM)
+    return xp.where(total == 0, math.inf, xp.where(out_of_reach, math.nan, total))
+
+
+def _narrowed(xp: Namespace, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+    """With the weights in the working dtype. One too small for it must not pass for a 0."""
+    weight, dtype = operands.get(WEIGHT), operands[REPEATS].dtype
+    if weight is None or weight.dtype == dtype:
+        return operands
+    tiny = float(xp.finfo(dtype).smallest_normal)
+    weight = xp.where((weight > 0) & (weight < tiny), tiny, weight)
+    return {**operands, WEIGHT: xp.astype(weight, dtype)}
 
 
 @dataclass(frozen=True)
@@ -30,6 +45,7 @@ class TotalWeight:
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
         xp, repeats = scope.xp, operands[REPEATS]
+        operands = _narrowed(xp, operands)
         batch = Batch(
             self.traits, scope, operands, repeats.dtype, by_rows=True, checks_parameters=False
         )
@@ -57,6 +73,7 @@ class TotalSampleWeight:
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
         xp, repeats = scope.xp, operands[REPEATS]
+        operands = _narrowed(xp, operands)
         batch = Batch(
             self.traits, scope, operands, repeats.dtype, by_rows=False, checks_parameters=False
         )

@@ -211,6 +211,11 @@ class _Planner:
             self.add_constant(REPEATS, repeats, self.dtype)
             results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
             self.add_stage(program, row_axes, [*names, REPEATS], results, space)
+            if WEIGHT in names and self.given[WEIGHT].dtype == "float64":  # it may underflow
+                stage = self.stages.pop()
+                weight, *others = stage.operands
+                wide = weight._replace(dtype="float64")
+                self.stages.append(stage._replace(operands=(wide, *others)))
         else:
             self.add_constant(TOTAL_WEIGHT, repeats, self.dtype)
 
@@ -221,6 +226,7 @@ class _Planner:
         parts = cut(spec, tuple({VALUE: None, **dict.fromkeys(request)}), parameters, self.dtype)
         whole = [name for name in self.arrays if name not in (REPEATS, TOTAL_WEIGHT, UPSTREAM)]
         of_units = [name for name in whole if name in layout.axes and not layout.within_units(name)]
+        of_units = [name for name in of_units if name != layout.labels]  # which span the classes
 
         def axes_of(names: Iterable[str], others: Shape = ()) -> Shape:
             return tuple(sorted(sum((layout.named_axes[name] for name in names), others)))
