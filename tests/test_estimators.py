@@ -217,6 +217,13 @@ def test_a_distribution_of_your_own_in_any_unit(booster, unit):
     assert contest.excess_nats(booster, loss, "NormalNLLLoss", unit, max_depth=2) < 0.05
 
 
+def test_a_constant_target_shrinks_the_scale_at_a_finite_pace():
+    model = make("xgboost", "Regressor", xploss.NormalNLLLoss()).fit(IRIS, np.zeros(len(IRIS)))
+    mean, scale = model.predict(IRIS[:1])[0]
+    assert mean == 0
+    assert 1e-3 < scale < 0.1
+
+
 def test_the_start_stays_finite_where_the_best_constant_is_a_limit():
     y = np.random.default_rng(0).uniform(size=500)  # lighter tails than any t has
     start = boosting.lightgbm(xploss.StudentTNLLLoss()).init_score(y)

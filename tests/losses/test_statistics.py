@@ -5,12 +5,14 @@ import functools
 import mpmath
 import numpy as np
 import pytest
+import torch
 from numpy import inf
 from numpy.testing import assert_allclose
 from scipy import stats
 
 import xploss
 from tests.cases import censored, distributions
+from tests.losses.test_derivatives import Model
 from tests.support.case import Case
 from tests.support.oracle import Oracle
 from tests.support.sweep import outputs_of, vector_for
@@ -24,7 +26,8 @@ TOWARD_A_LIMIT = [
     ),
     (
         Case(xploss.NegativeBinomialNLLLoss(), distributions.negative_binomial, "limit"),
-        [[[mean, size] for size in SIZES] for mean in (-9.1, 0.1, 1.3, 3.1)],
+        # Below μ / r = 1e-18, its square is out of float32's range in the derivatives for r.
+        [[[mean, size] for size in SIZES] for mean in (-7.1, 0.1, 1.3, 3.1)],
         [[count] * 5 for count in (0, 0, 7, 2)],
     ),
 ]
@@ -101,6 +104,21 @@ def test_every_kind_of_censoring_far_into_both_tails(xp, name, dtype):
         scale *= np.where(inputs[2] == 2.125, 16, 1)
         excess = abs(x - want[order]) - 8 * info.eps * scale - info.tiny
         assert [rows[i] for i in np.flatnonzero(~(excess <= 0))] == [], order
+
+
+@pytest.mark.parametrize("name", censored.SURVIVAL)
+def test_autodiff_of_the_formula_survives_open_bounds(name):
+    """An exported model has no closed form, and neither has any second derivative by autodiff."""
+    loss, (lower, upper) = xploss.AFTLoss(name, reduction="sum"), np.array(BOUNDS).T
+    pred = torch.linspace(-1, 2, len(lower), dtype=torch.float64, requires_grad=True)
+    with xploss.use_kernels(False):
+        want = loss.grad_and_hessian(pred.detach().numpy(), lower, upper)
+        bounds = torch.tensor(lower), torch.tensor(upper)
+        exported = torch.export.export(Model(loss), (pred, *bounds)).module()
+        for function in (loss, exported):
+            (grad,) = torch.autograd.grad(function(pred, *bounds), pred, create_graph=True)
+            (hessian,) = torch.autograd.grad(grad.sum(), pred)
+            assert_allclose([grad.detach().numpy(), hessian.numpy()], want, 1e-8, 1e-12)
 
 
 def test_bounds_in_the_wrong_order_give_nan(xp):

@@ -63,7 +63,7 @@ class _Planner:
         }
         if layout.labels:
             count = layout.space[layout.class_axis]
-            labels = count + any(item.ordered for item in loss.inputs)
+            labels = count + 1 if any(item.ordered for item in loss.inputs) else count
             self.add_constant(CLASS_COUNT, labels, self._read_as(layout.labels))
             narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")

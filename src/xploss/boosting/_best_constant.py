@@ -14,6 +14,8 @@ from xploss.typing import Array
 
 _CANDIDATES = 33
 _BISECTIONS = 100
+_ROUGH_BISECTIONS = 14
+"""For parameters that bear on each other, where the next sweep moves each again."""
 _SWEEPS = 100
 _SWEEPS_OF_PARAMETERS = 6
 _UNIT_STEPS = 32
@@ -134,7 +136,9 @@ class _Total:
         start = float(min(candidates, key=value))
         gaps = np.abs(candidates - start)
         step = float(gaps[gaps > 0].min(initial=1.0)) / 16
-        ends = _bracket_minimum(slope, start, step)
+        ends = _bracket_minimum(
+            slope, start, step, _ROUGH_BISECTIONS if stays_near else _BISECTIONS
+        )
         if stays_near and ends is None:
             downhill = -math.copysign(1.0, slope(start))
             for x in start + downhill * np.arange(_UNIT_STEPS):
@@ -155,7 +159,7 @@ class _Total:
 
 
 def _bracket_minimum(
-    slope: Callable[[float], float], start: float, step: float
+    slope: Callable[[float], float], start: float, step: float, bisections: int
 ) -> tuple[float, float] | None:
     """Close points on both sides of where the way downhill ends, or None if it does not."""
     if (first := slope(start)) == 0:
@@ -167,7 +171,7 @@ def _bracket_minimum(
         near, far = far, far + downhill * step
         if math.isinf(far):
             return None
-    for _ in range(_BISECTIONS):
+    for _ in range(bisections):
         middle = near / 2 + far / 2
         if middle in (near, far):
             break

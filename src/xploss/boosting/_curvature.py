@@ -153,7 +153,8 @@ def _secant_downhill(
     distance = np.exp2(exponent)
     # Lengthening is to flatten a kink. It must not reach an exponential wall and add curvature.
     steps = distance, np.fmax(distance, _shortest_step(distance, targets[0], weight, slope))
-    return np.minimum(*(np.fmax(fall(step), half) / step for step in steps))
+    curvature = np.minimum(*(np.fmax(fall(step), half) / step for step in steps))
+    return np.where(exponent < 64, curvature, 0.0)  # a slope that never halves is a flat part
 
 
 def _shortest_step(distance: Array, target: Array, weight: Array, slope: Array) -> Array:

@@ -66,8 +66,7 @@ class Estimator:
         if changes := {name.removeprefix(_OF_THE_LOSS): params.pop(name) for name in nested}:
             if self.loss is None:
                 raise ValueError(f"{nested[0]} needs a loss. Give the estimator one as loss=.")
-            if any(x is not self.get_params().get(_OF_THE_LOSS + k) for k, x in changes.items()):
-                self.loss = self.loss.replace(**changes)
+            self.loss = self.loss.replace(**changes)
         self._plain.set_params(self, **params)
         return self
 
@@ -281,7 +280,8 @@ def weighed(rows: Rows, class_weight: Any) -> Rows:
 
 def validation_sets(pairs: Any, weights: Any, offsets: Any, train: Rows) -> list[Rows]:
     """From a `fit`'s lists of pairs, of weights and of offsets."""
-    pairs = [pairs] if isinstance(pairs, tuple) and len(pairs[0]) != 2 else list(pairs or ())
+    lone = isinstance(pairs, tuple) and not isinstance(pairs[0], tuple)
+    pairs = [pairs] if lone else list(pairs or ())
     if pairs and train.offset is not None and offsets is None:
         raise ValueError(
             "The training set has an offset, so each validation set needs eval_offset."

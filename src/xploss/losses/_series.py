@@ -28,7 +28,9 @@ def stirling_error(xp: Namespace, inverse: Array) -> tuple[Array, Array]:
     fit, s = _STIRLING_FIT[xp.finfo(inverse.dtype).bits], 2 * inverse - 1
     slope = [2 * n * c for n, c in enumerate(reversed(fit))][:0:-1]
     scaled = polynomial(s, fit)
-    return inverse * scaled, -(inverse * inverse) * (scaled + inverse * polynomial(s, slope))
+    value, change = inverse * scaled, -inverse * inverse * (scaled + inverse * polynomial(s, slope))
+    # The selection rounds each. A product fused into a difference would not cancel its equal.
+    return xp.where(inverse == 0, 0.0, value), xp.where(inverse == 0, 0.0, change)
 
 
 @primitive

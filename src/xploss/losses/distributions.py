@@ -222,7 +222,7 @@ class NegativeBinomialNLLLoss(Rowwise):
         t, (log_r, r, odds, rise) = target, self._parts(xp, pred, target)
         above = -pred.log_mean - xp.log(1 / (1 + t) + 1 / r)
         per_count = odds.tail + xp.where(odds.positive, -xp.log1p(r / (1 + t)), above)
-        errors = [stirling_error(xp, 1 / (1 + x))[0] for x in (r, r + t, t, xp.zeros_like(t))]
+        errors = [stirling_error(xp, 1 / x)[0] for x in (1 + r, 1 + r + t, 1 + t, xp.ones_like(t))]
         gammas = xp.log1p(t / r) - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
         gammas = gammas + (errors[0] - errors[1]) + (errors[2] - errors[3])
         below = xp.where(t > 0, relu(xp, log_r - pred.log_r), 0.0)
@@ -230,7 +230,7 @@ class NegativeBinomialNLLLoss(Rowwise):
 
     def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
         t, (_, r, odds, rise) = target, self._parts(xp, pred, target)
-        first, last, pull = 1 / (1 + r), 1 / (1 + (r + t)), times(xp, odds.complement, t)
+        first, last, pull = 1 / (1 + r), 1 / (1 + r + t), times(xp, odds.complement, t)
         gap = less_log1p(xp, pull * first - odds.probability, xp.log1p(t / (r + 1)) - rise)
         errors = stirling_error(xp, first)[1] - stirling_error(xp, last)[1]
         by_r = r * (gap + errors - t * last * first / 2) + (pull * first - t / (r + t))
