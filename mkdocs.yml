@@ -25,6 +25,7 @@ nav:
       - finetune.md
       - pairs.md
       - ordered.md
+      - distributions.md
       - segmentation.md
       - unet.md
       - boosting.md
