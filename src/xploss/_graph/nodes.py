@@ -96,7 +96,7 @@ def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
 def listing(results: Mapping[str, Node]) -> str:
     """A graph as text, with a line for each node and its level."""
     names = {node: name for name, node in results.items()}
-    lines = []
+    lines: list[str] = []
     for node in ancestry(results.values()):
         if node.op in ("operand", "constant"):
             names[node] = str(node.detail)

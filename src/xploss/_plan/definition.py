@@ -130,7 +130,7 @@ class Definition:
         return self
 
 
-def keeping_only_fields(post_init: Callable[[Definition], None]) -> Callable[[Definition], None]:
+def keeping_only_fields(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
     """Wraps a subclass's `__post_init__`. The hooks would not see anything that it set."""
 
     def checked(loss: Definition) -> None:
