@@ -1,6 +1,6 @@
 """Transposes short rows on the stack, so that each lane of a vector has a row of its own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from xploss._kernels.cpu.frame import Frame
 from xploss._kernels.cpu.ir import Carried, Value
@@ -10,6 +10,11 @@ from xploss._plan.stage import ITEM_SIZES
 
 WithRows = Callable[[Callable[[list[Place]], Carried]], Carried]
 """Emits a function of where a block's rows lie, and returns its results."""
+CopyBlock = Callable[[WithRows, list[Place]], None]
+CopyPacked = Callable[[list[Place], list[Place]], None]
+"""Takes the vectors in which a whole tile's rows lie, and its columns."""
+
+_PACKED_WIDTHS = (2, 3, 4)
 
 
 class Tile:
@@ -37,7 +42,12 @@ class Tile:
             for column, vector in zip(columns, _transpose(with_rows(read)), strict=True):
                 column.write(vector)
 
-        self._for_each_block(copy)
+        def copy_packed(vectors: list[Place], columns: list[Place]) -> None:
+            whole = _join([vector.read(self._dtype) for vector in vectors])
+            for first, column in enumerate(columns):
+                column.write(whole.shuffle(range(first, column.lanes * len(columns), len(columns))))
+
+        self._copy(copy_packed, copy)
 
     def unload(self) -> None:
         def copy(with_rows: WithRows, columns: list[Place]) -> None:
@@ -51,7 +61,13 @@ class Tile:
 
             with_rows(write)
 
-        self._for_each_block(copy)
+        def copy_packed(vectors: list[Place], columns: list[Place]) -> None:
+            whole, lanes = _join([x.read(self._dtype) for x in columns]), self._frame.lanes
+            order = [column * lanes + row for row in range(lanes) for column in range(len(columns))]
+            for index, vector in enumerate(vectors):
+                vector.write(whole.shuffle(order[index * lanes : (index + 1) * lanes]))
+
+        self._copy(copy_packed, copy)
 
     def prefetch_next(self, index: Value) -> None:
         """Asks for one column's worth of the next tile, which would else be awaited all at once."""
@@ -60,7 +76,33 @@ class Tile:
         place = Place(storage, start, "dense", start, frame.lanes)
         place.prefetch(frame.strides[self._name][frame.unit_loop] * frame.lanes)
 
-    def _for_each_block(self, copy: Callable[[WithRows, list[Place]], None]) -> None:
+    def _copy(self, copy_packed: CopyPacked, copy: CopyBlock) -> None:
+        """A full tile of very short rows with no gaps is moved in whole vectors."""
+        frame, access = self._frame, self._frame.access[self._name]
+        size, unit_stride = ITEM_SIZES[access.storage], frame.strides[self._name][-2]
+
+        def among(widths: Sequence[int]) -> Carried:
+            if not widths:
+                self._for_each_block(copy)
+                return []
+            width, *others = widths
+
+            def packed() -> Carried:
+                starts = [self._origin + index * frame.lanes * size for index in range(width)]
+                vectors = [Place(access.storage, x, "dense", x, frame.lanes) for x in starts]
+                copy_packed(vectors, [self.column(self._count.like(i)) for i in range(width)])
+                return []
+
+            fits = frame.row_sizes[-1].compare("eq", width) & unit_stride.compare(
+                "eq", width * size
+            )
+            full = self._count.compare("eq", frame.lanes)
+            return frame.function.choose_many(fits & full, packed, lambda: among(others))
+
+        is_narrow = frame.signature.loop_size == _PACKED_WIDTHS[-1] and access.along == "dense"
+        among(_PACKED_WIDTHS if is_narrow else ())
+
+    def _for_each_block(self, copy: CopyBlock) -> None:
         """A block has the rows of one register, half of a vector, and at most as many columns."""
         frame, function, height = self._frame, self._frame.function, self._frame.lanes // 2
         side = min(frame.signature.loop_size or height, height)
@@ -100,6 +142,7 @@ class Tile:
 
 def _join(parts: list[Value]) -> Value:
     while len(parts) > 1:
+        parts = parts + parts[-1:] * (len(parts) % 2)
         lanes = range(2 * parts[0].type.lanes)
         parts = [a.shuffle(lanes, b) for a, b in zip(parts[::2], parts[1::2], strict=True)]
     return parts[0]
