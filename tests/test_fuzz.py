@@ -10,8 +10,10 @@ import pytest
 if sys.platform == "win32":
     pytest.skip("guard pages need mprotect", allow_module_level=True)
 
-from tests.cases import CASES
-from tests.fuzz.routes import difference
+import xploss
+from tests.cases import CASES, every_case
+from tests.fuzz.calls import Draw
+from tests.fuzz.routes import difference, outcome
 
 
 def python(*arguments):
@@ -23,6 +25,16 @@ def python(*arguments):
 def test_kernels_and_formulas_agree():
     done = python("-m", "tests.fuzz", "--calls", str(len(CASES)))
     assert done.returncode == 0, done.stdout + done.stderr
+
+
+@every_case
+def test_no_case_is_refused_so_often_that_it_goes_unchecked(case):
+    def is_accepted(seed):
+        call = Draw(np.random.default_rng(seed), case, special=0).call()
+        with xploss.use_kernels(False), np.errstate(all="ignore"):
+            return call is not None and not isinstance(outcome(call.run), Exception)
+
+    assert sum(map(is_accepted, range(6))) >= 3
 
 
 def test_a_read_past_an_array_crashes():

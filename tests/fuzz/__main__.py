@@ -32,9 +32,8 @@ def main():
     counts, failed = collections.Counter(), []
     for number in range(arguments.first, arguments.first + arguments.calls):
         rng = np.random.default_rng([arguments.seed, number])
-        try:
-            call = Draw(rng, CASES[order[number % len(CASES)]], arguments.special).call()
-        except ValueError:
+        call = Draw(rng, CASES[order[number % len(CASES)]], arguments.special).call()
+        if call is None:
             continue
         print(number, call, flush=True)  # first, in case it crashes
         routes, faults = check(rng, call)

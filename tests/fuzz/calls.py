@@ -1,5 +1,6 @@
 """Draws a call of a case's loss: its shape, settings, dtypes, weights, layouts and method."""
 
+import contextlib
 import dataclasses
 import math
 
@@ -25,6 +26,8 @@ class Call:
     arrays: dict
     """The keywords that hold arrays."""
     options: dict
+    cancelling: float
+    """The size of the terms for which its accuracy bound allows, if it has such a bound."""
 
     def run(self, convert=lambda x: x, **keywords):
         arrays = {name: convert(x) for name, x in self.arrays.items()}
@@ -60,9 +63,21 @@ class Draw:
         return self.rng.random() < share
 
     def call(self):
-        """It raises a ValueError if the settings do not go together."""
+        """Draws again where the settings do not go together. None if they never do."""
+        for _ in range(30):
+            with contextlib.suppress(ValueError):
+                return self._call()
+        return None
+
+    def _call(self):
         loss = self.case.loss.replace(**self._options())
         self.rows = loss._row_axes(len(self.shape)) or ()
+        if count := len(loss.inputs[0].components):
+            self.shape = tuple(
+                count if axis in self.rows else n for axis, n in enumerate(self.shape)
+            )
+        by_row = self.rows[0] if loss._takes_class_target else -1
+        self.class_axis = getattr(loss, "class_axis", by_row)
         self.units = tuple(n for axis, n in enumerate(self.shape) if axis not in self.rows)
         loss = loss.replace(**dict(self._parameters(loss)))
 
@@ -76,7 +91,8 @@ class Draw:
             options["wrt"] = (first, *(name for name in others if self.chance(0.4)))
         inputs = [lay_out(self.rng, x, tidy=self.tidy) for x in inputs]
         arrays = {name: lay_out(self.rng, x, tidy=self.tidy) for name, x in arrays.items()}
-        return Call(loss, method, inputs, arrays, options)
+        count = max(math.prod(self.units), 1) if loss.reduction.endswith("mean") else 1
+        return Call(loss, method, inputs, arrays, options, 1 / count if self.case.terms else 0)
 
     def _shape(self):
         rank = max(self.pick([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5]), self.case.loss._has_rows)
@@ -102,14 +118,16 @@ class Draw:
                     options[name] = self.pick([None, tuple(some.tolist())])
             elif name == "ignore_index" and self.labels and self.chance(0.3):
                 options[name] = self.pick([-100, 0, 255, -1])
-            elif getattr(declared, "choices", ()):
+            elif getattr(declared, "choices", ()) and self.chance(0.6):
                 options[name] = self.pick(declared.choices)
         return options
 
     def _parameters(self, loss):
         for name, declared in loss._spec.parameters.items():
             if declared.per_class:
-                weights = self._numbers(declared.domain, self.shape[self.rows[0]])
+                weights = self._numbers(
+                    declared.domain, self.shape[getattr(loss, "class_axis", self.rows[0])]
+                )
                 yield name, weights if self.chance(0.5) else None
             elif self.chance(0.7) or isinstance(getattr(loss, name), np.ndarray):
                 space = self.units if loss._has_rows else self.shape
@@ -125,8 +143,8 @@ class Draw:
     def _input(self, loss, item):
         size, is_first = list(self.units if item.per_row else self.shape), item is loss.inputs[0]
         if item.classes and self.labels and size:
-            count = size.pop(self.rows[0] if loss._takes_class_target else -1)
-            return self._labels(count, size, loss.ignore_index)
+            count = size.pop(self.class_axis)
+            return self._labels(count + item.ordered, size, loss.ignore_index)
         if item.broadcasts is True and self.chance(0.5):
             size = self._thinned(size[: self.rng.integers(len(size) + 1)])
         x, dtype = self._numbers(item.domain, size), self.dtype

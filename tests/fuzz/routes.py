@@ -23,8 +23,11 @@ def outcome(function, *args, **keywords):
     return [x.numpy(force=True) if torch.is_tensor(x) else np.asarray(x) for x in results]
 
 
-def difference(got, plain, wide):
-    """What is wrong with `got`, which may follow the formulas in its own dtype or in float64."""
+def difference(got, plain, wide, *, cancelling=0):
+    """What is wrong with `got`, which may follow the formulas in its own dtype or in float64.
+
+    It may also be off by the rounding of terms of the size `cancelling`.
+    """
     if isinstance(got, Exception) or isinstance(plain, Exception):
         return None if type(got) is type(plain) else f"{got!r:.200} for {plain!r:.200}"
     for index, (x, a) in enumerate(zip(got, plain, strict=True)):
@@ -32,13 +35,14 @@ def difference(got, plain, wide):
             return f"output {index} is {x.dtype}{x.shape}, not {a.dtype}{a.shape}"
         b = a if isinstance(wide, Exception) else wide[index]
         tolerance, tiny = TOLERANCES[min(x.itemsize, got[0].itemsize)], np.finfo(x.dtype).tiny
+        noise = cancelling * float(np.finfo(np.promote_types(x.dtype, "float32")).eps)
         x, a, b = (y.astype(float) for y in (x, a, b))
         sizes = np.abs(a[np.isfinite(a)])
         # Terms of about this size may have cancelled. A few numbers say little about it.
         terms = (np.quantile(sizes, 0.9, method="lower") if sizes.size else 0) + 0.02 * (
             sizes.size < 8
         )
-        floor = tiny + np.nan_to_num(tolerance * terms + np.abs(a - b), posinf=0)
+        floor = tiny + noise + np.nan_to_num(tolerance * terms + np.abs(a - b), posinf=0)
         right = np.any([np.isclose(x, y, tolerance, floor, equal_nan=True) for y in (a, b)], axis=0)
         if not right.all():
             at = tuple(np.argwhere(~right)[0].tolist())
@@ -94,7 +98,8 @@ def check(rng, call):
     if not refused and rng.random() < 0.15:
         results["JAX"] = outcome(_by_jax, call)
 
-    faults = [f"{k}: {found}" for k, x in results.items() if (found := difference(x, plain, wide))]
+    found = {k: difference(x, plain, wide, cancelling=call.cancelling) for k, x in results.items()}
+    faults = [f"{route}: {fault}" for route, fault in found.items() if fault]
     if refused and not isinstance(plain, REFUSALS):
         faults.append(f"the formulas raised {plain!r}")
     if [x.tobytes() for x in given] != before:
