@@ -51,8 +51,10 @@ def _runs_by_default(item):
         return False
     if not getattr(xp, "slow", False) or (case in CASES and case.typical):
         return True
-    if xp.name == "jax" and (case in CASES or item.path.parent.name == "losses"):
-        return False  # an eager call runs the same jitted formulas as jax-jit does
+    # An eager JAX call is jitted too, so one of the two suffices for a loss's formulas.
+    spare = "jax" if case in CASES else "jax-jit" if item.path.parent.name == "losses" else None
+    if xp.name == spare:
+        return False
     return case not in CASES or (case in FIRST_CASES and params.get("dtype") != "float64")
 
 

@@ -59,6 +59,7 @@ def test_any_layout_with_masks_and_weights(case, layout):
 
 @pytest.mark.parametrize("classes", [1, 2, 3, 4, 7, 15, 16, 17, 64, 65, 100, 1000, 4096, 4097])
 @pytest.mark.parametrize("rows", [1, 33, 700])
+@pytest.mark.matrix(unless=lambda dtype, rows, classes: dtype == "float32")
 def test_every_length_of_row(dtype, rows, classes):
     logits, labels = (
         RNG.normal(size=(rows, classes)).astype(dtype),

@@ -279,6 +279,7 @@ class TestCluster:
         assert lazy.compute(scheduler=client) == 48
         assert loss == cls(scale=3)
 
+    @pytest.mark.matrix
     def test_data_several_times_the_memory_limit(self, client):
         chunk, count = 2**20, 3 * 2**26
         residual = da.arange(count, chunks=chunk, dtype="float64") / count

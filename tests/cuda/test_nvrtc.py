@@ -122,7 +122,7 @@ def test_kernel_source_needs_no_cupy():
 def test_kernel_source_says_why_there_is_none():
     with pytest.raises(ValueError, match=r"MSELoss has no kernel .* the input is empty"):
         kernel_source(MSE, np.zeros(0), np.zeros(0))
-    with pytest.raises(NotImplementedError, match="derivative"):
+    with pytest.raises(ValueError, match=r"xp\.sort, which has no fused form"):
         kernel_source(MedianGapLoss(), *pair(2, 3)[0])
     with pytest.raises(TypeError, match="needs a loss"):
         kernel_source(xploss.MSELoss, [1.0], [2.0])

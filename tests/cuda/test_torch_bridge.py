@@ -10,6 +10,7 @@ import xploss
 import xploss.torch
 from tests.cuda import emulator, posing
 from tests.cuda.layouts import CE, MSE, classes, pair, weighted
+from tests.support.backends import kernels_at_every_size
 from tests.support.compare import assert_close
 from xploss._backends.torch import cuda
 
@@ -68,7 +69,8 @@ def compiled(monkeypatch):
 
     monkeypatch.setattr(TensorVariable, "method_attr_is_cuda", lambda *_: ConstantVariable(True))
     torch.compiler.reset()
-    yield functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
+    with kernels_at_every_size():
+        yield functools.partial(torch.compile, fullgraph=True, backend="aot_eager")
     torch.compiler.reset()
 
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import xploss
-from tests.cases import every_case
+from tests.cases import every_case, every_loss
 from tests.support.case import sample_domain
 
 GRID = np.arange(-8, 9) / 4
@@ -67,7 +67,7 @@ class Model(torch.nn.Module):
         return self.loss(*inputs)
 
 
-@every_case
+@every_loss
 def test_an_exported_loss_takes_the_same_side_of_each_kink(case):
     """There autograd differentiates the formula, and never sees the closed form."""
     loss, names = case.loss.replace(reduction="sum"), case.real_inputs
