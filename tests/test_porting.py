@@ -35,6 +35,7 @@ def _without_compiling():
 
 
 @rows_of(peer for peer in PEERS if peer.namespace)
+@pytest.mark.filterwarnings("ignore:Ties in `time` detected")  # torchsurv says which rule it takes
 def test_both_calls_give_the_same_number(peer, row):
     names = sample(flat=peer.flat) | SETTINGS
     with jax.enable_x64(wide := "float64" in peer.dtypes):
@@ -76,7 +77,7 @@ def test_each_loss_of_a_peer_has_a_row_or_is_said_to_be_lacking(peer):
 def test_the_accuracy_table_tells_a_right_result_from_a_wrong_one():
     (job,) = accuracy_table.jobs(["LogCoshLoss"])
     job = job._replace(rivals=[rival for rival in job.rivals if rival.peer is optax.PEER])
-    worst = accuracy_table.measure(job, "float32", batches=1)
+    worst, _ = accuracy_table.measure(job, "float32", batches=1)
     assert worst["xploss", "value"][0] <= BOUND < worst["optax", "value"][0]
 
 
