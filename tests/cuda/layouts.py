@@ -106,6 +106,8 @@ ONE_OF_EACH_SHAPE = ("elements-reversed", "thread", "warp-float16", "block-unali
 def with_long_rows(case, length):
     """A case's loss and inputs, repeated to this length along a row axis or else the last axis."""
     inputs, ndim = case.sample(), len(case.shape)
+    if case.has_components:  # their number is fixed
+        return case.loss, inputs
     axis = (case.row_axes(ndim) or (ndim - 1,))[-1]
 
     def repeated(x, axis):

@@ -46,7 +46,10 @@ def test_every_loss_runs_on_a_kernel(xp, case):
     assert "fused CUDA kernel" in case.loss.explain(*map(xp.asarray, case.sample()))
 
 
-@over([c for c in CASES if c.fused and c.loss._has_rows], by_default=lambda case: case.typical)
+@over(
+    [c for c in CASES if c.fused and c.loss._has_rows and not c.has_components],
+    by_default=lambda case: case.typical,
+)
 def test_every_row_loss_when_threads_share_a_row(xp, case):
     """The rows of the other tests are so short that each has one thread."""
     loss, inputs = with_long_rows(case, 75)

@@ -75,14 +75,14 @@ PEER = Peer(
     "AiDotNet",
     "Each row gives `CalculateLoss(predicted, actual)`, so here the elementwise arrays are "
     "vectors. AiDotNet guards logarithms and divisions with a small epsilon, and we do not. For "
-    "`FocalLoss` and `WeightedCrossEntropyLoss` its `ComputeTapeLoss` is another formula.",
+    "`FocalLoss` and `WeightedCrossEntropyLoss` its `ComputeTapeLoss` is another formula. Its "
+    "`CTCLoss` has no row: ours takes torch's arguments.",
     ROWS,
     (
         "ABINetMultiTaskLoss",
         "APNet2GeneratorLoss",
         "AdversarialLoss",
         "BornRuleMseLoss",
-        "CTCLoss",
         "CompositeLoss",
         "CompositeLossWithLogits",
         "ElasticNetLoss",

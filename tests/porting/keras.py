@@ -27,6 +27,14 @@ ROWS = [
         note="Keras clips negative inputs.",
         same_function=False,
     ),
+    Row(
+        "CTC()(text * (text_padding == 0), frames.swapaxes(0, 1))",
+        'CTCLoss(reduction="none")',
+        "frames, text, np.full(len(text), len(frames)), text_lengths",
+        then=".mean()",
+        note="We take log-probabilities, not logits.",
+        same_function=False,
+    ),
     Row("Poisson()(k, mu)", "PoissonNLLLoss(log_input=False, eps=1e-7)", "mu, k"),
     Row("KLDivergence()(dist, probs)", "KLDivLoss()", "np.log(probs), dist"),
     Row("BinaryCrossentropy()(t, p)", "BCELoss()", "p, t"),
@@ -139,7 +147,7 @@ PEER = Peer(
     "The classes of `keras.losses`, which take the target first. Keras keeps probabilities and "
     "denominators 1e-7 away from 0, so the numbers differ beyond that.",
     ROWS,
-    ("CTC", "Circle"),
+    ("Circle",),
     namespace=namespace,
     asarray=jnp.asarray,
     dtypes=("float32",),

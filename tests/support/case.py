@@ -52,6 +52,10 @@ class Case:
         return self.row_axes(ndim)[0] if isinstance(self.loss, xploss.Multiclass) else -1
 
     @property
+    def has_components(self):
+        return any(item.components for item in self.loss.inputs)
+
+    @property
     def real_inputs(self):
         """The names of the inputs that have a gradient."""
         return tuple(item.name for item in self.loss.inputs if not (item.classes and self.labels))
