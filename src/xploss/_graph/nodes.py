@@ -1,8 +1,9 @@
 """The operations that a traced formula is made of."""
 
-from collections.abc import Container, Hashable, Iterable, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from enum import IntEnum
+from operator import attrgetter
 from typing import Any
 
 ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
@@ -81,7 +82,11 @@ def sorts_or_scans(roots: Iterable[Node]) -> bool:
 SORTS_OR_SCANS = "the formula sorts or scans"
 
 
-def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
+def ancestry(
+    roots: Iterable[Node],
+    known: Container[Node] = (),
+    needs: Callable[[Node], Iterable[Node]] = attrgetter("args"),
+) -> list[Node]:
     """The roots and all that they depend on, arguments first, stopping short of `known` nodes."""
     found: set[Node] = set()
     pending = list(roots)
@@ -89,7 +94,7 @@ def ancestry(roots: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
         node = pending.pop()
         if node not in found and node not in known:
             found.add(node)
-            pending += node.args
+            pending += needs(node)
     return sorted(found, key=lambda node: node.order)
 
 

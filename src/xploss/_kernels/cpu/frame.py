@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self
 
-from xploss._graph.nodes import Node
+from xploss._graph.nodes import Node, ancestry
 from xploss._kernels.cpu import operations
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value, Words
 from xploss._kernels.cpu.signature import Block, Signature
@@ -79,7 +79,7 @@ class Frame:
     ) -> list[Value]:
         """Emits what `roots` need and `known` lacks. `read` emits the nodes that touch memory."""
         roots = list(roots)
-        for node in _always_needed(roots, known):
+        for node in ancestry(roots, known, _always_needed):
             if node.op == "constant":
                 known[node] = self.function.constant(Type(node.dtype, self.lanes), node.detail)
             elif node.op == "length":
@@ -129,14 +129,6 @@ def _gate(node: Node) -> Node | None:
     return next((term for term in node.args[0].args if term.level < node.args[0].level), None)
 
 
-def _always_needed(roots: list[Node], known: Known) -> list[Node]:
-    """The `ancestry` of the roots, without what only an open gate needs."""
-    found: set[Node] = set()
-    pending = list(roots)
-    while pending:
-        node = pending.pop()
-        if node not in found and node not in known:
-            found.add(node)
-            gate = _gate(node)
-            pending += (gate, node.args[2]) if gate else node.args
-    return sorted(found, key=lambda node: node.order)
+def _always_needed(node: Node) -> tuple[Node, ...]:
+    """Its arguments, without what only an open gate needs."""
+    return (gate, node.args[2]) if (gate := _gate(node)) else node.args
