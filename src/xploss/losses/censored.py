@@ -38,7 +38,7 @@ def _logistic(xp: Namespace, a: Array, b: Array, width: Array) -> tuple[Array, A
 def _over_expm1(xp: Namespace, log: Array) -> Array:
     """x / (exp(x) − 1), given log x."""
     x = xp.exp(xp.where(log < -40, -40.0, log))
-    return x * xp.exp(-x) / -xp.expm1(-x)
+    return x / -xp.expm1(-x) * xp.exp(-x)  # XLA would merge a product of the two exponentials
 
 
 @_over_expm1.rule(0)
