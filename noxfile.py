@@ -103,7 +103,7 @@ def benchmark(session):
     command = ("python", "-m", "benchmarks.cpu")
     session.run(*command, *session.posargs or ["--write"])
     if not session.posargs:
-        section = ("NumPy, 16M with", "--suffix= with memory reused", "--write")
+        section = ("NumPy, 16M with", "--suffix= with memory reused", "--common", "--write")
         session.run(*command, *section, env=REUSED_MEMORY)
 
 

@@ -113,7 +113,7 @@ def cases():
                 partial(beside_plain_case, variant=variant),
             )
     for route in ROUTES:
-        for name in [*every, f"{entropy} dense"]:
+        for name in [*every, f"{entropy} dense"] if route.every_loss else report.COMMON:
             for shape in route.shapes if name in report.COMMON else [route.usual_shape]:
                 yield route.name, name, shape, partial(on_route, route=route)
 
@@ -153,6 +153,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("words", nargs="*")
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--common", action="store_true", help="only the common losses")
     parser.add_argument("--write", action="store_true")
     parser.add_argument("--suffix", default="", help="added to each section's name")
     arguments = parser.parse_args()
@@ -161,6 +162,7 @@ def main():
     for section, name, shape, run in cases():
         key = section + arguments.suffix, name, "×".join(map(str, shape))
         chosen = all(word in " ".join(key) for word in arguments.words)
+        chosen &= name in report.COMMON or not arguments.common
         if chosen and (result := run(name, shape, arguments.rounds)):
             results[key] = result
             print(*key, result, sep=" | ", flush=True)

@@ -19,6 +19,7 @@ class Route(NamedTuple):
     """The losses of `report.COMMON` run at each."""
     runners: Callable
     """Maps a loss and its inputs to our runner and the peer's, or None if it has no peer here."""
+    every_loss: bool = True
 
     @property
     def usual_shape(self):
@@ -104,7 +105,9 @@ ROUTES = [
         _in_torch(by_torch),
     ),
     Route("Eager torch, a new batch size on each call", [(1200, 100)], _in_torch(_with_new_sizes)),
-    Route("Kernels off, jax.jit", _LARGE, _without_kernels(_in_jax)),
-    Route("Kernels off, eager torch", _LARGE, _without_kernels(_in_torch(by_torch))),
+    Route("Kernels off, jax.jit", _LARGE, _without_kernels(_in_jax), every_loss=False),
+    Route(
+        "Kernels off, eager torch", _LARGE, _without_kernels(_in_torch(by_torch)), every_loss=False
+    ),
     Route("Eager torch, 128×10", [(128, 10)], _in_torch(by_torch)),
 ]
