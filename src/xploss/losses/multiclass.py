@@ -381,6 +381,26 @@ class PolyLoss(_SoftmaxPenalty):
     def _pull(self, xp: Namespace, p: _Probability) -> Array:
         return 1 + self.epsilon * p.value
 
+    # In both, p multiplies last. Terms that each held it could be subnormal, which JAX flushes.
+
+    def second_derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        softmax = Softmax(xp, pred)
+        p, q = softmax.probability, softmax.complement
+        total, lead = self._lead(xp, softmax, target)
+        return p * (total * q - (q - p) * lead)
+
+    def hessian_product(
+        self, xp: Namespace, pred: Array, target: ClassTarget, vector: Array
+    ) -> Array:
+        softmax = Softmax(xp, pred)
+        p, (total, lead) = softmax.probability, self._lead(xp, softmax, target)
+        centered = softmax.centered(vector)
+        return p * ((total - lead) * centered + row_sum(xp, p * lead * centered))
+
+    def _lead(self, xp: Namespace, softmax: Softmax, target: ClassTarget) -> tuple[Array, Array]:
+        """Σ t, and ε (t − Σ t p)."""
+        return row_sum(xp, target.dense), self.epsilon * softmax.centered(target.dense)
+
 
 class _Sparsemax:
     """The point of the probability simplex that is nearest to each row of `x`: max(0, x − τ).
