@@ -42,6 +42,7 @@ def test_both_calls_give_the_same_number(peer, row):
         want = np.asarray(eval(row.theirs, peer.namespace() | for_peer(peer, names)))
     got = np.asarray(run_ours(row.ours, names))
     assert got.shape == want.shape
+    wide = wide and "neg_partial_log_likelihood" not in row.theirs  # which returns float32
     np.testing.assert_allclose(got, want, rtol=1e-10 if wide else 1e-5, atol=1e-14)
 
 

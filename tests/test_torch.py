@@ -233,7 +233,7 @@ def test_inductor_compiles_one_graph_for_a_schedule_and_any_batch():
     criterion = xploss.torch.CrossEntropyLoss(torch.tensor([1.0, 2.0, 3.0]))
     counter = CompileCounterWithBackend("inductor")
     fast = torch.compile(criterion, fullgraph=True, dynamic=True, backend=counter)
-    for rows, smoothing in [(4, 0.0), (5, 0.1), (6, 0.2)]:
+    for rows, smoothing in [(9, 0.0), (10, 0.1), (11, 0.2)]:
         criterion.label_smoothing = smoothing
         logits, labels = torch.randn(rows, 3, requires_grad=True), torch.arange(rows) % 3
         labels[0] = -100

@@ -42,6 +42,11 @@ class WithThreeInputs(WithLoss):
         return self.criterion(first, second, third)
 
 
+class WithFourInputs(WithLoss):
+    def forward(self, first, second, third, fourth):
+        return self.criterion(first, second, third, fourth)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler(monkeypatch):
     monkeypatch.setattr(custom_op, "FEWEST_COMPILED", 2**14)
@@ -65,7 +70,7 @@ def backward(f, pred, *others):
 
 def model_of(case):
     inputs = tuple(map(torch.tensor, case.sample()))
-    return (WithLoss if len(inputs) == 2 else WithThreeInputs)(
+    return {2: WithLoss, 3: WithThreeInputs, 4: WithFourInputs}[len(inputs)](
         xploss.torch.module(case.loss)
     ), inputs
 
