@@ -9,7 +9,7 @@ import pytest
 
 from tests.cases import CASES, FIRST_CASES
 from tests.support import xla
-from tests.support.backends import BACKENDS
+from tests.support.backends import BACKENDS, Backend
 
 
 def pytest_addoption(parser):
@@ -47,15 +47,20 @@ def _runs_by_default(item):
         if "unless" not in mark.kwargs or not mark.kwargs["unless"](**params):
             return False
     case, xp = params.get("case"), params.get("xp")
-    if getattr(xp, "is_route", False) and not item.get_closest_marker("every_route"):
-        return False
-    if not getattr(xp, "slow", False) or (case in CASES and case.typical):
+    if not isinstance(xp, Backend):
         return True
-    # An eager JAX call is jitted too, so one of the two suffices for a loss's formulas.
-    spare = "jax" if case in CASES else "jax-jit" if item.path.parent.name == "losses" else None
-    if xp.name == spare:
+    if xp.is_route and not item.get_closest_marker("every_route"):
         return False
-    return case not in CASES or (case in FIRST_CASES and params.get("dtype") != "float64")
+    wide, folder = params.get("dtype") == "float64", item.path.parent.name
+    # An eager JAX call is jitted too, so one of the two suffices for a loss's formulas.
+    if case not in CASES:
+        spare = xp.name == "jax-jit" and (folder == "losses" or item.path.stem == "test_reduction")
+        return not (spare or (xp.slow and wide and folder != "cuda"))
+    if case.typical or xp.name == "numpy-plain":
+        return True
+    if xp.name == "numpy":
+        return case in FIRST_CASES or not wide
+    return case in FIRST_CASES and not (wide or xp.is_route or xp.name == "jax")
 
 
 def pytest_collection_finish():

@@ -33,7 +33,6 @@ def test_ordinary_inputs(xp, case, dtype):
 
 @every_case
 @pytest.mark.every_route
-@pytest.mark.matrix(unless=lambda xp, case, dtype: case.typical or xp is not COMPILED_TORCH)
 @over_backends(EVERY_BACKEND)
 def test_hard_inputs(xp, case, dtype):
     for seed in range(SWEEP_BATCHES):

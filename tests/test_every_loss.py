@@ -18,6 +18,7 @@ def test_every_exported_loss_has_a_case():
 
 
 @every_case
+@pytest.mark.matrix(unless=lambda xp, case: case.typical or "numpy" in xp.name)
 def test_nan_reaches_value_and_derivatives_of_its_unit_only(xp, case):
     clean = case.sample()
     (_, want), *_ = outputs_of(xp, case, clean)
