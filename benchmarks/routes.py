@@ -47,7 +47,7 @@ def _in_torch(runner):
 
 
 def _compiled(criterion, inputs):
-    return by_torch(torch.compile(criterion, fullgraph=True, dynamic=False), inputs)
+    return by_torch(torch.compile(criterion, dynamic=False), inputs)
 
 
 def _by_func(criterion, inputs):
