@@ -109,7 +109,9 @@ def write(new, first_call, extra_memory):
     results = _merged_with_stored(new)
     _chart(results)
     lost = [
-        (x.ratio, key, x) for key, x in results.items() if x.ratio < 1 and PER_BYTE not in key[0]
+        (x.ratio, key, x)
+        for key, x in results.items()
+        if x.ratio < 1 and not key[0].startswith((PER_BYTE, "Kernels off"))
     ]
     heads = ["Route", "Loss", "Shape", "xploss", "Peer", "Ratio (quartiles)"]
     parts = [
@@ -121,7 +123,7 @@ def write(new, first_call, extra_memory):
         f"{first_call} beyond importing NumPy. At 16M elements, the losses timed at 1M allocate at "
         f"most {extra_memory[0] / 1024:.0f} KiB for the value, and {extra_memory[1] / 1024:.0f} "
         "KiB beyond the gradient for both.",
-        "## Where xploss is slower",
+        "## Where the kernels are slower",
         _table(heads, [[*key, result] for _, key, result in sorted(lost)]),
     ]
     page = DOCS / "benchmarks.md"
