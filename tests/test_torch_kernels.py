@@ -213,8 +213,11 @@ def test_a_schedule_and_the_exact_mean_compile_once(case, monkeypatch):
 
     step = compiled(parts, dynamic=True)
     for number in range(3):
-        for name in case.loss._spec.parameters:
-            if type(value := getattr(criterion, name)) is float:
+        for name in case.loss._declared:
+            if (
+                type(value := getattr(criterion, name)) is float
+                and name in case.loss._spec.parameters
+            ):
                 setattr(criterion, name, value * 0.99)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_close(step(*inputs), parts(*inputs))

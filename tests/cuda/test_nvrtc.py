@@ -39,23 +39,22 @@ every_arch = pytest.mark.parametrize(
 )
 
 
-def source_of_every_method(loss, inputs, real_inputs):
+def sources_of_every_method(loss, inputs, real_inputs):
     spec = loss._spec
     operands = loss._operands(tuple(inputs), {}, None, None, vector=inputs[0])
     operands = named(spec, operands)
     given = {name: _describe(x, name) for name, x in operands.items()}
     requests = [(VALUE, *map(gradient_of, real_inputs)), (*spec.first_gradient, HESSIAN), (HVP,)]
     plans = [spec.plan(request, given, "float64", flag_faults=False) for request in requests]
-    sweeps = [sweep for plan in plans for sweep in plan_sweeps(plan, given)]
-    return emit.source(dict.fromkeys(map(Signature.of, sweeps)))
+    return [emit.source(dict.fromkeys(map(Signature.of, plan_sweeps(x, given)))) for x in plans]
 
 
 @every_arch
 @over([case for case in CASES if case.fused], by_default=lambda case: case.typical)
 def test_every_loss_compiles_without_spills(case, arch):
     """With a block per row, where a thread holds the most elements and has the fewest registers."""
-    source = source_of_every_method(*with_long_rows(case, 2100), case.real_inputs)
-    assert set(nvrtc.compile_for(arch, source).spilled_bytes) == {0}
+    for source in sources_of_every_method(*with_long_rows(case, 2100), case.real_inputs):
+        assert set(nvrtc.compile_for(arch, source).spilled_bytes) == {0}
 
 
 @every_arch

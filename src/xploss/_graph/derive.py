@@ -88,7 +88,8 @@ def _or_zero(change: Change, like: Symbol) -> Symbol:
     return like.xp.asarray(0, dtype=like.dtype) if change is None else change
 
 
-def _add(terms: Iterable[Change]) -> Change:
+def add_known(terms: Iterable[Change]) -> Change:
+    """The sum of those that are not None."""
     known = [term for term in terms if term is not None]
     return reduce(lambda a, b: a + b, known) if known else None
 
@@ -102,7 +103,7 @@ def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Chang
         if node.op == "mul" and node.args[0] is node.args[1]:
             return args[0] * (2 * changes[0])
         pairs = zip(OPERATIONS[node.op].rules, changes, strict=False)
-        return _add(rule(xp, t, y, *args) for rule, t in pairs if rule and t is not None)
+        return add_known(rule(xp, t, y, *args) for rule, t in pairs if rule and t is not None)
     if node.op == "cast":
         return xp.astype(changes[0], node.dtype)
 
@@ -115,7 +116,7 @@ def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Chang
         results = function(xp, *args)
         rules = [(rule, filled[index]) for index, rule in function.rules.items()]
         terms = [rule(xp, t, results, *args) for rule, t in rules if t is not None]
-        return _add(term[position] if isinstance(term, tuple) else term for term in terms)
+        return add_known(term[position] if isinstance(term, tuple) else term for term in terms)
     if node.op == "pick":
         return xp.take_along_axis(filled[0], args[1])
     if node.op == "max":  # which equal elements share
@@ -176,7 +177,7 @@ def _own_part(y: Symbol, seed: Symbol) -> Change:
                 terms[node] = {key: x for key, x in pushed.items() if x is not None}
         return terms[root]
 
-    return _add(
+    return add_known(
         factor if key is None else factor * Symbol(xp, key.weight)
         for key, factor in terms_of(y.node).items()
         if key is None or key.top is None
@@ -203,16 +204,16 @@ def _mix(xp: SymbolicNamespace, node: Node, terms: _Terms, one: Symbol) -> _Term
             return at_label(xp, x, *rest) if x.node.level == Level.ELEMENT else x
 
         here = None if own is None else picked(own)
-        elsewhere = _add(weighted(key, picked(x)) for key, x in others.items())
+        elsewhere = add_known(weighted(key, picked(x)) for key, x in others.items())
         weight = xp.where(rest[1], _or_zero(here, one), _or_zero(elsewhere, one))
         return _collect(
             [(_Mixture(weight.node), one), *((k, picked(x)) for k, x in wholes.items())]
         )
 
-    returning = _add(weighted(key, of_others(x, key.top)) for key, x in others.items())
-    direct = _add([own, returning])
+    returning = add_known(weighted(key, of_others(x, key.top)) for key, x in others.items())
+    direct = add_known([own, returning])
     if node.op == "sum":
-        total = _add([direct, *(weighted(key, _sum(x)) for key, x in wholes.items())])
+        total = add_known([direct, *(weighted(key, _sum(x)) for key, x in wholes.items())])
         return {_Mixture(_or_zero(total, one).node): one}
     top = node.args[1]
     return _collect(
@@ -226,4 +227,4 @@ def _mix(xp: SymbolicNamespace, node: Node, terms: _Terms, one: Symbol) -> _Term
 
 
 def _collect(parts: Sequence[tuple[_Mixture | None, Change]]) -> _Terms:
-    return {key: _add(x for k, x in parts if k == key) for key, x in parts if x is not None}
+    return {key: add_known(x for k, x in parts if k == key) for key, x in parts if x is not None}

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from xploss._graph.derive import along, derivative
+from xploss._graph.factoring import multiplied_last
 from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry, sorts_or_scans
 from xploss._graph.primitives import copy_into
 from xploss._graph.replay import Replay
@@ -15,6 +16,7 @@ from xploss._plan.components import Components
 from xploss._plan.definition import Definition
 from xploss._plan.layout import VECTOR
 from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
+from xploss.special._rows import softmax
 from xploss.typing import Array, Namespace
 
 if TYPE_CHECKING:
@@ -124,8 +126,14 @@ class Hooks:
         if output in (HESSIAN, HVP):
             gradient = self.on_symbols(spec.first_gradient[0], xp, arguments, one_sided=True)
             if output == HVP:
-                return along(gradient, pred, arguments[VECTOR], one_sided=True)
-            return derivative(gradient, pred, one_sided=True)
+                y = along(gradient, pred, arguments[VECTOR], one_sided=True)
+            else:
+                y = derivative(gradient, pred, one_sided=True)
+            for node in ancestry([y.node]):
+                is_softmax = node.op == "primitive" and node.detail.primitive is softmax
+                if is_softmax and pred.node in ancestry([node]):
+                    y = multiplied_last(y, node)
+            return y
         x = _variable(spec, arguments, output.removeprefix(gradient_of("")))
         return derivative(self.on_symbols(VALUE, xp, arguments), x, one_sided=one_sided)
 
