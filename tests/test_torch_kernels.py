@@ -203,6 +203,7 @@ def test_a_schedule_compiles_once():
 
 
 @every_shape
+@pytest.mark.filterwarnings("ignore:The given NumPy array is not writable")  # in Dynamo's guards
 def test_a_schedule_and_the_exact_mean_compile_once(case, monkeypatch):
     monkeypatch.setattr(custom_op, "FEWEST_COMPILED", 0)
     model, inputs = model_of(case)
