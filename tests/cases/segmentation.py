@@ -1,8 +1,11 @@
 """Each definition is for two classes on the last axis."""
 
+from types import SimpleNamespace
+
 import xploss
+from tests.cases import binary
 from tests.cases.overlap import dice, distinct_volumes, generalized_dice, jaccard, tversky
-from tests.support.terms import exp, log, log_softmax, with_terms
+from tests.support.terms import Term, exp, log, log_softmax, with_terms
 
 OVERLAPS = {
     xploss.DiceLoss: dice,
@@ -41,6 +44,8 @@ def dice_ce(s, x, t):
 
 def dice_focal(s, x, t):
     def focal(x, t):
+        if not isinstance(x, Term) and not isinstance(t, Term):  # it can step from a hard label
+            return binary.focal(SimpleNamespace(alpha=None, gamma=s.gamma), x, t)
         p, rest = 1 / (1 + exp(-x)), 1 / (1 + exp(x))
         return -exp(log(t * rest + (1 - t) * p) * s.gamma) * (t * log(p) + (1 - t) * log(rest))
 
