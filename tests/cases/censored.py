@@ -26,4 +26,7 @@ def intervals(pred, lower, ratio):
     return np.fmod(pred, 32), lower, lower * (1 + moderate(ratio, 12))
 
 
-CASES = [with_terms(xploss.AFTLoss(name, 1.25), aft, name, adjust=intervals) for name in SURVIVAL]
+CASES = [
+    with_terms(xploss.AFTLoss(name, 1.25), aft, name, adjust=intervals, steep=name == "extreme")
+    for name in SURVIVAL
+]

@@ -32,6 +32,8 @@ class Case:
     gradient, and under "hessian" for each entry of that matrix."""
     smooth_at_zero: bool = True
     """Whether it has a second derivative where a whole sample's prediction is 0."""
+    steep: bool = False
+    """Whether ordinary inputs can give results of very different sizes, as exp(−exp(x)) does."""
     fused: bool = True
     """False if it sorts, so that nothing is derived from it, and long rows have no CUDA kernel."""
     typical: bool = False

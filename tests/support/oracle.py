@@ -251,7 +251,8 @@ class _Unit:
         """For each output and element, its value and (1 + κ) times its size."""
         spread = max(abs(mp.mag(x)) for values in self.numbers.values() for x in values if x)
         # Enough to see the smallest result beside the largest, through three nested differences.
-        bits = 5 * _STEP_BITS + (3 * spread + 2 * info.maxexp if spread > 4 else 0)
+        wide = spread > 4 or self.case.steep
+        bits = 5 * _STEP_BITS + (3 * spread + 2 * info.maxexp if wide else 0)
         if bits not in self._exact:
             with mp.workprec(bits):
                 self._exact[bits] = stored(self._key(), self._with_conditions)
