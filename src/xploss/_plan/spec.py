@@ -51,7 +51,10 @@ class Spec:
         self.first_gradient = (gradient_of(self.input_names[0]),)
         self.template = self.bind([None] * len(self.parameters))
         """The loss without values, for what depends on its options alone."""
-        self.hooks: Hooks = Hooks(self) if options["reduction"] == "sum" else self.summing().hooks
+        # Found now, because torch.compile would take a float among the options for a variable.
+        of_sum = {**options, **self.template._options_of_sum()}
+        self._summing = None if of_sum == options else self.of(cls, tuple(of_sum.values()))
+        self.hooks: Hooks = Hooks(self) if self._summing is None else self._summing.hooks
         """Shared, since `sum_and_weight` must read the same constants as the other methods."""
         _by_key[self.key] = self
 
@@ -79,9 +82,7 @@ class Spec:
 
     def summing(self) -> "Spec":
         """The same with `reduction="sum"`."""
-        return self.of(
-            self.cls, tuple({**self.options, **self.template._options_of_sum()}.values())
-        )
+        return self if self._summing is None else self._summing
 
     def bind(self, parameters: Iterable[Array]) -> Definition:
         """The loss with these values, unchecked: they may be traced, or not numbers at all."""
