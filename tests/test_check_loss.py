@@ -16,9 +16,16 @@ from xploss.testing import check_loss
 NUMBER = r"(-?[\d.]+(?:e[-+]\d+)?)"
 
 
+class AFTByWidthLoss(xploss.AFTLoss):
+    """The checker draws each input by itself, so it would put the bounds in the wrong order."""
+
+    def _parts(self, xp, pred, lower, upper):
+        return super()._parts(xp, pred, lower, lower + upper)
+
+
 @over(FIRST_CASES, by_default=lambda case: case.typical)
 def test_every_builtin_loss_passes(case):
-    check_loss(case.loss)
+    check_loss(AFTByWidthLoss() if isinstance(case.loss, xploss.AFTLoss) else case.loss)
 
 
 class NaiveSoftplusLoss(xploss.Residual):

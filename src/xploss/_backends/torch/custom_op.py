@@ -291,7 +291,7 @@ def as_declared(
 
 
 def _laid_out(x: Tensor, model: Tensor | None) -> Tensor:
-    if model is None or model.is_contiguous():
+    if not isinstance(model, Tensor) or model.is_contiguous():
         return x.contiguous()
     like = torch.empty_like(model, dtype=x.dtype)
     return x if like.stride() == x.stride() else like.copy_(x)
