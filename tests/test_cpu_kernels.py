@@ -93,6 +93,21 @@ def test_rows_long_enough_to_be_cut_into_parts(shape):
     assert len(signatures) > 1
 
 
+@pytest.mark.parametrize("pixels", [2**19 + 6, 524309], ids=["even", "prime"])
+def test_long_rows_with_the_classes_last(pixels):
+    pred, target = RNG.random((2, 2, pixels, 3), "float32")
+    loss = xploss.GeneralizedDiceLoss(reduction="none")
+    first = (np.ascontiguousarray(x.swapaxes(1, 2)) for x in (pred, target))
+    want, slope = loss.replace(class_axis=1).value_and_grad(*first)
+    with compiled_signatures() as signatures:
+        value, grad = loss.value_and_grad(pred, target)
+    np.testing.assert_allclose(value, want, rtol=1e-6)
+    np.testing.assert_allclose(grad, slope.swapaxes(1, 2), atol=1e-6 * abs(slope).max())
+    reads = [x for each in signatures for x in each.arrays if x.name in ("pred", "target")]
+    assert reads
+    assert all("strided" not in (x.across, x.along) for x in reads)
+
+
 @pytest.mark.parametrize("shape", [(5, 10), (5, 100), (5, 21, 30)])
 def test_a_new_batch_size_or_parameter_compiles_nothing(shape):
     def step(batch, smoothing):

@@ -74,6 +74,16 @@ def test_class_weights_that_both_the_mean_and_the_gradient_look_up(device):
     run_halves(device, weighted(40, ignore_index=3), classes(9, 40)[0])
 
 
+def test_a_gradient_lies_like_a_prediction_that_the_backward_half_does_not_read():
+    """Or autograd would copy it."""
+    loss, memory = xploss.NLLLoss(), numpy_backend._MEMORY
+    operands = loss._operands(tuple(classes(9, 40)[0]), {}, None, None)
+    request = (VALUE, gradient_of("pred"))
+    call, words = memory.prepare(loss._spec, (FORWARD, *request), operands)
+    call, _ = memory.prepare(loss._spec, (BACKWARD, *request), (*operands, *call.run(words)[1:]))
+    assert call.executable.outputs[0].strides == operands[0].strides
+
+
 def test_a_broadcast_input_is_summed_in_the_backward_half(device):
     inputs = [normal(5, 40), normal(5, 40, seed=1), normal(5, seed=2) ** 2]
     run_halves(device, xploss.GaussianNLLLoss(), inputs, ("pred", "var"), where=np.arange(5) > 0)

@@ -97,6 +97,12 @@ LAYOUTS = [
     Layout("block", BLOCK, CE, lambda: classes(3, 2051)),
     Layout("block-unaligned", BLOCK, CE, lambda: classes(2, 2052, view=lambda x: x[:, 1:])),
     Layout("block-float64", BLOCK, LogSumSquares(), lambda: pair(2, 2051, dtype="float64")),
+    Layout(
+        "block-even-parts",
+        BLOCK,
+        xploss.DiceLoss(),
+        lambda: ([abs(normal(1, 2**17 + 2, 5, seed=x)).clip(max=1)[..., 1:] for x in (0, 1)], {}),
+    ),
     Layout("block-parts", BLOCK, LogSumSquares(), lambda: pair(2**19 + 5)),
 ]
 

@@ -64,8 +64,9 @@ def lay_out(stage: Stage, schedule: Schedule, arrays: Mapping[str, ArrayInfo]) -
     space = stage.space + tuple(own.get(axis, 1) for axis in range(rank, max(own, default=0) + 1))
     strides = {slot.name: _strides_in_space(slot, arrays[slot.name], space) for slot in slots}
 
-    first = (slots or stage.results)[0].name  # a count of elements reads nothing
-    lead = strides.get(first, (0,) * len(stage.space))
+    # The prediction sets the order even if it is not read, so that a gradient lies as it does.
+    model = max((*slots, *stage.operands), key=lambda slot: len(slot.axes))
+    lead = _strides_in_space(model, arrays[model.name], space)
     order = sorted(range(len(stage.space)), key=lambda axis: -abs(lead[axis] or math.inf))
     results = {slot.name: _dense(slot, order) for slot in stage.results}
     for slot in stage.results:
@@ -82,6 +83,7 @@ def lay_out(stage: Stage, schedule: Schedule, arrays: Mapping[str, ArrayInfo]) -
         length = math.prod(row.sizes[:count])
         return Sweep(schedule, units, row, operands, results, row.sizes[-1], True, length, extents)
     row = _merge([axis for axis in order if axis not in unit_axes], stage.space, strides, rank=1)
+    first = max((*slots, *stage.results), key=lambda slot: len(slot.axes)).name
     along_row, along_units = (abs(loops.strides[first][-1]) for loops in (row, units))
     across = (
         not schedule.passes or row.count == 1 or (units.count > 1 and 0 < along_units < along_row)

@@ -6,6 +6,7 @@ what the parts reduced. The emitters know nothing of this.
 
 import math
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from xploss._cache import cached
 from xploss._graph.nodes import Graph, Level, Node, ancestry
@@ -17,32 +18,67 @@ from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Shape
 _LONG_ROW = 2**19
 _PART = 2**15
 _SHORTEST_PART = 2**10
+_MOST_EVEN_PARTS = 32
 
 PARTIAL, COMBINED = "_parts_", "_row_"
 """These begin the names of a reduction's result for each part, and for the whole row."""
 
 
-def split_long_rows(sweep: Sweep) -> list[Sweep]:
-    """Sweeps that together do the work of this one."""
-    schedule, units, row = sweep.schedule, sweep.units, sweep.row
-    if (
-        row.count < _LONG_ROW
-        or row.sizes[-1] < _SHORTEST_PART
-        or not schedule.passes
-        or schedule.picks  # which index the whole row
-        or (not sweep.rows_are_innermost and units.sizes[-1] >= _SHORTEST_PART)
-    ):
-        return [sweep]
+class _Cut(NamedTuple):
+    """A row's loops, as loops over its parts and loops within one."""
 
+    parts: Loops
+    within: Loops
+    last: int
+    """The innermost size of the last part."""
+    keeps_lanes: bool
+    """Whether the innermost loops stay as they were, with the parts outside all others."""
+
+
+def _along_innermost(row: Loops) -> _Cut:
     size = min(row.sizes[-1], _PART)
     cuts = math.ceil(row.sizes[-1] / size)
-    parts = (*row.sizes[:-1], cuts)
-    arrays = dict(sweep.arrays)
+    parts = {name: (*x[:-1], x[-1] * size) for name, x in row.strides.items()}
+    within = Loops((size,), {name: x[-1:] for name, x in row.strides.items()})
+    last = row.sizes[-1] - (cuts - 1) * size
+    return _Cut(Loops((*row.sizes[:-1], cuts), parts), within, last, keeps_lanes=False)
+
+
+def _evenly_along_outermost(row: Loops) -> _Cut | None:
+    """None if no small number divides that axis. The pixels of an image nearly always have one."""
+    cuts = next((n for n in range(_MOST_EVEN_PARTS, 1, -1) if row.sizes[0] % n == 0), None)
+    if cuts is None:
+        return None
+    sizes = (row.sizes[0] // cuts, *row.sizes[1:])
+    parts = Loops((cuts,), {name: (x[0] * sizes[0],) for name, x in row.strides.items()})
+    return _Cut(parts, Loops(sizes, row.strides), sizes[-1], keeps_lanes=True)
+
+
+def _cut_for(sweep: Sweep, gathers_slowly: bool) -> _Cut | None:
+    schedule, row, neighbours = sweep.schedule, sweep.row, sweep.units.sizes[-1]
+    # A look-up indexes the whole row.
+    if row.count < _LONG_ROW or not schedule.passes or schedule.picks:
+        return None
+    if not sweep.rows_are_innermost and neighbours >= _SHORTEST_PART:
+        return None
+    # With the classes last, the shortest axis is innermost in memory.
+    if row.sizes[-1] < _SHORTEST_PART or (gathers_slowly and not sweep.rows_are_innermost):
+        return _evenly_along_outermost(row)
+    return _along_innermost(row)
+
+
+def split_long_rows(sweep: Sweep, gathers_slowly: bool) -> list[Sweep]:
+    """Sweeps that together do the work of this one.
+
+    A device that `gathers_slowly` keeps its lanes on neighbouring memory, though they be few.
+    """
+    if (cut := _cut_for(sweep, gathers_slowly)) is None:
+        return [sweep]
+    units, parts, arrays = sweep.units, cut.parts.sizes, dict(sweep.arrays)
     # Each array's strides along the units, along the parts, and within a part.
     strides: dict[str, tuple[Shape, ...]] = {
-        name: (units.strides[name], (*row.strides[name][:-1], step * size), (step,))
+        name: (units.strides[name], cut.parts.strides[name], cut.within.strides[name])
         for name in arrays
-        for step in row.strides[name][-1:]
     }
 
     def add_array(name: str, dtype: str, per_part: bool) -> None:
@@ -50,29 +86,27 @@ def split_long_rows(sweep: Sweep) -> list[Sweep]:
         arrays[name] = ArrayInfo.contiguous(shape, dtype, ITEM_SIZES[dtype])
         steps = arrays[name].strides
         rank = len(units.sizes)
-        strides[name] = (steps[:rank], steps[rank:] or (0,) * len(parts), (0,))
+        still = (0,) * len(cut.within.sizes)
+        strides[name] = (steps[:rank], steps[rank:] or (0,) * len(parts), still)
 
-    def loops(piece: Schedule, sizes: Shape, which: slice) -> Loops:
-        names = [*piece.operands, *piece.results]
-        return Loops(sizes, {name: sum(strides[name][which], ()) for name in names})
-
-    def make(piece: Schedule, units: Loops, row: Loops, last: int) -> Sweep:
-        operands = {name: arrays[name] for name in piece.operands}
-        results = {name: arrays[name] for name in piece.results}
-        return Sweep(piece, units, row, operands, results, last, bool(piece.passes), sweep.length)
+    def loops(piece: Schedule, *which: int) -> Loops:
+        sizes, names = (units.sizes, parts, cut.within.sizes), [*piece.operands, *piece.results]
+        steps = {name: sum((strides[name][i] for i in which), ()) for name in names}
+        return Loops(sum((sizes[i] for i in which), ()), steps)
 
     sweeps = []
-    for on_parts, piece in pieces(schedule):
+    for on_parts, piece in pieces(sweep.schedule):
         for name, node in piece.results.items():
             if name not in arrays:
                 add_array(name, node.dtype, per_part=on_parts)
+        outer, inner, last, along = loops(piece, 0), loops(piece, 1), parts[-1], bool(piece.passes)
         if on_parts:
-            outer = loops(piece, units.sizes + parts, slice(0, 2))
-            inner, last = loops(piece, (size,), slice(2, 3)), row.sizes[-1] - (cuts - 1) * size
-        else:
-            outer = loops(piece, units.sizes, slice(0, 1))
-            inner, last = loops(piece, parts, slice(1, 2)), cuts
-        sweeps.append(make(piece, outer, inner, last))
+            outer, inner, last = loops(piece, 0, 1), loops(piece, 2), cut.last
+        if on_parts and cut.keeps_lanes:
+            outer, along = loops(piece, 1, 0), sweep.rows_are_innermost
+        operands = {name: arrays[name] for name in piece.operands}
+        results = {name: arrays[name] for name in piece.results}
+        sweeps.append(Sweep(piece, outer, inner, operands, results, last, along, sweep.length))
     return sweeps
 
 

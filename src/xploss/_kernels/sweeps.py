@@ -12,7 +12,9 @@ _LONGEST_HELD_ROW = 2**31 - 64
 """Places in it are 32-bit."""
 
 
-def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
+def plan_sweeps(
+    plan: Plan, given: Mapping[str, ArrayInfo], *, gathers_slowly: bool = False
+) -> list[Sweep]:
     """Traces and lays out each stage. Raises `NotFusableError` if one can have no kernel."""
     arrays = {**given, **dict.fromkeys(plan.constants, ArrayInfo((), SCALAR))}
     sweeps = []
@@ -26,7 +28,7 @@ def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Sweep]:
         sweep = lay_out(stage, trace(stage, plan.dtype), arrays)
         if sweep.extents and sweep.length > _LONGEST_HELD_ROW:
             raise NotFusableError(SORTS_OR_SCANS)
-        sweeps += [sweep] if sweep.extents else split_long_rows(sweep)
+        sweeps += [sweep] if sweep.extents else split_long_rows(sweep, gathers_slowly)
         arrays |= sweep.results
     return sweeps
 

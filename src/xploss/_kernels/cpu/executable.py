@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
+from xploss._graph.operations import MATH_FUNCTIONS
 from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
 from xploss._kernels.cpu.jit import Code, compile_kernel
@@ -22,6 +23,8 @@ _SMALLEST_CHUNK = 2**13
 """In elements. Less work than this is not worth claiming apart."""
 _SMALLEST_SHARE = 2**14
 """Nor is less than this worth a thread."""
+_WORK_IF_HELD = 32
+"""An element that is sorted or scanned takes about as long as so many others."""
 _MOST_CHUNKS = 256
 _HUGE_PAGES_FROM = 2**22
 
@@ -41,6 +44,8 @@ class _Program(NamedTuple):
     """Takes the threads and the words."""
     pack_table: Callable[..., bytes]
     summary: str
+    is_light: bool
+    """Whether it is plain arithmetic on each element, with no pass over a row."""
 
 
 class CpuExecutable(Executable):
@@ -54,7 +59,7 @@ class CpuExecutable(Executable):
 
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], Executable]:
-        sweeps = plan_sweeps(merge_totals(plan, given), given)
+        sweeps = plan_sweeps(merge_totals(plan, given), given, gathers_slowly=True)
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         finals = [name for sweep in sweeps for name in sweep.schedule.final_results]
         cells = [FAULT, *(name for name in finals if name not in (FAULT, *plan.outputs))]
@@ -92,6 +97,7 @@ class CpuExecutable(Executable):
             partial(struct.Struct(words).pack, ctypes.addressof(addresses)),
             struct.Struct("q" * len(head) + formats).pack,
             f"a fused CPU kernel in {main.schedule.dtype}, with vectors {_LANES[main.lanes]}",
+            not (main.schedule.passes or any(x.op in MATH_FUNCTIONS for x in main.schedule.nodes)),
         )
         count, elements = len(plan.outputs), math.prod(plan.stages[-1].space)
         table = (*head, *launches)
@@ -154,12 +160,15 @@ def _steps_and_sizes(steps: Sequence[int], buffers: Sequence[ArrayInfo]) -> list
 
 
 def _work(sweep: Sweep) -> int:
-    return sweep.units.count * (sweep.row.count if sweep.schedule.passes else 1)
+    elements = sweep.units.count * (sweep.row.count if sweep.schedule.passes else 1)
+    return elements * _WORK_IF_HELD if sweep.extents else elements
 
 
 def _chunks(sweep: Sweep, signature: Signature) -> tuple[int, int]:
     """Their count and their units. The shape alone decides these, and so the order of each sum."""
     units = sweep.units.count
     size = math.ceil(units / max(min(_work(sweep) // _SMALLEST_CHUNK, _MOST_CHUNKS), 1))
-    size += 0 if signature.lanes == "along" else -size % WIDEST_VECTOR
+    if signature.lanes != "along":  # whole vectors, or whole lines that are shorter than one
+        is_nested = units > sweep.units.sizes[-1]
+        size += -size % (min(sweep.units.sizes[-1], WIDEST_VECTOR) if is_nested else WIDEST_VECTOR)
     return math.ceil(units / size), size
