@@ -42,7 +42,7 @@ class Node:
     Beside the reductions above and the keys of `OPERATIONS`, `op` is one of:
 
     - `operand` (`detail` is its name), `constant` (`detail` is its value), `length` (of a row);
-    - `where`, `cast`;
+    - `where`, `cast`, and in a kernel's schedule `fma`;
     - `pick`: the first argument at the one position of its row that the second names;
     - `primitive`: one output of a named function of its arguments (`detail` is an `Output`).
     """

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from xploss._graph.nodes import (
     FINAL_REDUCTIONS,
     ROW_REDUCTIONS,
+    Graph,
     Level,
     Node,
     ancestry,
@@ -36,7 +37,7 @@ class Schedule:
 
         self.traced = results
         """The results with their primitives, for a device that has its own version of one."""
-        results = expand(results)
+        results = expand(results, {"multiply_add": _fused})
         self.nodes = nodes = ancestry(results.values())
         self.dtype = dtype
         self.results = results
@@ -67,6 +68,12 @@ class Schedule:
     def size(self) -> int:
         """About how many bytes it keeps."""
         return 4000 + 400 * len(self.nodes)
+
+
+def _fused(graph: Graph, *args: Node) -> list[Node] | None:
+    if len({arg.dtype for arg in args}) > 1 or not args[0].dtype.startswith("float"):
+        return None
+    return [graph.node("fma", args, args[0].dtype, max(arg.level for arg in args))]
 
 
 def _row_pass(

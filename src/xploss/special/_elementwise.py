@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from xploss._graph.primitives import primitive
+from xploss._graph.symbolic import Symbol
 from xploss.typing import Array, Namespace
 
 
@@ -30,9 +31,18 @@ def clamp(xp: Namespace, x: Array, limit: Array) -> Array:
     return xp.where(x > limit, limit, xp.where(x < -limit, -limit, x))
 
 
+@primitive
+def multiply_add(xp: Namespace, x: Array, y: Array, z: Array) -> Array:
+    """x · y + z, which a kernel rounds only once."""
+    return x * y + z
+
+
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     """By Horner's rule. The coefficient of the highest power comes first."""
-    return functools.reduce(lambda total, coefficient: total * x + coefficient, coefficients)
+    if not isinstance(x, Symbol):
+        return functools.reduce(lambda total, term: total * x + term, coefficients)
+    terms = [x.xp.asarray(term, dtype=x.xp.result_type(x, 1.0)) for term in coefficients]
+    return functools.reduce(lambda total, term: multiply_add(x.xp, total, x, term), terms)
 
 
 @primitive

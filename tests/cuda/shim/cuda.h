@@ -41,6 +41,8 @@ UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(sinh) UNARY(cosh) UNARY(tanh)
 UNARY(asin) UNARY(acos) UNARY(atan) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(pow) BINARY(fmod) BINARY(hypot) BINARY(nextafter) BINARY(atan2) BINARY(copysign)
+extern "C" double fma(double, double, double);
+extern "C" float fmaf(float, float, float);
 
 // Calls a kernel with the bytes that the launcher packed, which must fill its struct exactly.
 template <class Arguments> void call(void (*kernel)(Arguments), const void* bytes, long size) {

@@ -216,22 +216,45 @@ def log1p(x: Value) -> Value:
 
 
 _PI_ERROR = 1.2246467991473532e-16  # π less its nearest double
-_PI_HIGH = round(math.pi * 2**30) / 2**30
-_PI_PARTS = (_PI_HIGH, math.pi - _PI_HIGH, _PI_ERROR)
-_LARGEST_REDUCED_ANGLE = 2.0**19  # up to which the first two parts give exact products
+_LARGEST_REDUCED_ANGLE = 2.0**19  # up to which the first two parts of π give exact products
+_LARGEST_NARROW_ANGLE = 8.0  # the same in float32
+
+
+def _pi_in_parts(bits: int) -> tuple[float, ...]:
+    """π as a sum, whose first part has so many bits after the point and whose second as many."""
+    high = round(math.pi * 2**bits) / 2**bits
+    middle = round((math.pi - high) * 2 ** (2 * bits + 2)) / 2 ** (2 * bits + 2)
+    return high, middle, (math.pi - high - middle) + _PI_ERROR
+
+
+def _reduced_angle(x: Value, phase: float) -> Value:
+    """An angle of at most π/2 whose sine is sin(x + phase * π)."""
+    form = _FORMATS[x.type.dtype]
+    turns, count = _nearest_integer(x.fma(1 / math.pi, phase), 1.0)
+    for part in _pi_in_parts(30 if x.type.dtype == "float64" else 19):
+        x = (turns - phase).fma(-part, x)
+    return (x.view(form.integer) ^ (count << x.type.bits - 1)).view(x.type.dtype)
 
 
 def _sinusoid(x: Value, name: str, phase: float) -> Value:
-    """sin(x + phase * π). The angle is reduced in float64, and by libm if it is huge."""
-    form, wide = _FORMATS[x.type.dtype], x.to("float64")
-    turns, count = _nearest_integer(wide.fma(1 / math.pi, phase), 1.0)
-    for part in _PI_PARTS:
-        wide = (turns - phase).fma(-part, wide)
-    r = (wide.view("int64") ^ (count << 63)).view("float64").to(x.type.dtype)
-    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, form.sine_terms + 1)]
-    result = r * (r * r).fma(_polynomial(r * r, terms), 1.0)
-    huge = abs(x) > _LARGEST_REDUCED_ANGLE
-    return _or_from_libm(result, huge, name, x)
+    """sin(x + phase * π). A large angle is reduced in float64, and a huge one by libm."""
+    count = _FORMATS[x.type.dtype].sine_terms
+    terms = [(-1) ** n / math.factorial(2 * n + 1) for n in range(1, count + 1)]
+
+    def sine(r: Value) -> Value:
+        return r * (r * r).fma(_polynomial(r * r, terms), 1.0)
+
+    def of_any(wide: Value) -> Value:
+        return _or_from_libm(sine(wide), abs(x) > _LARGEST_REDUCED_ANGLE, name, x)
+
+    r, is_small = _reduced_angle(x, phase), abs(x) <= _LARGEST_NARROW_ANGLE
+    if x.type.dtype == "float64":
+        return of_any(r)
+    return x.function.choose(
+        is_small.all(),
+        lambda: sine(r),
+        lambda: of_any(is_small.select(r, _reduced_angle(x.to("float64"), phase).to("float32"))),
+    )
 
 
 def from_libm(name: str, *args: Value) -> Value:

@@ -1,12 +1,15 @@
 """What every loop of a kernel shares: its arguments, and the evaluation of graph nodes."""
 
 import copy
+import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import reduce
 from typing import Self
 
 from xploss._graph.nodes import Node, ancestry
 from xploss._kernels.cpu import operations
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value, Words
+from xploss._kernels.cpu.shortcuts import find_shortcut
 from xploss._kernels.cpu.signature import Block, Signature
 from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES, SCALAR
@@ -92,6 +95,20 @@ class Frame:
             else:
                 known[node] = operations.apply(node, [known[arg] for arg in node.args])
         return [known[node] for node in roots]
+
+    def evaluate_body(self, roots: Sequence[Node], known: Known, read: Read) -> Carried:
+        """As `evaluate`, for the body of a hot loop. It may take a shortcut, and adds no result."""
+        if (shortcut := find_shortcut(roots, known)) is None:
+            return self.evaluate(roots, known, read)
+        checked = zip(
+            self.evaluate(shortcut.bounds, known, read), shortcut.bounds.values(), strict=True
+        )
+        ordinary = reduce(operator.and_, (abs(x) <= bound for x, bound in checked)).all()
+        return self.function.choose_many(
+            ordinary,
+            lambda: self.evaluate(shortcut.roots, dict(known), read),
+            lambda: self.evaluate(roots, dict(known), read),
+        )
 
     def _short_circuit(self, where: Node, gate: Node, known: Known, read: Read | None) -> Value:
         """Branches past a `where` if its gate is false in every lane."""

@@ -41,9 +41,17 @@ class UnitGroup:
             if name in self._tiles:
                 self._tiles[name].unload()
 
-        for name, node in schedule.unit_results.items():
-            self._place(name).write(*self._evaluate([node]))
-        return self._evaluate(total.args[0] for total in schedule.totals)
+        roots = [*schedule.unit_results.values(), *(total.args[0] for total in schedule.totals)]
+        if schedule.passes or schedule.picks or self.mask is not None:
+            values: Sequence[Value] = self._evaluate(roots)
+        else:
+            values = self._frame.evaluate_body(roots, self._known, self._read)
+        for name, value in zip(schedule.unit_results, values, strict=False):
+            self._place(name).write(value)
+        return list(values[len(schedule.unit_results) :])
+
+    def _read(self, node: Node) -> Value:
+        return self._place(node.detail).read(node.dtype)
 
     def _place(self, name: str) -> Place:
         return self._units.place(name, self._origins)
@@ -54,9 +62,7 @@ class UnitGroup:
         for node in ancestry(roots, self._known):
             if node.op == "pick":
                 self._known[node] = self._pick(*node.args)
-        return self._frame.evaluate(
-            roots, self._known, lambda node: self._place(node.detail).read(node.dtype)
-        )
+        return self._frame.evaluate(roots, self._known, self._read)
 
     def _pick(self, source: Node, position: Node) -> Value:
         frame = self._frame
@@ -104,10 +110,11 @@ class UnitGroup:
             known = at.invariants | {n: locate(x).read(dtype) for n, x in parking.fetches.items()}
             writes = [*parking.leaves.items(), *row_pass.stores.items()]
             terms = [node.args[0] for node in row_pass.reductions]
-            values = at.frame.evaluate([*(node for _, node in writes), *terms], known, read)
+            evaluate = at.frame.evaluate if at.is_rest else at.frame.evaluate_body
+            values = evaluate([*(node for _, node in writes), *terms], known, read)
             for (spot, _), value in zip(writes, values, strict=False):
                 locate(spot).write(value)
-            return values[len(writes) :]
+            return list(values[len(writes) :])
 
         if self._frame.signature.lanes == "along":
             results = walk_along(self._units, row_pass, self._known, visit)

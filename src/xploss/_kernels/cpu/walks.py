@@ -29,6 +29,8 @@ class Position(NamedTuple):
     """Where an array's lanes are."""
     offset: Value
     """How many lanes the steps before it had, in a row of one axis."""
+    is_rest: bool
+    """Whether it is for what whole vectors leave over."""
 
 
 Visit = Callable[[Position], Sequence[Value]]
@@ -64,6 +66,7 @@ def walk_across(
     """All rows at once, each in its own lane. Returns the result of each reduction."""
     frame = units.frame
     is_tiled = frame.signature.lanes == "tiled"
+    is_rest = not is_tiled and units.mask is not None
     steps = frame.signature.loop_size if is_tiled else 0
     reductions = Reductions(
         frame.function, row_pass.reductions, frame.lanes, lanes_apart=True, steps=steps
@@ -79,7 +82,7 @@ def walk_across(
         def locate(name: str) -> Place:
             return tiles[name].column(index) if name in tiles else units.place(name, addresses)
 
-        terms = visit(Position(frame, known, locate, index * frame.lanes))
+        terms = visit(Position(frame, known, locate, index * frame.lanes, is_rest))
         return reductions.add(state, terms, None)
 
     def emit_run(origins: Addresses, state: Carried) -> Carried:
@@ -125,7 +128,7 @@ def walk_along(units: Units, row_pass: RowPass, known: Known, visit: Visit) -> C
 
             for name, distance in ahead.items():
                 locate(name).prefetch(distance)
-            terms = visit(Position(frame, invariants, locate, offset + index))
+            terms = visit(Position(frame, invariants, locate, offset + index, mask is not None))
             return reductions.add(state, terms, mask)
 
         def emit_run(origins: Addresses, state: Carried) -> Carried:
