@@ -164,6 +164,26 @@ def test_explain_tells_what_a_compiled_function_runs(rows, kernel_runs):
     assert ("fused CPU kernel" in text) == kernel_runs.called == (rows == 200)
 
 
+@pytest.mark.parametrize(("name", "is_light"), [("HuberLoss", True), ("LogCoshLoss", False)])
+def test_inductor_keeps_plain_arithmetic_up_to_a_larger_size(name, is_light, kernel_runs):
+    loss = getattr(xploss, name)()
+    got = backward(compiled(loss), *LOGITS[:2])
+    assert kernel_runs.call_count == (not is_light)
+    assert_close(got, loss.grad(*LOGITS[:2]))
+
+
+def test_the_derivative_of_a_gradient_is_a_kernel_too(kernel_runs):
+    pred, (vector, *_) = LOGITS[1].clone().requires_grad_(), LOGITS
+    (grad,) = torch.autograd.grad(3 * LOSS(pred, LABELS[0]), pred, create_graph=True)
+    kernel_runs.reset_mock()
+    (got,) = torch.autograd.grad(grad, pred, vector)
+    assert kernel_runs.call_count == 1
+    theirs = torch.nn.CrossEntropyLoss(label_smoothing=0.125)
+    assert_close(
+        got, torch.autograd.functional.vhp(lambda x: 3 * theirs(x, LABELS[0]), pred, vector)[1]
+    )
+
+
 def test_explain_covers_the_backward_pass():
     pred, weight = LOGITS.clone().requires_grad_(), torch.ones(3, requires_grad=True)
     assert "gradient too" in LOSS.explain(pred.as_subclass(Tagged), LABELS)

@@ -3,39 +3,68 @@
 import math
 import re
 from collections.abc import Sequence
+from typing import ClassVar
 
 from xploss._backends.blocks.loop import Arrays, Library, Names, Product, dtype_name
 from xploss._backends.blocks.scores import Scores
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
 from xploss._loss.products import OfProducts, differentiated
+from xploss._loss.shapes import Rowwise
+from xploss._plan.declarations import Input
 from xploss._plan.layout import MASK, WEIGHT
-from xploss._plan.request import TOTAL_WEIGHT, VALUE, Request
+from xploss._plan.request import HVP, TOTAL_WEIGHT, VALUE, Request
 from xploss._plan.spec import Spec
 from xploss.special import row_sum
-from xploss.typing import Array, Param
+from xploss.typing import Array, Namespace, Param
 
 
-class Embeddings:
-    """Rows that are `scaled` to one length. A zero row stays zero, and has no gradient.
+class _Length(Rowwise):
+    """The length of each row. Its gradient is the row's direction, or 0 for a zero row.
 
-    `special.Direction` would have autodiff keep four times as many arrays of their size.
+    `special.Direction` would have autodiff keep four times as many arrays of the rows' size.
     """
 
-    def __init__(self, library: Library, x: Array, length: Array) -> None:
-        self._xp = xp = library.xp
-        peak = xp.max(xp.abs(library.detach(x)), axis=-1, keepdims=True)
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"),)
+
+    def formula(self, xp: Namespace, pred: Array) -> Array:
+        return row_sum(xp, pred * self.derivative(xp, pred))
+
+    def derivative(self, xp: Namespace, pred: Array) -> Array:
+        return self._direction(xp, pred)[0]
+
+    def hessian_product(self, xp: Namespace, pred: Array, vector: Array) -> Array:
+        unit, inverse = self._direction(xp, pred)
+        return (vector - row_sum(xp, unit * vector) * unit) * inverse
+
+    def _direction(self, xp: Namespace, x: Array) -> tuple[Array, Array]:
+        """x / ‖x‖ and 1 / ‖x‖."""
+        peak = xp.max(xp.abs(x), axis=-1, keepdims=True)
         zero = peak == 0
         peak = 2.0 ** (xp.ceil(xp.log2(xp.where(zero, 1.0, peak))) - 1)  # which divides exactly
         reduced = x / peak  # whose squares neither overflow nor underflow
         root = xp.sqrt(xp.where(zero, 1.0, row_sum(xp, reduced * reduced)))
-        stretch = xp.where(zero, 0.0, length / root)
-        self.scaled, self._slope, self._length = reduced * stretch, stretch / peak, length
+        stretch = xp.where(zero, 0.0, 1 / root)
+        return reduced * stretch, stretch / peak
+
+
+_LENGTH = _Length(reduction="sum")._spec
+
+
+class Embeddings:
+    """Rows that are `scaled` to one length. A zero row stays zero, and has no gradient."""
+
+    def __init__(self, library: Library, x: Array, length: Array) -> None:
+        self._library, self._x, self._length = library, x, length
+        self.scaled = self._derivative(_LENGTH.first_gradient, None)
 
     def pull_back(self, grad: Array) -> Array:
         """The gradient for the rows, from that for `scaled`."""
-        along = row_sum(self._xp, self.scaled * grad) / self._length**2
-        return (grad - along * self.scaled) * self._slope
+        return self._derivative((HVP,), grad)
+
+    def _derivative(self, request: Request, vector: Array | None) -> Array:
+        operands = self._x, None, None, vector, None
+        return self._library.evaluate(_LENGTH, request, operands)[0] * self._length
 
 
 class Comparison:
@@ -58,7 +87,8 @@ class Comparison:
         xp, library, count = pairs.xp, pairs.library, pairs.count
         self._inputs, self._stationary = {"anchors": anchors, "others": others}, stationary
         arrays = {side: pairs.embeddings[name].scaled for side, name in self._inputs.items()}
-        arrays["anchors"] = arrays["anchors"][:count, :]
+        if arrays["anchors"].shape[0] != count:
+            arrays["anchors"] = arrays["anchors"][:count, :]
         if bias is not None or pairs.kept is not None:
             offsets = xp.zeros_like(arrays["others"][:, 0]) + (0.0 if bias is None else bias)
             arrays["bias"] = pairs.masked(offsets, -math.inf)
@@ -123,15 +153,18 @@ class Pairs:
 
     def padded(self, x: Array, count: int, fill: float) -> Array:
         """`x`, lengthened to so many rows."""
+        if count == x.shape[0]:
+            return x
         shape, device = (count - x.shape[0], *x.shape[1:]), self.library.device
         return self.xp.concat([x, self.xp.full(shape, fill, dtype=x.dtype, device=device)])
 
     def pull_back(self, name: str, parts: Sequence[Array]) -> Array:
         """The gradient for an input, from those for the first rows of its scaled form."""
         given = self.arrays[name]
-        grad = sum(self.padded(part, given.shape[0], 0.0) for part in parts)
-        grad = self.embeddings[name].pull_back(grad)
-        return self.xp.astype(grad, given.dtype if "float" in dtype_name(given) else self.dtype)
+        first, *others = (self.padded(part, given.shape[0], 0.0) for part in parts)
+        grad = self.embeddings[name].pull_back(sum(others, first))
+        dtype = given.dtype if "float" in dtype_name(given) else self.dtype
+        return self.xp.astype(grad, dtype, copy=False)
 
     def zeros(self, request: Request, wanted: Names) -> list[Array]:
         """The outputs for no samples, as a function of the first input for autodiff."""

@@ -26,7 +26,6 @@ from xploss.typing import Array
 
 class _Jax(Library):
     xp = xp
-    detach = staticmethod(jax.lax.stop_gradient)
 
     def __init__(self, fused: bool) -> None:
         self.fused, self.on_gpu = fused, jax.default_backend() != "cpu"

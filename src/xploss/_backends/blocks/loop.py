@@ -86,10 +86,6 @@ class Library(ABC):
         """A function's gradients by autodiff, for what has no closed form."""
         raise NotImplementedError("This gradient has no closed form. Take it with torch or JAX.")
 
-    def detach(self, x: Array) -> Array:
-        """`x`, as a constant for autodiff."""
-        return x
-
     def outputs(self, job: Job, arrays: Arrays) -> list[Array]:
         """The job's outputs, which the library can differentiate."""
         return sweep(job, self, arrays)[0]
@@ -173,7 +169,12 @@ class InBlocks(Definition):
 
 
 def dtype_name(x: Array) -> str:
-    return str(x.dtype).rpartition(".")[2]
+    return _name_of(x.dtype)
+
+
+@functools.lru_cache(typed=True)
+def _name_of(dtype: Any) -> str:
+    return str(dtype).rpartition(".")[2]
 
 
 def sweep(
@@ -266,7 +267,7 @@ def sweep(
 
 def _block_size(columns: int, on_gpu: bool) -> int:
     """Each block reads all of `right` and its gradient, which takes some hundred rows to repay."""
-    return max(768, 2**23 // max(columns, 1)) if on_gpu else max(512, 2**21 // max(columns, 1))
+    return max(768, 2**23 // max(columns, 1)) if on_gpu else max(512, 2**19 // max(columns, 1))
 
 
 def _differentiate(

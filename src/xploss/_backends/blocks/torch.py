@@ -39,9 +39,6 @@ class _Torch(Library):
         value, pull_back, *_ = torch.func.vjp(function, *arrays)
         return pull_back(upstream.to(value.dtype))
 
-    def detach(self, x: Array) -> Array:
-        return x.detach()
-
     def outputs(self, job: Job, arrays: Arrays) -> list[Array]:
         if forward_ad._current_level >= 0 or autograd._is_recording():
             with self.without_autocast():
@@ -53,7 +50,7 @@ class _Torch(Library):
         narrow = any(arrays[product.left].dtype == torch.float16 for product in job.products)
         if job.is_one_number and torch.is_grad_enabled() and not narrow:
             task = replace(task, wanted=task.select(needs))
-        return list(_Outputs.apply(task, *tensors))[: task.output_count]
+        return list(autograd.apply(_Outputs, task, *tensors))[: task.output_count]
 
     def outputs_and_gradients(
         self, job: Job, arrays: Arrays, wanted: Names, upstream: Array
@@ -63,7 +60,7 @@ class _Torch(Library):
                 return super().outputs_and_gradients(job, arrays, wanted, upstream)
         task, tensors = _Task.of(job, arrays)
         task = replace(task, wanted=wanted, used=(0,))
-        results = _Gradients.apply(task, *tensors, upstream)
+        results = autograd.apply(_Gradients, task, *tensors, upstream)
         return [results[0]], dict(zip(wanted, results[1:], strict=True))
 
     def total_weight(self, spec: Spec, request: Request, operands: Operands) -> Array:
@@ -240,7 +237,7 @@ class _Outputs(torch.autograd.Function):
             results = [_scaled(x, given[0], own and holds_data(given[0])) for x in known]
         else:
             task = replace(task, wanted=wanted, used=tuple(given), with_outputs=False)
-            results = _Gradients.apply(task, *saved[:count], *given.values(), *known)
+            results = autograd.apply(_Gradients, task, *saved[:count], *given.values(), *known)
         return None, *map(dict(zip(wanted, results, strict=True)).get, task.names)
 
 

@@ -10,15 +10,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from xploss._backends.fused import Call, backward, describe
 from xploss._backends.torch import custom_op, halves
-from xploss._backends.torch.execution import check, compute, is_traced, prepare, run_plain
+from xploss._backends.torch.execution import (
+    check,
+    compute,
+    is_traced,
+    prepare,
+    run_plain,
+    transforms_active,
+)
 from xploss._backends.torch.memory import holds_data
 from xploss._cache import cached
 from xploss._kernels.executable import Unfused
-from xploss._plan.request import VALUE, Operands, Request, gradient_of
+from xploss._plan.request import HVP, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import Spec
 from xploss.typing import Array
 
@@ -135,14 +143,21 @@ def _run_traced(
         # Under `vmap`, only the tensor within says whether it needs a gradient.
         within = wanted or tracked(tuple(map(custom_op.unwrapped, operands)))
         early = early_gradients(spec, operands, within) if traced and fused else ()
-        results += _Value.apply(_Job(spec, _VALUE_ONLY, traced, fused, early), *operands)[:1]
+        results += apply(_Value, _Job(spec, _VALUE_ONLY, traced, fused, early), *operands)[:1]
     derivatives = tuple(output for output in request if output != VALUE)
     if derivatives and fused:
-        results += _Derivatives.apply(_Job(spec, derivatives, traced, fused), ticket, *operands)
+        results += apply(_Derivatives, _Job(spec, derivatives, traced, fused), ticket, *operands)
     elif derivatives:
         for x in run_plain(spec, derivatives, operands, differentiable=True):
             results.append(_tied(x, [operands[index] for index in wanted]))
     return tuple(results)
+
+
+def apply(function: Any, *arguments: Any) -> Any:
+    """`function.apply`, which outside `torch.func` would spend 50 µs on reading a signature."""
+    if transforms_active():
+        return function.apply(*arguments)
+    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))
 
 
 def _choose(spec: Spec, request: Request, operands: Operands) -> Call | str | Unfused:
@@ -312,7 +327,10 @@ class _Value(torch.autograd.Function):
 
 
 class _Derivatives(torch.autograd.Function):
-    """Outputs other than the value, from a kernel. Their own derivatives are the formulas'."""
+    """Outputs other than the value, from a kernel.
+
+    The first gradient's derivative is the Hessian's product. Any other is that of the formulas.
+    """
 
     generate_vmap_rule = True
 
@@ -329,5 +347,8 @@ class _Derivatives(torch.autograd.Function):
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Any, ...]:
         needed, (spec, operands) = ctx.needs_input_grad[2:], restore(ctx, ctx.saved_tensors)
         wanted = [index for index, need in enumerate(needed) if need]
-        grads = differentiate_formulas(spec, ctx.request, operands, wanted, upstream)
+        if (ctx.request, wanted) == (spec.first_gradient, [0]) and spec.hooks.gives(HVP):
+            grads = {0: run(spec, (HVP,), (*operands[:-2], *upstream, operands[-1]))[0]}
+        else:
+            grads = differentiate_formulas(spec, ctx.request, operands, wanted, upstream)
         return None, None, *map(grads.get, range(len(needed)))
