@@ -48,8 +48,7 @@ class WithFourInputs(WithLoss):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_compiler(monkeypatch):
-    monkeypatch.setattr(custom_op, "FEWEST_COMPILED", 2**14)
+def _fresh_compiler():
     torch.compiler.reset()
 
 
@@ -162,14 +161,6 @@ def test_explain_tells_what_a_compiled_function_runs(rows, kernel_runs):
     inputs = LOGITS[0, :rows], LABELS[0, :rows]
     _, text = compiled(lambda *inputs: (LOSS(*inputs), LOSS.explain(*inputs)))(*inputs)
     assert ("fused CPU kernel" in text) == kernel_runs.called == (rows == 200)
-
-
-@pytest.mark.parametrize(("name", "is_light"), [("HuberLoss", True), ("LogCoshLoss", False)])
-def test_inductor_keeps_plain_arithmetic_up_to_a_larger_size(name, is_light, kernel_runs):
-    loss = getattr(xploss, name)()
-    got = backward(compiled(loss), *LOGITS[:2])
-    assert kernel_runs.call_count == (not is_light)
-    assert_close(got, loss.grad(*LOGITS[:2]))
 
 
 def test_the_derivative_of_a_gradient_is_a_kernel_too(kernel_runs):

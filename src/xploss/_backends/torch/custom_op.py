@@ -21,17 +21,15 @@ from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory, empty, name
 from xploss._cache import cached
 from xploss._kernels import switch
 from xploss._kernels.cpu.executable import CpuExecutable
-from xploss._kernels.executable import Executable, Unfused, compile_call
+from xploss._kernels.executable import Unfused, compile_call
 from xploss._plan.planning import working_dtype
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import Spec, torch_is_compiling
 from xploss._plan.stage import SCALAR, ArrayInfo
 from xploss.typing import Array
 
-FEWEST_COMPILED = 2**16
-"""With fewer elements, Inductor's code for the formulas is quicker than a call into Python."""
-_TIMES_MORE_IF_LIGHT = 8
-"""Inductor's code for plain elementwise arithmetic is nearly as quick as a kernel."""
+FEWEST_COMPILED = 2**14
+"""With fewer elements, Inductor's code for most formulas is quicker than a call into Python."""
 FEWEST_IN_EXAMPLE = 16
 """With fewer elements in each example of a `vmap`, the formulas are quicker."""
 
@@ -143,29 +141,19 @@ def choose_for(
         return SWITCHED_OFF
     if isinstance(memory := execution.memory_for(pred), Unfused):
         return memory
-    if isinstance(compiled_elements, int) and _is_small(memory, spec, arrays, compiled_elements):
+    if isinstance(compiled_elements, int) and compiled_elements < FEWEST_COMPILED:
         return Unfused("torch.compile fuses so small a call better")
     if mapped and arrays[0] and (pred.is_cuda or math.prod(arrays[0].shape) < FEWEST_IN_EXAMPLE):
         return Unfused(f"vmap has kernels for CPU examples of {FEWEST_IN_EXAMPLE} elements or more")
-    found = _compile(memory, spec, request, arrays)
-    return found if isinstance(found, Unfused) else f"an operator with {found.summary}"
-
-
-def _is_small(
-    memory: Memory, spec: Spec, arrays: tuple[ArrayInfo | None, ...], elements: int
-) -> bool:
-    """The same for the value and its derivatives, so that one way computes them all."""
-    if not FEWEST_COMPILED <= elements < FEWEST_COMPILED * _TIMES_MORE_IF_LIGHT:
-        return elements < FEWEST_COMPILED
-    value = _compile(memory, spec, (VALUE,), (*arrays[:-2], None, None))
-    return isinstance(value, CpuExecutable) and value.program.is_light
+    return _describe_call(memory, spec, request, arrays)
 
 
 @cached(2000)
-def _compile(
+def _describe_call(
     memory: Memory, spec: Spec, request: Request, arrays: tuple[ArrayInfo | None, ...]
-) -> Executable | Unfused:
-    return compile_call(memory.device, spec, request, arrays, memory.default_float)
+) -> str | Unfused:
+    found = compile_call(memory.device, spec, request, arrays, memory.default_float)
+    return found if isinstance(found, Unfused) else f"an operator with {found.summary}"
 
 
 def unwrapped(x: Array) -> Array:

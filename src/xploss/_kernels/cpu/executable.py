@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
-from xploss._graph.operations import MATH_FUNCTIONS
 from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
 from xploss._kernels.cpu.jit import Code, compile_kernel
@@ -44,8 +43,6 @@ class _Program(NamedTuple):
     """Takes the threads and the words."""
     pack_table: Callable[..., bytes]
     summary: str
-    is_light: bool
-    """Whether it is plain arithmetic on each element, with no pass over a row."""
 
 
 class CpuExecutable(Executable):
@@ -97,7 +94,6 @@ class CpuExecutable(Executable):
             partial(struct.Struct(words).pack, ctypes.addressof(addresses)),
             struct.Struct("q" * len(head) + formats).pack,
             f"a fused CPU kernel in {main.schedule.dtype}, with vectors {_LANES[main.lanes]}",
-            not (main.schedule.passes or any(x.op in MATH_FUNCTIONS for x in main.schedule.nodes)),
         )
         count, elements = len(plan.outputs), math.prod(plan.stages[-1].space)
         table = (*head, *launches)
