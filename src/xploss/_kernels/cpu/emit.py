@@ -80,6 +80,8 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
     state = function.loop(start // line_size, (stop - 1) // line_size + 1, totals.start, emit_line)
     for index, share in enumerate(totals.over_lanes(state)):
         function.store(share.to("float64"), _share(frame, chunk, index))
+    with function.only_if(frame.streams):
+        function.fence()
 
 
 def _emit_held_chunk(frame: Frame, chunk: Value, buffers: list[tuple[Extent, str]]) -> None:

@@ -18,6 +18,10 @@ Addresses = Mapping[str, Value]
 Known = dict[Node, Value]
 Read = Callable[[Node], Value]
 
+FEWEST_STREAMED = 2**23
+"""So many results would not stay in a cache. They must be in one line: at the end of each, a plain
+store beside streamed ones is slow."""
+
 
 class Frame:
     """Every value of the graph is a vector of `lanes`, even if all its lanes are the same."""
@@ -46,6 +50,8 @@ class Frame:
         rank = unit_rank + self.signature.row_rank
         sizes = [self.words[block.sizes + loop] for loop in range(rank)]
         self.unit_sizes, self.row_sizes = sizes[:unit_rank], sizes[unit_rank:]
+        self.streams = self.unit_sizes[-1] >= FEWEST_STREAMED
+        """Whether results go past the caches, which then need not read what they overwrite."""
         self.origins = {name: self.words[index] for name, index in block.arrays.items()}
         self.strides = {
             name: [self.words[first + loop] for loop in range(rank)]

@@ -325,6 +325,14 @@ class Function:
             name = self._masked("store", "scatter", value.type, address)
             self.call(None, name, value, pointer, "i32 1", mask)
 
+    def stream(self, value: Value, address: Value) -> None:
+        """Stores a vector past the caches, at a multiple of 16. Other threads need a `fence`."""
+        pointer = self._pointer(value.type, address)
+        self._lines.append(f"store {value}, {pointer}, align 16, !nontemporal !1")
+
+    def fence(self) -> None:
+        self._lines.append("fence seq_cst")
+
     def prefetch(self, address: Value) -> None:
         """Asks for a line of data in every level of the cache. No address can make it fault."""
         pointer = self._pointer(Type("int8"), address)
@@ -448,8 +456,8 @@ def module_text(functions: Sequence[Function]) -> str:
         declarations.pop(function.name, None)
     # Without this, x86 splits each 512-bit vector in two.
     attributes = 'attributes #0 = { "min-legal-vector-width"="512" }'
-    likely = '!0 = !{!"branch_weights", i32 1000, i32 1}'
-    return "\n".join([*declarations.values(), *map(str, functions), attributes, likely])
+    metadata = ['!0 = !{!"branch_weights", i32 1000, i32 1}', "!1 = !{i32 1}"]
+    return "\n".join([*declarations.values(), *map(str, functions), attributes, *metadata])
 
 
 class Words:

@@ -47,7 +47,7 @@ class UnitGroup:
         else:
             values = self._frame.evaluate_body(roots, self._known, self._read)
         for name, value in zip(schedule.unit_results, values, strict=False):
-            self._place(name).write(value)
+            self._place(name).write(value, None if schedule.passes else self._frame.streams)
         return list(values[len(schedule.unit_results) :])
 
     def _read(self, node: Node) -> Value:

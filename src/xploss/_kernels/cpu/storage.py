@@ -60,7 +60,8 @@ class Place(NamedTuple):
             value = _from_float16(value)
         return value.to(dtype, unsigned=self.storage.startswith("u"))
 
-    def write(self, value: Value) -> None:
+    def write(self, value: Value, streams: Value | None = None) -> None:
+        """If `streams` holds, a whole aligned vector goes past the caches."""
         if self.storage == "bfloat16":
             value = _to_bfloat16(value.to("float32"))
         elif self.storage == "float16":
@@ -68,8 +69,14 @@ class Place(NamedTuple):
         value = value.to(_raw_dtype(self.storage))
         if self.step == "same":
             value.function.store(value.lane(0), self.address)
-        else:
+        elif streams is None or self.step != "dense" or self.mask is not None:
             value.function.store(value, self._addresses, self.mask)
+        else:
+            streams &= (self.address & 15).compare("eq", 0)
+            with value.function.only_if(streams):
+                value.function.stream(value, self.address)
+            with value.function.only_if(~streams):
+                value.function.store(value, self.address)
 
 
 def _raw_dtype(storage: str) -> str:
