@@ -18,7 +18,7 @@ from xploss.losses.ordered import *  # noqa: F403
 from xploss.losses.pairs import *  # noqa: F403
 from xploss.plotting import plot
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Agreement",

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 __all__ = ["LightGBMObjective", "XGBoostObjective", "lightgbm", "xgboost"]
 
-# A pickled estimator then holds names that stay when a class moves to another file.
+# A pickle then holds names that stay when a class moves to another file. Those of 0.1.0 also name
+# `_NamedMetric`, and `_side_data.KeptRows`.
 for _class in (LightGBMObjective, XGBoostObjective, _NamedMetric):
     _class.__module__ = __name__
 

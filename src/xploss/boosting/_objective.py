@@ -42,6 +42,15 @@ class Objective:
         if not share_a_denominator(terms, ndim=2):
             raise ValueError(f"{self._name} cannot be boosted: its terms' denominators differ.")
 
+    def __getstate__(self) -> dict[str, Any]:
+        """The loss, and the columns that `label` was given."""
+        return {"loss": self.loss, "side_data": self._kept.rows}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self)["loss"] = state["loss"]
+        # Before 0.2.0, the state held the `KeptRows` itself.
+        self._kept.rows = state["_kept"]._rows if "_kept" in state else state.get("side_data", ())
+
     def sklearn_objective(
         self, y: Array, raw: Array, sample_weight: Array | None = None
     ) -> tuple[Array, Array]:

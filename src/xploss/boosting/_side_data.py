@@ -12,17 +12,17 @@ class KeptRows:
     """Rows of side data under their numbers, which follow them through subsets and folds."""
 
     def __init__(self) -> None:
-        self._rows: Array = ()
+        self.rows: Array = ()
 
     def add(self, rows: Array) -> Array:
         """Keeps these, and returns their numbers."""
-        first = _FIRST + len(self._rows)
-        self._rows = np.concatenate([self._rows, rows]) if len(self._rows) else rows
+        first = _FIRST + len(self.rows)
+        self.rows = np.concatenate([self.rows, rows]) if len(self.rows) else rows
         return np.arange(first, first + len(rows), dtype=np.int32).view(np.float32)
 
     def look_up(self, y: Array) -> Array:
         """The rows that `y` numbers, or `y` itself if it is not such numbers."""
-        if y.ndim != 1 or not len(self._rows):
+        if y.ndim != 1 or not len(self.rows):
             return y
         index = y.astype(np.float32).view(np.int32).astype(np.int64) - _FIRST
-        return self._rows[index] if ((index >= 0) & (index < len(self._rows))).all() else y
+        return self.rows[index] if ((index >= 0) & (index < len(self.rows))).all() else y

@@ -61,6 +61,10 @@ class _NamedMetric:
 
     objective: XGBoostObjective
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a method pickles, by public names."""
+        return getattr, (self.objective, "sklearn_metric")
+
     @property
     def __name__(self) -> str:
         return self.objective._name
