@@ -41,6 +41,8 @@ def main():
         for form, inputs in inputs_for(loss):
             twins = {"written": loss, "derived": without_derivatives(loss)}
             calls = {key: functools.partial(x.value_and_grad, *inputs) for key, x in twins.items()}
+            for call in calls.values():
+                call()  # compiles
             written, derived = race(calls, ROUNDS).values()
             print(f"| {name}{form} | {written} | {derived} | {Ratio.of(derived, written)} |")
 

@@ -1,9 +1,11 @@
-"""Value and gradient by each library, as functions that make a fresh gradient each time."""
+"""The routes by which people call a loss. A *runner* does a job once, with a fresh result."""
 
 import functools
+import itertools
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
+import ml_dtypes
 import numpy as np
 import torch
 
@@ -11,101 +13,178 @@ import xploss
 import xploss.jax
 import xploss.torch
 from benchmarks import peers
-from tests.support.case import sample_domain
+from xploss._backends import fused
 
 THREADS = torch.get_num_threads()
 _POOL = ThreadPoolExecutor(THREADS)
 
 
-@functools.lru_cache(maxsize=6)
-def _numbers(domain, shape, dtype, seed):
-    numbers = sample_domain(domain, np.random.default_rng(seed), shape).astype(dtype)
-    return np.where(numbers == 0, -1, numbers) if domain.among else numbers  # the peers need ±1
+def on_numpy(job):
+    """Our runner. Its peers are those of the other routes, and `by_scikit_learn`."""
+    if job.vector is not None:
+        return functools.partial(job.loss.hvp, *job.inputs, vector=job.vector)
+    call = functools.partial(job.loss if job.value_alone else job.loss.value_and_grad, *job.inputs)
+    if job.where is not None:
+        return functools.partial(call, where=job.where)
+    if len(job.trained) > 1 and not job.value_alone:
+        return functools.partial(call, wrt=tuple(job.loss.inputs[i].name for i in job.trained))
+    return call
 
 
-def inputs_for(loss, shape, dtype="float32"):
-    """Multiclass losses get labels. The others get dense targets."""
-    rows = loss._row_axes(len(shape)) or ()
-    units = tuple(size for axis, size in enumerate(shape) if axis not in rows)
-    inputs = [
-        _numbers(item.domain, units if item.per_row else shape, dtype, seed)
-        for seed, item in enumerate(
-            loss.inputs[: 1 if isinstance(loss, xploss.Multiclass) else None]
-        )
-    ]
-    if isinstance(loss, xploss.Multiclass):
-        inputs.append(np.random.default_rng(1).integers(shape[loss.axis], size=units))
-    return inputs
-
-
-def by_numpy(loss, inputs, **keywords):
-    return functools.partial(loss.value_and_grad, *inputs, **keywords)
-
-
-def by_torch(criterion, inputs, dtype=None):
-    pred, *others = map(torch.from_numpy, inputs)
-    pred = pred.to(dtype or pred.dtype).requires_grad_()
-
-    def run():
-        value = criterion(pred, *others)
-        value.backward()
-        grad, pred.grad = pred.grad, None
-        return value.detach(), grad
-
-    return run
-
-
-def by_compiled_torch(criterion, inputs):
-    torch.compiler.reset()
-    return by_torch(torch.compile(criterion, dynamic=False), inputs)
-
-
-def by_jax(function, inputs):
-    wide = inputs[0].dtype == "float64"
-    with jax.enable_x64(wide):
-        arrays = [jax.numpy.array(x) for x in inputs]
-        compiled = jax.jit(jax.value_and_grad(function)).lower(*arrays).compile()
-    return lambda: jax.block_until_ready(compiled(*arrays))
-
-
-def by_scikit_learn(name, inputs):
-    loss, (pred, target) = peers.SCIKIT_LEARN[name](), inputs
-    target = target.astype(pred.dtype)
-    if name == "ExponentialLoss":
+def by_scikit_learn(job):
+    """Its runner, or None if it cannot do the job."""
+    pred, target, *_ = job.inputs
+    multiclass = isinstance(job.loss, xploss.Multiclass)
+    plain = job.where is None and job.vector is None and pred.itemsize > 2 and not job.on_axis_1
+    if job.name not in peers.SCIKIT_LEARN or not plain or (multiclass and target.ndim > 1):
+        return None
+    loss, target = peers.SCIKIT_LEARN[job.name](), target.astype(pred.dtype)
+    if job.name == "ExponentialLoss":
         target = np.maximum(target, 0)
-    if not loss.is_multiclass:
-        pred, target = pred.ravel(), target.ravel()
+    arrays = (target, pred) if multiclass else (target.ravel(), pred.ravel())
 
     def run():
-        values, grad = loss.loss_gradient(target, pred, n_threads=THREADS)
+        if job.value_alone:
+            return loss.loss(*arrays, n_threads=THREADS).mean()
+        values, grad = loss.loss_gradient(*arrays, n_threads=THREADS)
         return values.mean(), grad
 
     return run
 
 
-def by_peers(loss, inputs):
-    """Every peer that has the loss. Those of torch and JAX are checked to do the same job."""
-    name, runners = type(loss).__name__, {}
-    channels_first = getattr(loss, "axis", None) == 1
-    if criterion := peers.in_torch(loss):
-        runners["torch"] = by_torch(criterion, inputs)
-        runners["torch.compile"] = by_compiled_torch(criterion, inputs)
-    if found := peers.in_jax(loss, inputs):
-        peer, function = found
-        moved = (lambda p, y: function(jax.numpy.moveaxis(p, 1, -1), y)) if channels_first else None
-        runners[peer] = by_jax(moved or function, inputs)
-    for peer, run in runners.items():
-        np.testing.assert_allclose(
-            float(run()[0]), loss(*inputs), 5e-3, 1e-5, err_msg=f"{name}, {peer}"
-        )
-    if name in peers.SCIKIT_LEARN and not channels_first:
-        runners["scikit-learn"] = by_scikit_learn(name, inputs)
-    return runners
+# Each function below takes a job and a side, and gives that side's name and its runner.
 
 
-def floor(inputs):
+def _with_mask(function, job):
+    return function if job.where is None else lambda *x: function(*x[:-1], where=x[-1])
+
+
+def _tensor(x):
+    if x.dtype == ml_dtypes.bfloat16:
+        return torch.from_numpy(x.view("int16")).view(torch.bfloat16)
+    return torch.from_numpy(x)
+
+
+def _criterion(job, ours):
+    if not ours:
+        return peers.in_torch(job)
+    return "xploss", _with_mask(xploss.torch.module(job.loss), job)
+
+
+def _training_step(criterion, tensors, trained):
+    leaves = [tensors[index].requires_grad_() for index in trained]
+
+    def run():
+        value = criterion(*tensors)
+        value.backward()
+        grad = leaves[0].grad
+        for leaf in leaves:
+            leaf.grad = None
+        return value.detach(), grad
+
+    return run
+
+
+def in_eager_torch(job, ours, wrap=lambda function: function):
+    (name, criterion), tensors = _criterion(job, ours), [*map(_tensor, job.arrays)]
+    if job.value_alone:
+        return name, functools.partial(wrap(criterion), *tensors)
+    if job.vector is None:
+        return name, _training_step(wrap(criterion), tensors, job.trained)
+
+    def product(vector, pred, *others):
+        if ours:
+            return job.loss.hvp(pred, *others, vector=vector)
+        slope = torch.func.grad(criterion)
+        return torch.func.grad(lambda x: (slope(x, *others) * vector).sum())(pred)
+
+    return name, functools.partial(wrap(product), _tensor(job.vector), *tensors)
+
+
+def in_compiled_torch(job, ours):
+    return in_eager_torch(job, ours, functools.partial(torch.compile, dynamic=False))
+
+
+def in_jax(job, ours):
+    if ours:
+        name, function = "xploss", _with_mask(xploss.jax.function(job.loss), job)
+    else:
+        name, function = peers.in_jax(job)
+
+    def product(pred, *arrays):
+        *others, vector = arrays
+        if ours:
+            return job.loss.hvp(pred, *others, vector=vector)
+        return jax.jvp(lambda x: jax.grad(function)(x, *others), [pred], [vector])[1]
+
+    def step(*arrays):
+        value, grads = jax.value_and_grad(function, job.trained)(*arrays)
+        return value, *grads
+
+    with jax.enable_x64(job.inputs[0].dtype == "float64"):
+        arrays = [jax.numpy.array(x) for x in (*job.arrays, job.vector) if x is not None]
+        chosen = function if job.value_alone else step if job.vector is None else product
+        compiled = jax.jit(chosen).lower(*arrays).compile()
+
+    def run():
+        results = compiled(*arrays)
+        (results[0] if chosen is step else results).block_until_ready()
+        return results
+
+    return name, run
+
+
+def in_torch_func(job, ours):
+    (name, criterion), tensors = _criterion(job, ours), [*map(_tensor, job.arrays)]
+    step = torch.func.grad_and_value(criterion)
+    return name, lambda: step(*tensors)[::-1]
+
+
+class Tagged(torch.Tensor):
+    """A subclass that is plain memory."""
+
+
+def on_a_subclass(job, ours):
+    def wrap(criterion):
+        return lambda pred, *others: criterion(pred.as_subclass(Tagged), *others)
+
+    return in_eager_torch(job, ours, wrap)
+
+
+def with_new_sizes(job, ours):
+    """Each call has a batch size that is not in our cache."""
+    (name, criterion), tensors = _criterion(job, ours), [*map(_tensor, job.arrays)]
+    most = len(tensors[0])
+    sizes = itertools.cycle(range(most, most * 2 // 3, -1))
+
+    def run():
+        if (size := next(sizes)) == most:
+            fused._compile.cache_clear()
+        return _training_step(criterion, [x[:size] for x in tensors], job.trained)()
+
+    return name, run
+
+
+def without_kernels(route):
+    """The plain path, which other devices and exported models take."""
+
+    def switched(job, ours):
+        with xploss.use_kernels(False):
+            name, run = route(job, ours)
+        return name, functools.partial(_switched_off, run) if ours else run
+
+    return switched
+
+
+def _switched_off(run):
+    with xploss.use_kernels(False):
+        return run()
+
+
+def floor(job):
     """Threads that read each input of the prediction's size, and fill a fresh array like it."""
-    arrays = [x.reshape(-1).view(f"u{x.itemsize}") for x in inputs if x.shape == inputs[0].shape]
+    large = [x for x in job.inputs if x.shape == job.inputs[0].shape]
+    arrays = [x.reshape(-1).view(f"u{x.itemsize}") for x in large]
     block = 2**17  # a third input is merged while the result is still in the cache
 
     def fill(out, part):

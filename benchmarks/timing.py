@@ -4,9 +4,9 @@ import statistics
 import time
 from typing import NamedTuple
 
-ROUND_SECONDS = 0.05
-SETTLE_SECONDS = 0.01
-"""Lets the last runner's threads stop spinning."""
+ROUND_SECONDS = 0.01
+SLOW_SECONDS = 0.04
+"""A call that takes longer needs no settling."""
 
 
 class Timing(NamedTuple):
@@ -31,33 +31,33 @@ class Ratio(NamedTuple):
     high: float
 
     @classmethod
-    def of(cls, above, below, factor=1.0):
-        pairs = zip(above.seconds, below.seconds, strict=True)
-        return cls(*statistics.quantiles([factor * a / b for a, b in pairs], method="inclusive"))
+    def of(cls, above, below):
+        pairs = zip(above.seconds, below.seconds, strict=False)
+        return cls(*statistics.quantiles([a / b for a, b in pairs], method="inclusive"))
 
     def __str__(self):
         return f"{self.median:.2f} ({self.low:.2f}–{self.high:.2f})"
 
 
-def _seconds_per_call(run, calls):
-    start = time.perf_counter()
-    for _ in range(calls):
+def _seconds_per_call(run, least):
+    start, calls = time.perf_counter(), 0
+    while (spent := time.perf_counter() - start) < least:
         run()
-    return (time.perf_counter() - start) / calls
+        calls += 1
+    return spent / calls
 
 
-def race(runners, rounds):
-    """A `Timing` for each named function."""
-    calls = {}
-    for name, run in runners.items():
-        run()  # compiles
-        least = min(_seconds_per_call(run, 1) for _ in range(2))
-        if least < 1e-3:
-            least = _seconds_per_call(run, 50)
-        calls[name] = max(round(ROUND_SECONDS / least), 1 if least > 0.05 else 3)
+def race(runners, rounds, *, settle=0.005, too_slow=float("inf")):
+    """A `Timing` for each named function. One that takes `too_slow` seconds gets two rounds.
+
+    In each round it first runs for `settle` seconds, while the last one's threads stop spinning.
+    """
     timings = {name: Timing([]) for name in runners}
     for _ in range(rounds):
         for name, run in runners.items():
-            time.sleep(SETTLE_SECONDS)
-            timings[name].seconds.append(_seconds_per_call(run, calls[name]))
+            seconds = timings[name].seconds
+            if len(seconds) < 2 or min(seconds) < too_slow:
+                first = _seconds_per_call(run, settle)
+                slow = first > max(SLOW_SECONDS, 4 * settle)
+                seconds.append(first if slow else _seconds_per_call(run, ROUND_SECONDS))
     return timings
