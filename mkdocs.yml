@@ -10,9 +10,7 @@ theme:
 nav:
   - Home: index.md
   - Which loss?: which-loss.md
-  - Gallery: gallery.md
   - Conventions: conventions.md
-  - Adding losses: sums.md
   - Frameworks:
       - numpy.md
       - torch.md
@@ -20,42 +18,33 @@ nav:
       - jax.md
       - gpu.md
       - distributed.md
-  - Uses:
-      - large.md
-      - finetune.md
-      - pairs.md
-      - ordered.md
-      - distributions.md
-      - segmentation.md
-      - unet.md
       - boosting.md
       - keras-and-scikit-learn.md
-      - scipy.md
       - porting.md
+  - Kinds of loss:
+      - large.md
+      - pairs.md
+      - segmentation.md
+      - ordered.md
+      - distributions.md
+      - sums.md
   - Your own loss:
       - own-loss.md
       - declaring.md
       - checking.md
   - Reference:
+      - gallery.md
       - api.md
       - accuracy.md
       - benchmarks.md
+  - Development:
+      - contributing.md
       - architecture.md
 
 hooks: [tools/docs_site.py]
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [src]
-          options:
-            heading_level: 3
-            show_bases: false
-            show_root_heading: true
-            show_source: false
-            separate_signature: true
 
 markdown_extensions:
   - admonition

@@ -13,13 +13,6 @@ nox.options.reuse_venv = "yes"
 PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent
 
-# glibc then keeps large blocks, as a caching allocator would, and no peer pays for page faults.
-REUSED_MEMORY = {
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": "17000000000",
-    "MALLOC_ARENA_MAX": "1",
-}
-
 
 def install(session, *groups):
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
@@ -90,21 +83,18 @@ def lowest(session):
 
 @nox.session
 def adapters(session):
-    """Rewrite the torch classes, the JAX functions and the porting table."""
+    """Rewrite the torch classes, the JAX functions, the porting table and the reference."""
     install(session, "test")
     session.run("python", "-m", "tools.generate_adapters")
     session.run("python", "-m", "tools.porting_table")
+    session.run("python", "-m", "tools.reference")
 
 
 @nox.session
 def benchmark(session):
-    """Time the CPU cases beside the peers, and write docs/benchmarks.md."""
+    """Time every loss on every route. Without arguments, write docs/benchmarks.md."""
     install(session, "demo")
-    command = ("python", "-m", "benchmarks.cpu")
-    session.run(*command, *session.posargs or ["--write"])
-    if not session.posargs:
-        section = ("NumPy, 16M with", "--suffix= with memory reused", "--common", "--write")
-        session.run(*command, *section, env=REUSED_MEMORY)
+    session.run("python", "-m", "benchmarks.cpu", *session.posargs or ["--write"])
 
 
 @nox.session

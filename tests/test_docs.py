@@ -10,6 +10,7 @@ import pytest
 import xploss
 import xploss.jax
 import xploss.torch
+from tools import reference
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
@@ -35,6 +36,19 @@ def test_loss_docstring_is_complete(name):
     assert all(part in text for part in ("$$", "Use it", ">>>", "References:"))
     own_fields = set(inspect.signature(getattr(xploss, name)).parameters) - {"reduction"}
     assert {field for field in own_fields if f"\n    {field}: " not in text} == set()
+
+
+def test_the_reference_pages_follow_the_docstrings():
+    for path, text in reference.pages().items():
+        assert path.read_text("utf-8") == text, "Run `nox -s adapters`."
+
+
+def test_the_gallery_has_every_setting_of_every_loss():
+    entries = dict(
+        re.findall(r"^### (\w+)\n\n(.*)", (ROOT / "docs/gallery.md").read_text("utf-8"), re.M)
+    )
+    for name in (name for name in xploss.__all__ if name.endswith("Loss") and name != "Loss"):
+        assert all(x in entries[name] for x in inspect.signature(getattr(xploss, name)).parameters)
 
 
 @pytest.mark.parametrize(

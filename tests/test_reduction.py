@@ -102,7 +102,7 @@ def test_a_tiny_total_weight_never_gives_zero(xp, reduction):
     assert xp.run(loss, "__call__", pred, 0 * pred, sample_weight=one_counts) == 0.25
 
 
-def test_the_scales_of_the_founding_losses(xp):
+def test_the_scales_of_the_summed_errors_and_the_capsule_loss(xp):
     pred, target = np.arange(12, dtype="float32").reshape(3, 4) / 12, np.eye(3, 4, dtype="float32")
     mse, summed, half, margin, paper = (
         xp.run(loss, "value_and_grad", pred, target)

@@ -16,8 +16,8 @@ Lowering = Callable[..., Sequence[Node] | None]
 class primitive:
     """Decorates a function of a namespace and arrays, which returns an array or a tuple of them.
 
-    On symbols, each output is one node whose `op` is `"primitive"` and whose `args` are the inputs.
-    A device or an array library may have its own version, which it finds by the function's name.
+    Tracing records it as one operation, so that it can have a derivative `rule` of its own. A
+    device or an array library may have its own version, which it finds by the function's name.
     """
 
     def __init__(self, function: Callable[..., Array]) -> None:
