@@ -2,6 +2,7 @@
 
 import gc
 import importlib
+import itertools
 import os
 
 import jax
@@ -65,6 +66,16 @@ def _runs_by_default(item):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks every framework and every test
+
+
+_tests_run = itertools.count(1)
+
+
+def pytest_runtest_teardown():
+    """Each compiled function maps memory, and the matrix would pass Linux's limit on mappings."""
+    if next(_tests_run) % 3000 == 0:
+        jax.clear_caches()
+        gc.collect()
 
 
 @pytest.fixture

@@ -10,6 +10,8 @@ import pickle
 import sqlite3
 from pathlib import Path
 
+import mpmath
+
 PATH = Path(__file__).parents[2] / ".pytest_cache" / "oracle.sqlite"
 
 
@@ -25,6 +27,7 @@ def _database(path):
 
 def stored(key, compute):
     """What `compute()` gave when it was first called for a key with the same `repr`."""
+    key = key, mpmath.__version__  # whose numbers one version cannot read from another's pickle
     database, digest = _database(PATH), hashlib.sha256(repr(key).encode()).digest()
     if found := database.execute("SELECT result FROM results WHERE key = ?", [digest]).fetchall():
         return pickle.loads(found[0][0])

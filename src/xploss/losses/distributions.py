@@ -9,7 +9,7 @@ from xploss._plan.declarations import Input
 from xploss._plan.domains import NON_NEGATIVE
 from xploss.losses._deviance import overflowed
 from xploss.losses._series import Lorentzian, less_log1p, stirling_error
-from xploss.special import Logistic, clamp, erf, relu, times, times_exp
+from xploss.special import Logistic, clamp, erf, primitive, relu, times, times_exp
 from xploss.typing import Array, Namespace
 
 __all__ = [
@@ -192,6 +192,15 @@ class StudentTNLLLoss(_LocationScale):
         return value, df / 2 * (rest - e * f + (low_slope - high_slope)) - e / (df + 1)
 
 
+@primitive
+def _zero_at_zero(xp: Namespace, difference: Array, count: Array) -> Array:
+    """A difference of terms that are equal at a count of 0. XLA may round their slopes apart."""
+    return difference
+
+
+_zero_at_zero.rule(0)(lambda xp, t, y, difference, count: xp.where(count == 0, 0.0, t))
+
+
 class NegativeBinomialNLLLoss(Rowwise):
     r"""The negative log-likelihood of a count, with a predicted mean and dispersion.
 
@@ -233,7 +242,9 @@ class NegativeBinomialNLLLoss(Rowwise):
         first, last, pull = 1 / (1 + r), 1 / (1 + r + t), times(xp, odds.complement, t)
         gap = less_log1p(xp, pull * first - odds.probability, xp.log1p(t / (r + 1)) - rise)
         errors = stirling_error(xp, first)[1] - stirling_error(xp, last)[1]
-        by_r = r * (gap + errors - t * last * first / 2) + (pull * first - t / (r + t))
+        by_r = r * (gap + _zero_at_zero(xp, errors, t) - t * last * first / 2) + (
+            pull * first - t / (r + t)
+        )
         return r * odds.probability - pull, overflowed(xp, by_r)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:

@@ -248,8 +248,11 @@ class Function:
         if not type.lanes:
             return Value(self, type, literal(value))
         scalar = Type(type.dtype)
-        texts = map(literal, value) if isinstance(value, list) else [literal(value)] * type.lanes
-        return Value(self, type, "<" + ", ".join(f"{scalar} {text}" for text in texts) + ">")
+        if isinstance(value, list):
+            return Value(self, type, "<" + ", ".join(f"{scalar} {literal(x)}" for x in value) + ">")
+        # LLVM's parser folds this. With each lane spelled out, constants would be most of the text.
+        one = f"<1 x {scalar}> <{scalar} {literal(value)}>, <1 x {scalar}> undef"
+        return Value(self, type, f"shufflevector ({one}, <{type.lanes} x i32> zeroinitializer)")
 
     def call(self, returns: Type | None, name: str, *args: Value | str) -> Value:
         """Calls a function that LLVM or the process has. A string argument is a type and a name."""
