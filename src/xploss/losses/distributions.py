@@ -193,12 +193,13 @@ class StudentTNLLLoss(_LocationScale):
 
 
 @primitive
-def _zero_at_zero(xp: Namespace, difference: Array, count: Array) -> Array:
-    """A difference of terms that are equal at a count of 0. XLA may round their slopes apart."""
-    return difference
+def _times_difference(xp: Namespace, r: Array, difference: Array, count: Array) -> Array:
+    """Its terms are equal at a count of 0, but XLA may round them apart, which a Hessian shows."""
+    return r * difference
 
 
-_zero_at_zero.rule(0)(lambda xp, t, y, difference, count: xp.where(count == 0, 0.0, t))
+_times_difference.rule(0)(lambda xp, t, y, r, d, count: xp.where(count == 0, 0.0, t * d))
+_times_difference.rule(1)(lambda xp, t, y, r, d, count: xp.where(count == 0, 0.0, r * t))
 
 
 class NegativeBinomialNLLLoss(Rowwise):
@@ -242,9 +243,8 @@ class NegativeBinomialNLLLoss(Rowwise):
         first, last, pull = 1 / (1 + r), 1 / (1 + r + t), times(xp, odds.complement, t)
         gap = less_log1p(xp, pull * first - odds.probability, xp.log1p(t / (r + 1)) - rise)
         errors = stirling_error(xp, first)[1] - stirling_error(xp, last)[1]
-        by_r = r * (gap + _zero_at_zero(xp, errors, t) - t * last * first / 2) + (
-            pull * first - t / (r + t)
-        )
+        by_r = r * (gap - t * last * first / 2) + _times_difference(xp, r, errors, t)
+        by_r = by_r + (pull * first - t / (r + t))
         return r * odds.probability - pull, overflowed(xp, by_r)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
