@@ -1,7 +1,5 @@
 """Losses of a matrix product that is too large to hold: one loop, and its form in each library."""
 
-import sys
-
 from xploss._backends.blocks import eager
 from xploss._backends.blocks.loop import InBlocks
 from xploss._backends.protocol import Backend
@@ -13,11 +11,13 @@ def run(
     backend: Backend, loss: InBlocks, request: Request, operands: Operands
 ) -> tuple[Array, ...]:
     """The requested outputs, in the library of `backend`."""
-    if backend is sys.modules.get("xploss._backends.torch"):
+    # Not by `sys.modules`, which torch.compile would walk while its own imports change it.
+    name = getattr(backend, "__name__", None)
+    if name == "xploss._backends.torch":
         import xploss._backends.blocks.torch as torch_blocks
 
         return torch_blocks.run(loss, request, operands)
-    if backend is sys.modules.get("xploss._backends.jax"):
+    if name == "xploss._backends.jax":
         import xploss._backends.blocks.jax as jax_blocks
 
         return jax_blocks.run(loss, request, operands)
