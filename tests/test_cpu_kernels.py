@@ -149,7 +149,9 @@ def between_guard_pages(array, *, at_end):
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 @pytest.mark.parametrize("at_end", [True, False])
-@pytest.mark.parametrize(("shape", "axis"), [((19, 3), 1), ((19, 70), 1), ((3, 19), 0)])
+@pytest.mark.parametrize(
+    ("shape", "axis"), [((19, 3), 1), ((19, 21), 1), ((19, 70), 1), ((3, 19), 0)]
+)
 def test_no_tail_and_no_label_leaves_the_arrays(shape, axis, at_end):
     loss = xploss.CrossEntropyLoss(np.ones(shape[axis]), axis=axis)
     logits, out = (between_guard_pages(np.ones(shape, "float32"), at_end=at_end) for _ in range(2))

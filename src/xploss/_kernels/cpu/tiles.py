@@ -110,23 +110,31 @@ class Tile:
         *_, unit_stride, stride = frame.strides[self._name]
 
         def emit_block(top: Value, left: Value) -> Carried:
-            mask, start = frame.first_lanes(width - left, side), self._origin + left * stride
+            # Masked stores are slow without AVX-512, so the last block overlaps the one before.
+            left = left.at_most(width - side).at_least(0)
+            mask, start = frame.first_lanes(width, side), self._origin + left * stride
 
-            def rows(indices: Iterable[Value]) -> list[Place]:
+            def rows(indices: Iterable[Value], mask: Value | None) -> list[Place]:
                 addresses = (start + index * unit_stride for index in indices)
                 return [
                     Place(access.storage, a, access.along, stride, side, mask) for a in addresses
                 ]
 
             def with_rows(use: Callable[[list[Place]], Carried]) -> Carried:
-                # Rows past the end fall on the last one, whose own values are written last.
-                return function.choose_many(
-                    top + height <= self._count,
-                    lambda: use(rows(top + row for row in range(height))),
-                    lambda: use(
-                        rows((top + row).at_most(self._count - 1) for row in range(height))
-                    ),
-                )
+                def all_present() -> Carried:
+                    indices = [top + row for row in range(height)]
+                    return function.choose_many(
+                        width >= side,
+                        lambda: use(rows(indices, None)),
+                        lambda: use(rows(indices, mask)),
+                    )
+
+                def past_the_end() -> Carried:
+                    """Such rows fall on the last one, whose own values are written last."""
+                    last = self._count - 1
+                    return use(rows(((top + row).at_most(last) for row in range(height)), mask))
+
+                return function.choose_many(top + height <= self._count, all_present, past_the_end)
 
             columns = [self.column(left + column) for column in range(side)]
             offset = top * ITEM_SIZES[self._dtype]
