@@ -145,8 +145,8 @@ def test_an_export_has_plain_operations_only(batch):
     [
         (LOSS, 70, "gradient too"),
         (LOSS.replace(reduction="none"), 70, "backward pass runs another"),
-        (LOSS, 1, "so small a call"),
-        (LOSS, 5, "so small a call"),
+        (LOSS, 2, "so small a call"),
+        (LOSS, 3, "gradient too"),
     ],
 )
 def test_explain_tells_what_is_compiled(loss, rows, words):

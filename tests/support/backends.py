@@ -134,7 +134,6 @@ def kernels_at_every_size():
     """Within it, JAX and traced torch run kernels even where the formulas would be quicker."""
     with (
         mock.patch("xploss._backends.jax.autodiff.FEWEST_IN_EXAMPLE", 0),
-        mock.patch("xploss._backends.jax.primitives.FEWEST_ELEMENTS", 0),
         mock.patch("xploss._backends.torch.custom_op.FEWEST_COMPILED", 0),
         mock.patch("xploss._backends.torch.custom_op.FEWEST_IN_EXAMPLE", 0),
         _traced_apart("at every size"),

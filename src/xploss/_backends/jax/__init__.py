@@ -11,7 +11,7 @@ from xploss._backends.formulas import Library as Library
 from xploss._backends.formulas import plan_for, run_formulas
 from xploss._backends.fused import SWITCHED_OFF, backward
 from xploss._backends.host import as_numpy
-from xploss._backends.jax import autodiff, primitives
+from xploss._backends.jax import autodiff
 from xploss._backends.labelled import paired
 from xploss._kernels import switch
 from xploss._kernels.executable import Unfused
@@ -39,11 +39,6 @@ def explain(loss: Definition, request: Request, operands: Operands) -> str:
     if isinstance(found, Unfused):
         return f"jitted JAX code, because {found.reason}"
     kernel = f"{found.summary}, on XLA's threads"
-    if operands[0].size < primitives.FEWEST_ELEMENTS:
-        return (
-            f"jitted JAX code, because XLA fuses so small a call better. Under a vmap that brings "
-            f"it to {primitives.FEWEST_ELEMENTS} elements, it runs as {kernel}"
-        )
     return kernel + backward(autodiff.takes_gradients_early(spec, operands[:1]))
 
 

@@ -20,7 +20,7 @@ from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
 
 FEWEST_IN_EXAMPLE = 2**8
-"""With fewer elements the formulas are quicker, however many examples a `vmap` adds."""
+"""With fewer elements the formulas are as quick, however many examples a `vmap` adds."""
 
 
 def library(*, concrete: bool = False) -> Library:

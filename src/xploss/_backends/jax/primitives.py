@@ -19,9 +19,6 @@ from xploss._backends.jax import ffi
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss.typing import Array
 
-FEWEST_ELEMENTS = 2**12
-"""With fewer in a call, XLA's own fusion is quicker."""
-
 Plain = Callable[..., Sequence[Array]]
 
 
@@ -136,7 +133,7 @@ def _lower_for_cpu(context: Any, *arrays: Any, function: Kernel) -> Any:
     else:
         whole = getattr(axes, "num_devices", 1) == 1
     usable = whole and not module.lowering_parameters.for_export
-    if not usable or max(sizes) < FEWEST_ELEMENTS or 0 in sizes:
+    if not usable or 0 in sizes:
         return mlir.lower_fun(_formulas)(context, *arrays, function=function)
     executable = function.for_arrays(context.avals_in)
     return mlir.lower_fun(lambda *arrays: ffi.call(executable, arrays))(context, *arrays)
