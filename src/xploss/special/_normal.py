@@ -1,6 +1,7 @@
 """The error function, and the normal distribution's tails."""
 
 import math
+from itertools import zip_longest
 
 from xploss._graph.primitives import primitive
 from xploss.special._elementwise import magnitude, polynomial, times
@@ -89,13 +90,23 @@ def inverse_mills(xp: Namespace, x: Array) -> Array:
     return math.sqrt(2 / math.pi) * xp.where(x <= 0, below, above)
 
 
+def _fraction_from_three(depth: int) -> tuple[list[float], list[float]]:
+    """1 / (1 + 3s / (1 + 4s / …)) as a ratio of polynomials in s, which saves the divisions."""
+    above, below = [1.0], [1.0]
+    for n in range(depth + 1, 2, -1):
+        pairs = zip_longest(below, [0.0, *above], fillvalue=0.0)
+        above, below = below, [b + n * a for b, a in pairs]
+    return above[::-1], below[::-1]
+
+
 @inverse_mills.rule(0)
 def _(xp: Namespace, t: Array, y: Array, x: Array) -> Array:
     # x + y cancels in the left tail, where its continued fraction is quick.
     tail, distance = x < -2.5, xp.where(x < -2.5, -x, 2.5)
-    square, fraction = 1 / (distance * distance), 1.0
-    for n in range(20 if xp.finfo(x.dtype).bits == 32 else 72, 0, -1):
-        fraction = 1 / (1 + (n + 1) * square * fraction)
+    square = 1 / (distance * distance)
+    depth = 20 if xp.finfo(x.dtype).bits == 32 else 72
+    above, below = (polynomial(square, part) for part in _fraction_from_three(depth))
+    fraction = 1 / (1 + 2 * square * (above / below))
     return -xp.where(tail, (1 + square * fraction) * fraction, times(xp, y, x + y)) * t
 
 
