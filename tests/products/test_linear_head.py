@@ -149,6 +149,14 @@ def test_half_precision_is_rounded_once(dtype):
     assert_alike(grads, whole(CROSS_ENTROPY, *inputs)[1], ulps=0.5)
 
 
+def test_subnormal_gradients_are_rounded_as_numpy_rounds_them():
+    *arrays, labels, _ = layer("float16", lead=(4000,))
+    head = xploss.LinearHead(CROSS_ENTROPY)
+    want = head.grad(*(x.astype("float32") for x in arrays), labels).astype("float16")
+    assert np.mean((want != 0) & (abs(want) < np.finfo("float16").smallest_normal)) > 0.05
+    assert head.grad(*arrays, labels).tobytes() == want.tobytes()
+
+
 def test_memory_is_a_few_blocks():
     hidden, weight = np.ones((2, 4000, 8), "float32")
     head, labels = xploss.LinearHead(CROSS_ENTROPY, block_size=100), np.arange(4000)

@@ -164,7 +164,7 @@ class Pairs:
         first, *others = (self.padded(part, given.shape[0], 0.0) for part in parts)
         grad = self.embeddings[name].pull_back(sum(others, first))
         dtype = given.dtype if "float" in dtype_name(given) else self.dtype
-        return self.xp.astype(grad, dtype, copy=False)
+        return self.library.narrowed(grad, dtype)
 
     def zeros(self, request: Request, wanted: Names) -> list[Array]:
         """The outputs for no samples, as a function of the first input for autodiff."""

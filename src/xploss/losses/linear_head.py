@@ -210,7 +210,7 @@ class LinearHead(OfProducts):
         value, grads = scores.value_and_gradients(wanted)
         like = [(arrays if "float" in dtype_name(arrays[k]) else grads)[k] for k in wanted]
         pairs = zip(wanted, like, strict=True)
-        results = [library.xp.astype(grads[name], x.dtype, copy=False) for name, x in pairs]
+        results = [library.narrowed(grads[name], x.dtype) for name, x in pairs]
         return [value] * (VALUE in request) + results
 
 

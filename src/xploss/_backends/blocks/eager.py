@@ -62,6 +62,15 @@ class _NumpyLike(_Standard):
     def convert(self, x: Array) -> Array:
         return sys.modules["cupy"].asarray(x) if self.on_gpu else x
 
+    def narrowed(self, grad: Array, dtype: Any) -> Array:
+        """NumPy is slow to round to a subnormal float16, as it must for most of a mean's gradient.
+
+        Floats near 0.75 are as far apart as those subnormals, so adding it rounds in the same way.
+        """
+        if not self.on_gpu and (grad.dtype, dtype) == (np.float32, np.float16):
+            grad = np.where(np.abs(grad) < 2.0**-14, np.copysign(grad + 0.75 - 0.75, grad), grad)
+        return super().narrowed(grad, dtype)
+
     def rows_to_visit(self, kept: Array) -> Array:
         return self.xp.nonzero(kept)[0]
 

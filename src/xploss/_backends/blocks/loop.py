@@ -105,6 +105,10 @@ class Library(ABC):
         dtype = self.working_dtype(*arrays)
         return [self.xp.astype(x, dtype, copy=False) for x in arrays]
 
+    def narrowed(self, grad: Array, dtype: Any) -> Array:
+        """A gradient, in the dtype of its input."""
+        return self.xp.astype(grad, dtype, copy=False)
+
     def product(self, name: str, left: Array, right: Array, bias: Array | None) -> Array:
         """`left @ right.T + bias`. It need last only until the next product of that name."""
         scores = left @ self.xp.matrix_transpose(right)
