@@ -127,6 +127,14 @@ def test_the_backward_pass_takes_the_gradient_of_the_forward_pass(route, kernel_
     assert kernel_runs.call_count == 1
 
 
+@pytest.mark.parametrize(("name", "fused"), [("MSELoss", False), ("PairwiseLogisticLoss", True)])
+def test_a_small_compiled_call_has_kernels_only_if_it_sorts_or_scans(name, fused, kernel_runs):
+    loss, inputs = getattr(xploss, name)(), LOGITS[:2, :3, :20]
+    got = backward(compiled(loss), *inputs)
+    assert kernel_runs.called == fused
+    assert_close(got, loss.grad(*inputs))
+
+
 @pytest.mark.parametrize("wrap", [lambda f: f, compiled], ids=["eager", "compiled"])
 def test_a_kept_graph_gives_the_gradient_again(wrap):
     pred, want = LOGITS.clone().requires_grad_(), LOSS.grad(LOGITS, LABELS)

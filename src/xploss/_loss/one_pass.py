@@ -62,7 +62,7 @@ def _can_share(a: Spec, b: Spec) -> bool:
     return (
         all(
             issubclass(spec.cls, Pointwise)
-            and spec.hooks._traces(VALUE)
+            and spec.hooks.is_arithmetic(VALUE)
             and spec.cls.denominator is Pointwise.denominator
             and not any(declared.multiplies for declared in spec.parameters.values())
             for spec in (a, b)

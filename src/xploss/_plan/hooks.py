@@ -152,8 +152,8 @@ class Hooks:
         if loss._writes(output):
             return True
         if output in (HESSIAN, HVP) and loss._writes(self._spec.first_gradient[0]):
-            return self._traces(self._spec.first_gradient[0])
-        return self._traces(VALUE)
+            return self.is_arithmetic(self._spec.first_gradient[0])
+        return self.is_arithmetic(VALUE)
 
     def counted(self, labels: bool, parameters: tuple[str, ...]) -> frozenset[str] | None:
         """The operands that `denominator` reads in such a call, or None if it returns None."""
@@ -174,7 +174,8 @@ class Hooks:
             self._counted[labels, parameters] = None if count is None else found
         return self._counted[labels, parameters]
 
-    def _traces(self, output: str) -> bool:
+    def is_arithmetic(self, output: str) -> bool:
+        """Whether a written output can be traced, and has no sort or scan."""
         if output not in self._traceable:
             traced = (self._trace(x, [output])[output] for x in _typical_signatures(self._spec))
             self._traceable[output] = all(

@@ -141,7 +141,8 @@ def choose_for(
         return SWITCHED_OFF
     if isinstance(memory := execution.memory_for(pred), Unfused):
         return memory
-    if isinstance(compiled_elements, int) and compiled_elements < FEWEST_COMPILED:
+    small = isinstance(compiled_elements, int) and compiled_elements < FEWEST_COMPILED
+    if small and spec.hooks.is_arithmetic(VALUE):  # Inductor cannot fuse a sort or a scan
         return Unfused("torch.compile fuses so small a call better")
     if mapped and arrays[0] and (pred.is_cuda or math.prod(arrays[0].shape) < FEWEST_IN_EXAMPLE):
         return Unfused(f"vmap has kernels for CPU examples of {FEWEST_IN_EXAMPLE} elements or more")
