@@ -360,7 +360,7 @@ def test_a_kink_has_the_subgradient_of_least_norm():
     inputs = torch.ones(1), torch.tensor([-1])
     ours, theirs = (value_and_gradients(m, inputs) for m in first_use("HingeEmbeddingLoss").pair())
     assert ours[1] == 0
-    assert theirs[1] == (-1 if torch.__version__ < "2.14" else 0)
+    assert theirs[1] == (-0.5 if torch.__version__ < "2.14" else 0)
 
 
 def test_a_confident_prediction_keeps_its_digits():
