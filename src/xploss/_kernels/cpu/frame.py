@@ -1,6 +1,7 @@
 """What every loop of a kernel shares: its arguments, and the evaluation of graph nodes."""
 
 import copy
+import itertools
 import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import reduce
@@ -21,6 +22,7 @@ Read = Callable[[Node], Value]
 FEWEST_STREAMED = 2**23
 """So many results would not stay in a cache. They must be in one line: at the end of each, a plain
 store beside streamed ones is slow."""
+_PAGE, _RECENT_BYTES = 4096, 256
 
 
 class Frame:
@@ -50,9 +52,9 @@ class Frame:
         rank = unit_rank + self.signature.row_rank
         sizes = [self.words[block.sizes + loop] for loop in range(rank)]
         self.unit_sizes, self.row_sizes = sizes[:unit_rank], sizes[unit_rank:]
-        self.streams = self.unit_sizes[-1] >= FEWEST_STREAMED
-        """Whether results go past the caches, which then need not read what they overwrite."""
         self.origins = {name: self.words[index] for name, index in block.arrays.items()}
+        self.streams = self._streaming_pays()
+        """Whether results go past the caches, which then need not read what they overwrite."""
         self.strides = {
             name: [self.words[first + loop] for loop in range(rank)]
             for name, first in block.strides.items()
@@ -64,6 +66,19 @@ class Frame:
                     self.strides[access.name][loop] = sizes[0].like(ITEM_SIZES[access.storage])
         self.uniforms: Known = {}
         self.evaluate(self.signature.schedule.uniforms, self.uniforms, self._read_uniform)
+
+    def _streaming_pays(self) -> Value:
+        """A load waits for a recent streamed store to the same place in any page.
+
+        That happens at every step if a result begins just after an operand, within their pages.
+        """
+        schedule, pays = self.signature.schedule, self.unit_sizes[-1] >= FEWEST_STREAMED
+        dense = [x.name for x in self.signature.arrays if x.across == "dense"]
+        for result, operand in itertools.product(dense, repeat=2):
+            if result in schedule.results and operand in schedule.operands:
+                lead = (self.origins[result] - self.origins[operand] - 1) & (_PAGE - 1)
+                pays &= lead >= _RECENT_BYTES
+        return pays
 
     def _read_uniform(self, node: Node) -> Value:
         if self.access[node.detail].storage == SCALAR:
