@@ -17,6 +17,8 @@ def aft(s, x, lower, upper):
     a, b = ((log(t) - x) / s.aft_loss_distribution_scale for t in (lower, upper))
     if s.aft_loss_distribution == "normal" and b < 0:  # or 1 would swallow the tail
         a, b = -b, -a
+    elif s.aft_loss_distribution != "normal" and b < -200:  # where both tails are exp(z)
+        return -log(exp(b) - exp(a))
     survival = SURVIVAL[s.aft_loss_distribution]
     return -log(survival(a) - survival(b))
 
