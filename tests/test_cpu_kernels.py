@@ -94,13 +94,14 @@ def test_rows_long_enough_to_be_cut_into_parts(shape):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
-@pytest.mark.parametrize("offset", [0, 1, 4])
+@pytest.mark.parametrize("offset", [0, 1, 4, 256, 257])
 def test_a_result_too_large_for_the_caches_at_any_alignment(dtype, offset):
+    """A result just after an operand in its page is never streamed, hence the far offsets."""
     pred = (np.arange(2**23 + 37) % 251).astype(dtype)
-    out = np.full(pred.size + 8, np.nan, dtype)
+    out = np.full(pred.size + 264, np.nan, dtype)
     xploss.MSELoss(reduction="sum").grad(pred, np.ones_like(pred), out=out[offset:][: pred.size])
     np.testing.assert_array_equal(out[offset:][: pred.size], 2 * (pred - 1))
-    assert np.isnan(out).sum() == 8
+    assert np.isnan(out).sum() == 264
 
 
 @pytest.mark.parametrize("pixels", [2**19 + 6, 524309], ids=["even", "prime"])
