@@ -110,7 +110,7 @@ class Tile:
         *_, unit_stride, stride = frame.strides[self._name]
 
         def emit_block(top: Value, left: Value) -> Carried:
-            # Masked stores are slow without AVX-512, so the last block overlaps the one before.
+            # Masked stores are slow on some CPUs, so the last block overlaps the one before.
             left = left.at_most(width - side).at_least(0)
             mask, start = frame.first_lanes(width, side), self._origin + left * stride
 
