@@ -10,8 +10,8 @@ from xploss._backends.formulas import Library, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
-from xploss._kernels.cpu.threads import Threads, own_threads
 from xploss._kernels.executable import Executable, Unfused, Word
+from xploss._locking import load
 from xploss._plan.definition import Definition
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
 from xploss._plan.spec import Spec
@@ -33,9 +33,7 @@ class NumpyMemory(Memory):
 
     @property
     def device(self) -> type[Executable]:  # type: ignore[override]
-        from xploss._kernels.cpu.executable import CpuExecutable  # loads LLVM
-
-        return CpuExecutable
+        return load("xploss._kernels.cpu.executable").CpuExecutable
 
     def locate(self, x: Array) -> tuple[Hashable, Word] | None:
         if type(x) is not np.ndarray or x.dtype not in self._ready_dtypes:
@@ -54,8 +52,8 @@ class NumpyMemory(Memory):
 
         return allocate
 
-    def context(self) -> Threads:
-        return own_threads
+    def context(self) -> Any:
+        return load("xploss._kernels.cpu.threads").own_threads
 
 
 _MEMORY = NumpyMemory()

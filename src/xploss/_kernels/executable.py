@@ -72,7 +72,7 @@ def compile_call(
     kinds = tuple([x and (x.dtype, len(x.shape)) for x in operands])
     numbers = [number for x in operands if x for number in x.shape + x.strides]
     replays = _replays(device, spec, request, kinds, default_float)
-    for replay in tuple(replays):
+    for replay in replays.copy():  # which another thread may add to
         if make := replay(*numbers):
             return make()
 

@@ -1,12 +1,11 @@
 """The one switch that turns kernels off."""
 
-import threading
+from xploss._locking import lock
 
 enabled = True
 
 _settings: list["use_kernels"] = []
 """The newest one holds. Blocks in several threads need not end in the order that they began."""
-_lock = threading.RLock()
 
 
 class use_kernels:
@@ -24,18 +23,18 @@ class use_kernels:
 
     def __init__(self, on: bool) -> None:
         self._on, self._open = on, False
-        with _lock:
+        with lock:
             if len(_settings) > 1 and not (_settings[-1]._open or _settings[-2]._open):
                 del _settings[-2]  # no block can return to it
             _keep([*_settings, self])
 
     def __enter__(self) -> None:
-        with _lock:
+        with lock:
             self._open = True
             _keep(_settings if self in _settings else [*_settings, self])
 
     def __exit__(self, *exception: object) -> None:
-        with _lock:
+        with lock:
             index, self._open = _settings.index(self), False
             _keep(_settings[:index] + [later for later in _settings[index:] if later._open])
 

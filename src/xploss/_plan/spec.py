@@ -2,13 +2,12 @@
 
 import hashlib
 import sys
-import threading
 from collections.abc import Iterable, Mapping
-from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
+from xploss._locking import cached_property, lock
 from xploss._plan.declarations import Option
 from xploss._plan.definition import Definition
 from xploss._plan.hooks import Hooks
@@ -21,7 +20,6 @@ from xploss.typing import Array
 _by_key: WeakValueDictionary[str, "Spec"] = WeakValueDictionary()
 _by_options: WeakValueDictionary[tuple[int, tuple[Any, ...]], "Spec"] = WeakValueDictionary()
 """By the `id` of the class, which is free to go with its last spec."""
-_lock = threading.RLock()
 
 _COMPILED = SimpleNamespace()
 """Keeps each spec that compiled torch code knows by its key alone, as the attribute of that name.
@@ -109,7 +107,7 @@ def named(spec: Spec, operands: Iterable[Array]) -> dict[str, Array]:
 
 def _make(cls: type[Definition], options: tuple[Any, ...]) -> Spec:
     names = [name for name, declared in cls._declared.items() if isinstance(declared, Option)]
-    with _lock:
+    with lock:
         spec = _by_options.get((id(cls), options)) or Spec(
             cls, dict(zip(names, options, strict=True))
         )

@@ -4,12 +4,12 @@ import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NoReturn
 
 import numpy as np
 
 from xploss._backends.host import as_numpy
+from xploss._locking import cached_property
 from xploss._loss.columns import columns_for
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Multiclass, Pointwise, Pooled, Rowwise

@@ -5,9 +5,7 @@ The structs are those of jaxlib's `xla/ffi/api/c_api.h`, as words of eight bytes
 
 import ctypes
 import hashlib
-import threading
 from collections.abc import Sequence
-from functools import cache
 
 import jax
 import numpy as np
@@ -16,6 +14,7 @@ from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.cpu.ir import Function, Value, Words
 from xploss._kernels.cpu.jit import Code
+from xploss._locking import lock, once
 from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
 
@@ -33,8 +32,7 @@ _DESTROY_ERROR, _SCHEDULE, _COUNT_THREADS = 8, 17, 18
 _environment = (ctypes.c_int64 * 16)()
 
 _registered: dict[str, object] = {}
-"""XLA never forgets a handler, so its code and kernels stay."""
-_lock = threading.RLock()
+"""XLA never forgets a handler, so the kernels that it calls stay."""
 
 
 def call(executable: CpuExecutable, arrays: Sequence[Array]) -> list[Array]:
@@ -52,18 +50,18 @@ def _handler(executable: CpuExecutable) -> str:
     program = executable.program
     digest = hashlib.sha256("".join(x.digest for x in (runtime.code(), *program.kernels)).encode())
     name = f"xploss_{digest.hexdigest()[:24]}"
-    with _lock:
+    with lock:
         if name not in _registered:
             f = Function("handler", ["frame"])
             kernels = ctypes.addressof(program.addresses)
             code = Code([f.finish(f.invoke(_shared()["handle"], f.arguments[0], kernels))])
             pointer = ctypes.CFUNCTYPE(None)(code["handler"])
             jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pointer), platform="cpu")
-            _registered[name] = code, program
+            _registered[name] = program
     return name
 
 
-@cache
+@once
 def _shared() -> Code:
     capture = Function("capture", [])
     capture.invoke("fegetenv", ctypes.addressof(_environment))

@@ -15,6 +15,7 @@ from xploss._kernels.cpu.ir import Function, Words
 from xploss._kernels.cpu.jit import Code
 from xploss._kernels.cpu.threads import Threads
 from xploss._kernels.executable import Executable, Word
+from xploss._locking import once
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -77,7 +78,7 @@ def _torch_threads(wanted: int) -> tuple[int, int, int]:
     return _recruit()["recruit"], 0, min(wanted, torch.get_num_threads())
 
 
-@cache
+@once
 def _recruit() -> Code:
     # It is part of torch's stable C interface.
     parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for

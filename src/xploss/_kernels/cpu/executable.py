@@ -9,7 +9,7 @@ from typing import NamedTuple, Self
 
 from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
-from xploss._kernels.cpu.jit import Code, compile_kernel
+from xploss._kernels.cpu.jit import Kernel, compile_kernel
 from xploss._kernels.cpu.signature import WIDEST_VECTOR, Block, Signature
 from xploss._kernels.cpu.threads import Threads
 from xploss._kernels.executable import Executable, Word
@@ -37,8 +37,9 @@ _LANES = {
 class _Program(NamedTuple):
     """The part of an executable that holds no size."""
 
-    kernels: tuple[Code, ...]
+    kernels: tuple[Kernel, ...]
     addresses: "ctypes.Array[ctypes.c_int64]"
+    enter: Callable[[bytes, bytes], int]
     pack_call: Callable[..., bytes]
     """Takes the threads and the words."""
     pack_table: Callable[..., bytes]
@@ -91,6 +92,7 @@ class CpuExecutable(Executable):
         program = _Program(
             kernels,
             addresses,
+            runtime.entry(),
             partial(struct.Struct(words).pack, ctypes.addressof(addresses)),
             struct.Struct("q" * len(head) + formats).pack,
             f"a fused CPU kernel in {main.schedule.dtype}, with vectors {_LANES[main.lanes]}",
@@ -111,7 +113,7 @@ class CpuExecutable(Executable):
         self.program, self.outputs, self.scratch = program, outputs, scratch
         self.summary, self.table = program.summary, program.pack_table(*table)
         self._numbers, self._threads, self._elements = table, threads, elements
-        self._enter, self._pack = runtime.entry(), program.pack_call
+        self._enter, self._pack = program.enter, program.pack_call
 
     def repeated(self, count: int, steps: Sequence[int]) -> Self:
         """The same for `count` examples, whose operands lie `steps` bytes apart.

@@ -1,31 +1,40 @@
-"""Compiles LLVM IR for this machine. The only module that imports llvmlite."""
+"""Compiles LLVM IR for this machine. The only module that uses llvmlite.
+
+One rule keeps every address valid: machine code is never freed, unless it is a `Kernel`. The only
+place that keeps a kernel's address is a `CpuExecutable`, which keeps the kernel too.
+
+LLVM is not thread-safe, so it is entered only under the lock.
+"""
 
 import hashlib
 import itertools
-import os
-import threading
-from functools import cache
+import weakref
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
-
-import llvmlite.binding as llvm
 
 from xploss._cache import cached
 from xploss._kernels.cpu.emit import emit
 from xploss._kernels.cpu.ir import Function, module_text
 from xploss._kernels.cpu.signature import Signature
+from xploss._kernels.failures import giving_way
+from xploss._locking import load, lock, once
 from xploss._plan.stage import ITEM_SIZES, POSITION
 
 _LIBRARY_BYTES = 100_000
 """What the linker keeps for each library, beside its code."""
 
-# LLVM is not thread-safe, and a forked child must not find it in the middle of a compilation.
-# A signal handler may enter again, since it runs only between two calls into LLVM.
-_lock = threading.RLock()
-if os.name == "posix":
-    os.register_at_fork(
-        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
-    )
 _library_numbers = itertools.count()
+_unused: list[Any] = []
+"""The libraries of dead kernels. The garbage collector runs outside the lock, so it leaves them
+for the next compilation to free."""
+
+
+def _llvm() -> Any:
+    return load("llvmlite.binding")
+
+
+def _compiling() -> AbstractContextManager[None]:
+    return giving_way("CPU kernels", "cannot be compiled or linked")
 
 
 class Target(NamedTuple):
@@ -54,33 +63,40 @@ class Target(NamedTuple):
         unchanged = narrow or "+avx512bw" not in self.features
         return self if unchanged else self._replace(features=self.features + ",-avx512bw")
 
-    @cache  # noqa: B019  # there are one or two, and each keeps 700 KB
+    @once  # there are one or two, and each keeps 700 KB
     def machine(self) -> Any:
-        target = llvm.Target.from_triple(self.triple)
+        target = _llvm().Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)
 
-    def module(self, text: str) -> Any:
-        module = llvm.parse_assembly(text, llvm.create_context())  # which keeps its constants
-        module.triple = self.triple
-        module.verify()
-        return module
+    def compile(self, text: str) -> bytes:
+        """The object file for some IR."""
+        # A context keeps every constant that it has seen, so each module has its own.
+        with (
+            lock,
+            _llvm().create_context() as context,
+            _llvm().parse_assembly(text, context) as module,
+        ):
+            module.triple = self.triple
+            module.verify()
+            return self.machine().emit_object(module)
 
 
-@cache
+@once
 def host() -> Target:
+    llvm = _llvm()
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     features = llvm.get_host_cpu_features().flatten()
     return Target(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
 
 
-@cache
+@once
 def _linker() -> Any:
-    return llvm.create_lljit_compiler()
+    return _llvm().create_lljit_compiler()
 
 
 class Code:
-    """Functions in machine code, which is freed with this object.
+    """Functions in machine code. Raises `NotFusableError` if they cannot be compiled or linked.
 
     Attributes:
         digest: The same in any process for the same IR.
@@ -88,26 +104,38 @@ class Code:
     """
 
     def __init__(self, functions: list[Function], target: Target | None = None) -> None:
-        text = module_text(functions)
-        self.digest = hashlib.sha256(text.encode()).hexdigest()
-        with _lock:
-            target = target or host()
-            with target.module(text) as module:
-                image = target.machine().emit_object(module)
-            builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process()
-            for function in functions:
-                builder.export_symbol(function.name)
-            self._library = builder.link(_linker(), f"xploss{next(_library_numbers)}")
+        text, names = module_text(functions), [function.name for function in functions]
+        with _compiling(), lock:
+            while _unused:
+                _unused.pop().close()
+            self.digest = hashlib.sha256(text.encode()).hexdigest()
+            image = (target or host()).compile(text)
+            builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process()
+            for name in names:
+                builder.export_symbol(name)
+            library = builder.link(_linker(), f"xploss{next(_library_numbers)}")
+            self._addresses = {name: library[name] for name in names}
+            self._own(library)
         self.size = len(image) + _LIBRARY_BYTES
 
     def __getitem__(self, name: str) -> int:
         """The address of a function."""
-        return self._library[name]
+        return self._addresses[name]
+
+    def _own(self, library: Any) -> None:
+        library.detach()  # so that llvmlite never frees it
 
 
-@cached(lambda code: code.size)
-def compile_kernel(signature: Signature) -> Code:
-    """The code with the function `KERNEL_NAME`."""
-    target = host()
-    kernel = emit(signature, target.vector_bytes, has_float16=target.has_float16)
-    return Code([kernel], target.tuned_for(signature))
+class Kernel(Code):
+    """Code with the function `KERNEL_NAME`, which is freed some time after this object is."""
+
+    def _own(self, library: Any) -> None:
+        weakref.finalize(self, _unused.append, library)
+
+
+@cached(lambda kernel: kernel.size)
+def compile_kernel(signature: Signature) -> Kernel:
+    with _compiling():
+        target = host()
+        function = emit(signature, target.vector_bytes, has_float16=target.has_float16)
+        return Kernel([function], target.tuned_for(signature))

@@ -10,13 +10,12 @@ wait for them. The caller never waits for a helper to start: it takes whatever c
 
 import ctypes
 import mmap
-import os
 import sys
 from collections.abc import Callable, Sequence
-from functools import cache
 
 from xploss._kernels.cpu.ir import Function, Value, Words
 from xploss._kernels.cpu.jit import Code
+from xploss._locking import once
 
 CALL = ("kernels", "recruit", "context", "threads")
 """`kernels` is the address of each launch's kernel, and `threads` the most that may be used."""
@@ -42,16 +41,16 @@ last user leaves, because a helper may start long after the call has returned.""
 _PATIENCE = 1 << 14
 """How often the caller checks on a helper's last chunk before it yields the CPU."""
 
-_YIELD = "sched_yield" if os.name == "posix" else "SwitchToThread"
+_YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 
-@cache
+@once
 def code() -> Code:
     """The runtime. Its `work`, `help` and `leave` are for a `recruit` to call."""
     return Code([write() for write in _FUNCTIONS])
 
 
-@cache
+@once
 def entry() -> Callable[[bytes, bytes], int]:
     """`enter`, which releases the GIL while it runs."""
     return ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.c_char_p)(code()["enter"])

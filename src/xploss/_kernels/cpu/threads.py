@@ -1,57 +1,75 @@
 """The threads that help with NumPy calls. torch and XLA lend their own.
 
-Each is a daemon that stays in native code. It has a mailbox for one job, and sleeps on a lock.
+Each has a mailbox for one job, and sleeps on a lock while that is empty. They are started through
+CPython's C interface, which works on every platform, and never enter the interpreter. So they stay
+real threads under gevent, and have no part in Python's shutdown.
 """
 
 import ctypes
 import os
-import threading
+import sys
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from xploss._kernels.cpu.ir import Value
-    from xploss._kernels.cpu.jit import Code
+from xploss._graph.nodes import NotFusableError
+from xploss._kernels.cpu import runtime
+from xploss._kernels.cpu.ir import Function, Value, Words
+from xploss._kernels.cpu.jit import Code
+from xploss._locking import lock, once
 
 Threads = Callable[[int], tuple[int, int, int]]
 """Given how many threads a call could use, gives its `recruit`, `context` and `threads`."""
 
+ALONE = (0, 0, 1)
+"""What `Threads` gives for a call with no helper."""
+
 _MOST_HELPERS = 255
 _MAILBOX = ("job", "lock")
+_Mailboxes = ctypes.c_int64 * len(_MAILBOX) * _MOST_HELPERS
 _LOOKS_BEFORE_SLEEP = 8000
 """For some tens of microseconds, in which the next launch of a call would arrive."""
 
-_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+
+def _from_python(name: str, arguments: int) -> "ctypes._CFunctionType":
+    """A function of CPython's, whose arguments and result are each a word."""
+    return ctypes.PYFUNCTYPE(*[ctypes.c_size_t] * (1 + arguments))((name, ctypes.pythonapi))
+
+
+_allocate = _from_python("PyMem_RawCalloc", 2)
+_new_lock = _from_python("PyThread_allocate_lock", 0)
+_acquire = _from_python("PyThread_acquire_lock", 2)
+_release = _from_python("PyThread_release_lock", 1)
+_start_thread = _from_python("PyThread_start_new_thread", 2)
 
 
 class _Pool:
     def __init__(self) -> None:
-        self._mailboxes = (ctypes.c_int64 * len(_MAILBOX) * _MOST_HELPERS)()
+        # Never freed, since a helper still reads its mailbox while Python shuts down.
+        self._mailboxes = _allocate(1, ctypes.sizeof(_Mailboxes))
         self._size = 0
-        self._lock = threading.RLock()
 
     def __call__(self, wanted: int) -> tuple[int, int, int]:
         threads = min(wanted, openmp_limit(), available_cpus(), _MOST_HELPERS + 1)
+        if threads == 1 or not (code := _code()):
+            return ALONE
         if self._size < threads - 1:
-            self._grow_to(threads - 1)
-        return _code()["recruit"], ctypes.addressof(self._mailboxes), threads
+            self._grow_to(threads - 1, code["serve"])
+        return code["recruit"], self._mailboxes, threads
 
-    def _grow_to(self, size: int) -> None:
-        serve = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_code()["serve"])
-        with self._lock:
+    def _grow_to(self, size: int, serve: int) -> None:
+        """A helper that cannot start is not missed, because the caller takes what is left."""
+        with lock:
             while self._size < size:
-                mailbox = self._mailboxes[self._size]
-                mailbox[_MAILBOX.index("lock")] = _new_lock()
+                mailbox = _Mailboxes.from_address(self._mailboxes)[self._size]
                 self._size += 1
-                try:
-                    threading.Thread(None, serve, "xploss", (mailbox,), daemon=True).start()
-                except RuntimeError:  # at shutdown, or at the process's limit
-                    return
+                # The lock is held while the mailbox is empty. Posting a job releases it, and
+                # releasing a lock that is not held would end the process.
+                _acquire(wake := _new_lock(), 1)
+                mailbox[_MAILBOX.index("lock")] = wake
+                _start_thread(serve, ctypes.addressof(mailbox))
 
 
 own_threads = _Pool()
-if os.name == "posix":
+if sys.platform != "win32":
     os.register_at_fork(after_in_child=own_threads.__init__)  # type: ignore[misc]
 
 
@@ -66,22 +84,14 @@ def openmp_limit() -> int:
     return (int(outermost) if outermost.isdigit() else 0) or available_cpus()
 
 
-@cache
-def _code() -> "Code":
-    from xploss._kernels.cpu import runtime
-    from xploss._kernels.cpu.ir import Function, Words
-    from xploss._kernels.cpu.jit import Code
-
-    # CPython's locks exist on every platform, and need no GIL.
-    acquire, release = (
-        ctypes.cast(getattr(ctypes.pythonapi, f"PyThread_{name}_lock"), ctypes.c_void_p).value or 0
-        for name in ("acquire", "release")
-    )
+@once
+def _code() -> Code | None:
+    acquire, release = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (_acquire, _release))
 
     recruit = f = Function("recruit", ["mailboxes", "job", "threads"])
     mailboxes, job, threads = f.arguments
 
-    def post(helper: "Value") -> None:
+    def post(helper: Value) -> None:
         mailbox = Words(Words(mailboxes).address(helper * len(_MAILBOX)), _MAILBOX)
         with f.only_if(mailbox["lock"].compare("ne", 0)):
             runtime.add_user(job)
@@ -97,10 +107,10 @@ def _code() -> "Code":
     serve = f = Function("serve", ["mailbox"])
     mailbox = Words(f.arguments[0], _MAILBOX)
 
-    def empty(looks: Sequence["Value"]) -> "Value":
+    def empty(looks: Sequence[Value]) -> Value:
         return (looks[0] > 0) & f.atomic_load(mailbox.address("job")).compare("eq", 0)
 
-    def take(_: Sequence["Value"]) -> list["Value"]:
+    def take(_: Sequence[Value]) -> list[Value]:
         f.repeat([mailbox.base.like(_LOOKS_BEFORE_SLEEP)], empty, lambda looks: [looks[0] - 1])
         f.invoke(acquire, mailbox["lock"], 1)
         job = f.atomic("xchg", mailbox.address("job"), 0)
@@ -109,4 +119,7 @@ def _code() -> "Code":
         return []
 
     f.repeat([], lambda _: mailbox.base.compare("ne", 0), take)
-    return Code([recruit, serve.finish()])
+    try:
+        return Code([recruit, serve.finish()])
+    except NotFusableError:
+        return None
