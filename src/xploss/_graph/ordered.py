@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from xploss._graph.nodes import Level
 from xploss._graph.symbolic import SymbolicNamespace
 from xploss.typing import Array, Namespace
@@ -136,6 +138,7 @@ def scan(
     over: Array,
     cut: Rows = (),
     reverse: bool = False,
+    needed: Array | None = None,
 ) -> tuple[Rows, Rows]:
     """Runs `step(index, carried, *parts)` once for each element of the row `over`.
 
@@ -143,9 +146,13 @@ def scan(
     and begin as `start`. Each row of `cut` is cut into equal parts, one for each step. The results
     are the last carried rows, and each output's values end to end. A step cannot scan,
     and what it gives must come from a row, not from `zeros_like` one.
+
+    A step with no outputs may be skipped where the boolean row `needed` is false, so it must
+    change nothing there.
     """
     if _traced(xp):
-        index = xp.symbol("looped", (over,), "int32", Level.UNIT, "index")
+        rows = (over,) if needed is None else (over, needed)
+        index = xp.symbol("looped", rows, "int32", Level.UNIT, "index")
         carried: Rows = [_row(xp, "looped", [x, like], x.dtype, i) for i, x in enumerate(start)]
         parts = [_row(xp, "looped", [x, over], x.dtype, "part") for x in cut]
         following, outputs = step(index, carried, *parts)
@@ -167,14 +174,23 @@ def scan(
 
     # Unlike a broadcast, this also gives them the way that `like` varies under `shard_map`.
     carried = [xp.where(like == like, x, x) for x in start]
+    if needed is not None:  # the units take each step together
+        needed = xp.any(xp.reshape(needed, (-1, steps)), axis=0)
     if hasattr(xp, "scan"):
-        last, stacked = xp.scan(advance, carried, [indices, *slices], reverse=reverse)
+        last, stacked = xp.scan(advance, carried, [indices, *slices], reverse, needed)
         return last, [xp.reshape(xp.moveaxis(x, 0, -2), (*x.shape[1:-1], -1)) for x in stacked]
+    if needed is not None and _is_readable(xp, needed):
+        indices, *slices = (x[needed, ...] for x in (indices, *slices))
     order, each = slice(None, None, -1 if reverse else 1), []
     for arrays in [*zip(*map(xp.unstack, [indices, *slices]), strict=True)][order]:
         carried, outputs = advance(carried, arrays)
         each.append(outputs)
     return carried, [xp.concat(x, axis=-1) for x in zip(*each[order], strict=True)]
+
+
+def _is_readable(xp: Namespace, x: Array) -> bool:
+    """Whether its values are at hand, with no trace to break and no device to wait for."""
+    return isinstance(x, np.ndarray) or (hasattr(xp, "is_readable") and xp.is_readable(x))
 
 
 def _with_same_units(xp: Namespace, *rows: Array) -> Rows:

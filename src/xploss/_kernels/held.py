@@ -69,6 +69,11 @@ class Scan(NamedTuple):
     stacked: Mapping[Node, Node]
     """For each result that joins the steps' outputs, that output."""
 
+    @property
+    def needed(self) -> Node | None:
+        """The row that says which steps must run, unless they all must."""
+        return next(iter(self.counter.args[1:]), None)
+
 
 class Scope(ABC, Generic[V, B]):
     """What has been computed of a unit, or of one step of a scan, as values V and buffers B."""
@@ -157,7 +162,7 @@ class Scope(ABC, Generic[V, B]):
             fixed = [x for y in [*inside] if y not in given for x in y.args if x not in inside]
             fixed += [x for x in node.args if x not in inside]
             rows = [x for x in fixed if self.extents.extent(x)]
-            rows += [x.args[0] for x in given if x.detail == "part"]
+            rows += [*(x.args[0] for x in given if x.detail == "part"), *given[0].args[1:]]
             return rows, [*fixed, *(x.args[0] for x in given[1 : 1 + node.detail.carried])]
         if node.op in ("count", "places"):
             return (), ()

@@ -69,7 +69,7 @@ class Definition:
         return None
 
     def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        """For a loss with frames: what is wrong with the shapes of the given arrays."""
+        """What is wrong with the shapes of the given arrays, beyond what their declarations say."""
         return None
 
     def _faults(self, xp: Namespace, *inputs: Array) -> list[tuple[str, Array, str]]:

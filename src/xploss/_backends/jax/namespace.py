@@ -31,5 +31,16 @@ def _scatter_into_zeros(shape: tuple[int, ...], index: Array, x: Array) -> Array
     return jnp.vectorize(lambda i, row: zeros.at[i].set(row), signature="(n),(n)->(m)")(index, x)
 
 
+def _scan(step: Any, start: Any, parts: Any, reverse: bool, needed: Array | None) -> Any:
+    """`lax.scan`, which skips each step that is not `needed`."""
+    if needed is None:
+        return jax.lax.scan(step, start, parts, reverse=reverse)
+
+    def step_if_needed(carried: Any, given: Any) -> Any:
+        return jax.lax.cond(given[0], step, lambda carried, _: (carried, []), carried, given[1])
+
+    return jax.lax.scan(step_if_needed, start, (needed, parts), reverse=reverse)
+
+
 xp = SimpleNamespace(**{**vars(jnp), "log1p": _log1p, "astype": _astype})
-xp.scan, xp.scatter_into_zeros = jax.lax.scan, _scatter_into_zeros
+xp.scan, xp.scatter_into_zeros = _scan, _scatter_into_zeros

@@ -8,6 +8,7 @@ does not depend on its neighbours.
 """
 
 import math
+import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
@@ -261,6 +262,8 @@ def from_libm(name: str, *args: Value) -> Value:
     """The C library's function, called for one lane after another."""
     function, type = args[0].function, args[0].type
     name += "f" * (type.dtype == "float32")
+    if sys.platform == "win32" and name == "hypotf":  # which is only a macro in its C headers
+        name = "_hypotf"
 
     def compute(index: Value, result: Carried) -> Carried:
         lanes = (arg.lane(index) for arg in args)

@@ -1,24 +1,22 @@
 """Writes the kernel of a sweep: the loops over chunks and over units.
 
-The kernel is `kernel(block, chunk)`. Any thread may run any chunk of units, which leaves its share
-of each total in the block. Given the number of chunks, it adds those shares in order, so the result
-does not depend on who ran what.
+The kernel is `kernel(block, chunk, worker)`. Any thread may run any chunk of units, which leaves
+its share of each total in the block. Given the number of chunks, it adds those shares in order, so
+the result does not depend on who ran what.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from functools import reduce
 
 from xploss._kernels.cpu.frame import Frame
-from xploss._kernels.cpu.held import HeldRows
+from xploss._kernels.cpu.held import HeldRows, buffers_of
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
 from xploss._kernels.cpu.parking import plan_parking
 from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.rows import UnitGroup
 from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.cpu.walks import group_size
-from xploss._kernels.held import Extent
 
 KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")
@@ -26,18 +24,14 @@ _DOUBLE = Type("float64")
 
 def emit(signature: Signature, vector_bytes: int, *, has_float16: bool = False) -> Function:
     """A kernel for vector registers of this size."""
-    function = Function(KERNEL_NAME, ["block", "chunk"], has_float16=has_float16)
-    address, chunk = function.arguments
+    function = Function(KERNEL_NAME, ["block", "chunk", "worker"], has_float16=has_float16)
+    address, chunk, worker = function.arguments
     frame = Frame(function, signature, address, vector_bytes)
     frame.load_arguments()
     chunks = frame.words[frame.block.chunks]
     with function.only_if(chunk < chunks):
         if signature.extents:
-            # A first emission, which is thrown away, finds the buffers to allocate.
-            trial = Frame(
-                other := Function("trial", ["block"]), signature, other.arguments[0], vector_bytes
-            )
-            _emit_held_chunk(frame, chunk, HeldRows.buffers_for(trial))
+            _emit_held_chunk(frame, chunk, worker)
         else:
             _emit_chunk(frame, chunk)
     with function.only_if(chunk >= chunks):
@@ -84,10 +78,10 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
         function.fence()
 
 
-def _emit_held_chunk(frame: Frame, chunk: Value, buffers: list[tuple[Extent, str]]) -> None:
-    """Without memory for its rows, a chunk does nothing, and its totals are NaN or a fault."""
-    function, held = frame.function, HeldRows(frame, buffers)
-    failed, size = held.address.compare("eq", 0), frame.words[frame.block.chunk_size]
+def _emit_held_chunk(frame: Frame, chunk: Value, worker: Value) -> None:
+    function, words, block = frame.function, frame.words, frame.block
+    workspace = words[block.workspace] + worker * words[block.workspace_size]
+    held, size = HeldRows(frame, workspace, buffers_of(frame.signature)), words[block.chunk_size]
     totals = Reductions(function, frame.signature.schedule.totals, lanes=0, lanes_apart=True)
 
     def emit_unit(unit: Value, state: Carried) -> Carried:
@@ -101,10 +95,10 @@ def _emit_held_chunk(frame: Frame, chunk: Value, buffers: list[tuple[Extent, str
         )
 
     stop = ((chunk + 1) * size).at_most(reduce(operator.mul, frame.unit_sizes))
-    state = function.loop(chunk * size, failed.select(0, stop), totals.start, emit_unit)
-    function.invoke("free", held.address)
+    state = function.loop(chunk * size, stop, totals.start, emit_unit)
+    assert held.taken == buffers_of(frame.signature), "the workspace would be overrun"
     for index, share in enumerate(totals.per_lane(state)):
-        function.store(failed.select(math.nan, share.to("float64")), _share(frame, chunk, index))
+        function.store(share.to("float64"), _share(frame, chunk, index))
 
 
 def _loop_over_units(

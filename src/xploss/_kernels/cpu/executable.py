@@ -2,12 +2,13 @@
 
 import ctypes
 import math
+import os
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
-from xploss._kernels.cpu import runtime
+from xploss._kernels.cpu import held, runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
 from xploss._kernels.cpu.jit import Kernel, compile_kernel
 from xploss._kernels.cpu.signature import WIDEST_VECTOR, Block, Signature
@@ -25,7 +26,11 @@ _SMALLEST_SHARE = 2**14
 _WORK_IF_HELD = 32
 """An element that is sorted or scanned takes about as long as so many others."""
 _MOST_CHUNKS = 256
+_MOST_WORKERS = os.cpu_count() or 1
+"""A workspace has room for no more threads than could run at once."""
 _HUGE_PAGES_FROM = 2**22
+_WORKSPACE = "_workspace"
+"""The last of the scratch, if any kernel sorts or scans. It has a row of bytes for each worker."""
 
 _LANES = {
     "along": "along each row",
@@ -44,6 +49,7 @@ class _Program(NamedTuple):
     """Takes the threads and the words."""
     pack_table: Callable[..., bytes]
     summary: str
+    has_workspace: bool
 
 
 class CpuExecutable(Executable):
@@ -61,25 +67,31 @@ class CpuExecutable(Executable):
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         finals = [name for sweep in sweeps for name in sweep.schedule.final_results]
         cells = [FAULT, *(name for name in finals if name not in (FAULT, *plan.outputs))]
+        signatures = [Signature.of(sweep) for sweep in sweeps]
+        workspace = max(map(_workspace_bytes, sweeps, signatures))
+        splits = [_split(x, y) for x, y in zip(sweeps, signatures, strict=True)]
+        if workspace:
+            workers = max(
+                split.threads for x, split in zip(sweeps, splits, strict=True) if x.extents
+            )
+            made[_WORKSPACE] = ArrayInfo.contiguous((workers, workspace), "uint8", 1)
         scratch = [name for name in made if name not in (*plan.outputs, *cells)]
         order = [*given, *plan.outputs, *scratch, *cells]
         index = {name: position for position, name in enumerate(order)}
 
-        signatures = [Signature.of(sweep) for sweep in sweeps]
         launches: list[Word] = []
-        formats, threads = "", 1
-        for sweep, signature in zip(sweeps, signatures, strict=True):
-            names, block = [access.name for access in signature.arrays], Block(signature)
-            chunks, size = _chunks(sweep, signature)
+        formats, threads = "", max(split.threads for split in splits)
+        for sweep, signature, (chunks, size, wanted) in zip(
+            sweeps, signatures, splits, strict=True
+        ):
+            names, block = [*(x.name for x in signature.arrays), _WORKSPACE], Block(signature)
             filled = [plan.constants.get(name, 0) for name in names]
-            filled += block.geometry(sweep, chunks, size)
+            filled += block.geometry(sweep, chunks, size, workspace)
             launches += [len(names), len(filled), block.records + chunks * block.record_size]
-            wanted = min(chunks, _work(sweep) // _SMALLEST_SHARE)
             launches += [chunks, wanted, *(index.get(name, -1) for name in names), *filled]
             formats += "q" * (len(runtime.LAUNCH) + len(names))
             formats += "".join("d" if name in plan.constants else "q" for name in names)
             formats += "q" * (len(filled) - len(names))
-            threads = max(threads, wanted)
 
         kernels = tuple(map(compile_kernel, signatures))
         main = max(signatures, key=lambda signature: len(signature.schedule.nodes))
@@ -96,6 +108,7 @@ class CpuExecutable(Executable):
             partial(struct.Struct(words).pack, ctypes.addressof(addresses)),
             struct.Struct("q" * len(head) + formats).pack,
             f"a fused CPU kernel in {main.schedule.dtype}, with vectors {_LANES[main.lanes]}",
+            _WORKSPACE in made,
         )
         count, elements = len(plan.outputs), math.prod(plan.stages[-1].space)
         table = (*head, *launches)
@@ -118,17 +131,21 @@ class CpuExecutable(Executable):
     def repeated(self, count: int, steps: Sequence[int]) -> Self:
         """The same for `count` examples, whose operands lie `steps` bytes apart.
 
-        The outputs and the scratch gain a leading axis.
+        The outputs and the scratch gain a leading axis, but the examples share the workspace.
         """
 
         def stacked(array: ArrayInfo) -> ArrayInfo:
             return ArrayInfo((count, *array.shape), array.dtype, (_bytes(array), *array.strides))
 
-        outputs, scratch = tuple(map(stacked, self.outputs)), tuple(map(stacked, self.scratch))
         size = max(math.ceil(_SMALLEST_CHUNK / self._elements), math.ceil(count / _MOST_CHUNKS))
         chunks = math.ceil(count / size)
         wanted = min(chunks, count * self._elements // _SMALLEST_SHARE)
+        outputs, scratch = tuple(map(stacked, self.outputs)), tuple(map(stacked, self.scratch))
         steps = [*steps, *map(_bytes, self.outputs + self.scratch)]
+        if self.program.has_workspace:
+            wanted, (workers, each) = min(wanted, _MOST_WORKERS), self.scratch[-1].shape
+            shared = ArrayInfo.contiguous((max(workers, wanted), each), "uint8", 1)
+            scratch, steps[-1] = (*scratch[:-1], shared), 0
         changed = [count, size, wanted if wanted >= self._threads else 1]
         changed += _steps_and_sizes(steps, outputs + scratch)
         table, first = list(self._numbers), runtime.TABLE.index("examples")
@@ -162,11 +179,25 @@ def _work(sweep: Sweep) -> int:
     return elements * _WORK_IF_HELD if sweep.extents else elements
 
 
-def _chunks(sweep: Sweep, signature: Signature) -> tuple[int, int]:
-    """Their count and their units. The shape alone decides these, and so the order of each sum."""
+def _workspace_bytes(sweep: Sweep, signature: Signature) -> int:
+    return held.offsets(held.buffers_of(signature), sweep.row.sizes)[-1] if sweep.extents else 0
+
+
+class _Split(NamedTuple):
+    chunks: int
+    units: int
+    """Those in each chunk."""
+    threads: int
+    """The most that may run it."""
+
+
+def _split(sweep: Sweep, signature: Signature) -> _Split:
+    """The shape alone decides the chunks, and so the order of each sum."""
     units = sweep.units.count
     size = math.ceil(units / max(min(_work(sweep) // _SMALLEST_CHUNK, _MOST_CHUNKS), 1))
     if signature.lanes != "along":  # whole vectors, or whole lines that are shorter than one
         is_nested = units > sweep.units.sizes[-1]
         size += -size % (min(sweep.units.sizes[-1], WIDEST_VECTOR) if is_nested else WIDEST_VECTOR)
-    return math.ceil(units / size), size
+    chunks = math.ceil(units / size)
+    threads = max(min(chunks, _work(sweep) // _SMALLEST_SHARE), 1)
+    return _Split(chunks, size, min(threads, _MOST_WORKERS) if sweep.extents else threads)

@@ -1,17 +1,19 @@
 """Writes the code for a graph that sorts or scans: one unit at a time, with its rows in buffers."""
 
 import math
-import mmap
 import operator
-import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import reduce
+from typing import Any
 
+from xploss._cache import cached
 from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Level, Node
 from xploss._kernels.cpu import operations, sorting
 from xploss._kernels.cpu.frame import Addresses, Frame
-from xploss._kernels.cpu.ir import Carried, Type, Value
+from xploss._kernels.cpu.ir import Carried, Function, Type, Value
 from xploss._kernels.cpu.reductions import Reductions
+from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.cpu.sorting import Buffer
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.geometry import Step
@@ -20,38 +22,47 @@ from xploss._plan.stage import ITEM_SIZES
 
 _MARGIN = 320
 """In bytes: more than a vector, and such that buffers of equal length fall in different sets."""
-_HUGE_PAGES_FROM = 2**25
+
+Buffers = Sequence[tuple[Extent, str]]
+"""The extent and dtype of each buffer that a unit takes, in order."""
+
+
+@cached(2000)
+def buffers_of(signature: Signature) -> Buffers:
+    """They are found by a first emission, which is thrown away."""
+    function = Function("trial", ["block"])
+    frame = Frame(function, signature, function.arguments[0], vector_bytes=32)
+    frame.load_arguments()
+    held = HeldRows(frame, frame.words.base, ())
+    held.emit_unit(frame.origins)
+    return held.taken
+
+
+def offsets(buffers: Buffers, row_sizes: Sequence[Any]) -> list[Any]:
+    """Where each buffer lies in a worker's workspace, and last the bytes of that workspace.
+
+    The sizes are numbers when a call is planned, and `Value`s within its kernel.
+    """
+    found = [row_sizes[0] * 0 + _MARGIN]
+    for extent, dtype in buffers:
+        size = reduce(operator.mul, (row_sizes[loop] for loop in extent)) * ITEM_SIZES[dtype]
+        found.append(found[-1] + (size + 63) // 64 * 64 + _MARGIN)
+    return found
 
 
 class HeldRows(Extents):
-    """The memory of one chunk, and what is known of the graph before any unit is visited."""
+    """One worker's buffers, and what is known of the graph before any unit is visited."""
 
-    def __init__(self, frame: Frame, buffers: Sequence[tuple[Extent, str]] = ()) -> None:
+    def __init__(self, frame: Frame, workspace: Value, buffers: Buffers) -> None:
         self.frame, self.schedule = frame, frame.signature.schedule
-        self._wanted: list[tuple[Extent, str]] = []
+        self.taken: list[tuple[Extent, str]] = []
         super().__init__(frame.signature.extents)
-        self._offsets = [frame.row_sizes[0].like(_MARGIN)]
-        for extent, dtype in buffers:
-            size = (self.length(extent) * ITEM_SIZES[dtype] + 63) & -64
-            self._offsets.append(self._offsets[-1] + size + _MARGIN)
-        function, size = frame.function, self._offsets[-1]
-        self.address = function.invoke("malloc", size)
-        if sys.platform == "linux":
-            with function.only_if(size > _HUGE_PAGES_FROM):
-                function.invoke("madvise", self.address & -mmap.PAGESIZE, size, mmap.MADV_HUGEPAGE)
-
-    @classmethod
-    def buffers_for(cls, frame: Frame) -> list[tuple[Extent, str]]:
-        """The extent and dtype of each buffer that a unit takes, in order."""
-        frame.load_arguments()
-        held = cls(frame)
-        held.emit_unit(frame.origins)
-        return held._wanted
+        self._workspace, self._offsets = workspace, offsets(buffers, frame.row_sizes)
 
     def new(self, extent: Extent, dtype: str) -> Buffer:
-        offset = self._offsets[min(len(self._wanted), len(self._offsets) - 1)]
-        buffer = Buffer((self.address + offset) & -64, dtype)
-        self._wanted.append((extent, buffer.stored))
+        offset = self._offsets[min(len(self.taken), len(self._offsets) - 1)]
+        buffer = Buffer((self._workspace + offset) & -64, dtype)
+        self.taken.append((extent, buffer.stored))
         return buffer
 
     def length(self, extent: Extent) -> Value:
@@ -232,8 +243,7 @@ class _Scope(Scope[Value, Buffer]):
 
             held.frame.vector_loop(at.like(0), held.length(extent), [], vector)
 
-        def step(number: Value) -> None:
-            t = steps - 1 - number if reverse else number
+        def step(t: Value) -> None:
             counter = {index: t.to("int32").splat(self._lanes)}
             scope = self.within(counter, {x: rows[x] for x in carried})
             for part in parts:
@@ -250,5 +260,11 @@ class _Scope(Scope[Value, Buffer]):
         steps = held.length(held.of(index.args[0]))
         for node in carried:
             fill(self, rows[node], steps.like(0), node.args[0], held.of(node))
-        function.each(steps, step)
+
+        def step_if_needed(number: Value) -> None:
+            t = steps - 1 - number if reverse else number
+            with function.only_if(self.rows[scan.needed].load(t)) if scan.needed else nullcontext():
+                step(t)
+
+        function.each(steps, step_if_needed)
         return rows

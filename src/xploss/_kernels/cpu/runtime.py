@@ -3,6 +3,9 @@
 `enter(table, call)` takes the address of the words in `CALL`, which the executable's words follow.
 A table holds no address, so it means the same in any process.
 
+A kernel is `kernel(block, chunk, worker)`. No two threads that are in a call at the same time have
+the same `worker`, which counts from 0, so it tells each which part of the scratch is its own.
+
 Threads come from whichever library made the call, so that two pools never fight for the cores.
 `recruit(context, job, threads)` has that library's threads call `work`, or `help` if it does not
 wait for them. The caller never waits for a helper to start: it takes whatever chunks are left.
@@ -65,28 +68,29 @@ def _enter() -> Function:
     f = Function("enter", ["table", "call"])
     table, call = Words(f.arguments[0], TABLE), Words(f.arguments[1], CALL)
 
-    def ask_for_huge_pages(word: Value) -> None:
-        """With small pages, the faults in a fresh result take longer than the kernel."""
-        address, size = call.rest[word], table.rest[2 * word + 1]
-        with f.only_if(size > 0):
-            skipped = (0 - address) & (mmap.PAGESIZE - 1)
-            f.invoke("madvise", address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
-
     if sys.platform == "linux":
+
+        def ask_for_huge_pages(word: Value) -> None:
+            """With small pages, the faults in a fresh result take longer than the kernel."""
+            address, size = call.rest[word], table.rest[2 * word + 1]
+            with f.only_if(size > 0):
+                skipped = (0 - address) & (mmap.PAGESIZE - 1)
+                f.invoke("madvise", address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
+
         f.each(table["words"], ask_for_huge_pages)
     # Either the examples are shared out, or the chunks within each.
     threads = table["example_threads"].at_most(call["threads"])
     within = (threads > 1).select(1, call["threads"])
     block = Words(f.words([table.base, call.base, within, 0]).base, _EXAMPLES)
     chunks = (table["examples"] + table["example_chunk"] - 1) // table["example_chunk"]
-    f.invoke("share", call.base, f.address_of("examples", 2), block.base, chunks, threads)
+    f.invoke("share", call.base, f.address_of("examples", 3), block.base, chunks, threads, 0)
     return f.finish(block["fault"])
 
 
 def _examples() -> Function:
     """A kernel whose chunks are examples."""
-    f = Function("examples", ["block", "chunk"])
-    block, chunk = Words(f.arguments[0], _EXAMPLES), f.arguments[1]
+    f = Function("examples", ["block", "chunk", "worker"])
+    block, (chunk, worker) = Words(f.arguments[0], _EXAMPLES), f.arguments[1:]
     table, call = Words(block["table"], TABLE), Words(block["call"], CALL)
     count, cells = table["words"], table["cells"]
     words, stack = f.stack(count + cells), f.stack(cells)
@@ -95,7 +99,7 @@ def _examples() -> Function:
 
     def launch(index: Value, at: Sequence[Value]) -> list[Value]:
         kernel = Words(call["kernels"])[index]
-        return [f.invoke("launch", call.base, at[0], kernel, words.base, block["threads"])]
+        return [f.invoke("launch", call.base, at[0], kernel, words.base, block["threads"], worker)]
 
     def run(example: Value) -> None:
         f.each(count, lambda i: words.put(i, call.rest[i] + (first + example) * table.rest[2 * i]))
@@ -110,8 +114,8 @@ def _examples() -> Function:
 
 def _launch() -> Function:
     """Runs one kernel on all its chunks and then on its totals. Returns the next launch."""
-    f = Function("launch", ["call", "launch", "kernel", "words", "threads"])
-    call, at, kernel, words, threads = f.arguments
+    f = Function("launch", ["call", "launch", "kernel", "words", "threads", "worker"])
+    call, at, kernel, words, threads, worker = f.arguments
     launch = Words(at, LAUNCH)
     block, filled = f.stack(launch["size"]), Words(launch.rest.address(launch["arrays"]))
     f.each(launch["filled"], lambda i: block.put(i, filled[i]))
@@ -122,20 +126,20 @@ def _launch() -> Function:
 
     f.each(launch["arrays"], place)
     chunks = launch["chunks"]
-    f.invoke("share", call, kernel, block.base, chunks, launch["threads"].at_most(threads))
-    f.invoke(kernel, block.base, chunks)
+    f.invoke("share", call, kernel, block.base, chunks, launch["threads"].at_most(threads), worker)
+    f.invoke(kernel, block.base, chunks, worker)
     return f.finish(filled.address(launch["filled"]))
 
 
 def _share() -> Function:
-    """Returns once `kernel(block, chunk)` has run for every chunk."""
-    f = Function("share", ["call", "kernel", "block", "chunks", "threads"])
-    call, (kernel, block, chunks, threads) = Words(f.arguments[0], CALL), f.arguments[1:]
+    """Returns once the kernel has run for every chunk. Only worker 0 may ask for threads."""
+    f = Function("share", ["call", "kernel", "block", "chunks", "threads", "worker"])
+    call, (kernel, block, chunks, threads, worker) = Words(f.arguments[0], CALL), f.arguments[1:]
     (address,) = f.when(
         threads > 1, [threads.like(0)], lambda _: [f.invoke("calloc", chunks + len(_JOB), 8)]
     )
     with f.only_if(address.compare("eq", 0)):
-        f.each(chunks, lambda chunk: f.invoke(kernel, block, chunk))
+        f.each(chunks, lambda chunk: f.invoke(kernel, block, chunk, worker))
     with f.only_if(address.compare("ne", 0)):
         job = Words(address, _JOB)
         start: list[Value | int] = [1, 1, 0, kernel, block, chunks, threads]
@@ -155,14 +159,14 @@ def _share() -> Function:
 
 
 def _work() -> Function:
-    """Runs each chunk that no thread has claimed, starting `part / parts` of the way through.
+    """Runs each chunk that no thread has claimed, starting `worker / workers` of the way through.
 
     Threads start far apart, so that no two fault in the same page of a fresh result.
     """
-    f = Function("work", ["job", "part", "parts"])
-    job, part, parts = Words(f.arguments[0], _JOB), *f.arguments[1:]
+    f = Function("work", ["job", "worker", "workers"])
+    job, worker, workers = Words(f.arguments[0], _JOB), *f.arguments[1:]
     chunks = job["chunks"]
-    first = part * chunks // parts
+    first = worker * chunks // workers
 
     def try_chunk(offset: Value) -> None:
         chunk = (first + offset) % chunks
@@ -171,7 +175,7 @@ def _work() -> Function:
             f.only_if(f.atomic_load(claim).compare("eq", 0)),
             f.only_if(f.atomic("xchg", claim, 1).compare("eq", 0)),
         ):
-            f.invoke(job["kernel"], job["block"], chunk)
+            f.invoke(job["kernel"], job["block"], chunk, worker)
             f.atomic("add", job.address("done"), 1)
 
     f.each(chunks, try_chunk)

@@ -104,14 +104,15 @@ def _loop_size(sweep: Sweep, lanes: Lanes) -> int:
 class Block:
     """The index of each word in a call's block.
 
-    The block holds the arrays (an address each, or a float for a scalar), the geometry, and one
-    record per chunk with its share of each total.
+    The block holds the arrays (an address each, or a float for a scalar), the address of the
+    workspace, the geometry, and one record per chunk with its share of each total.
     """
 
     def __init__(self, signature: Signature) -> None:
         self.arrays = {access.name: index for index, access in enumerate(signature.arrays)}
+        self.workspace, self.workspace_size = len(self.arrays), len(self.arrays) + 1
         self.chunks, self.chunk_size, self.last_row_size, self.length, self.sizes = range(
-            len(self.arrays), len(self.arrays) + 5
+            len(self.arrays) + 2, len(self.arrays) + 7
         )
         rank = signature.unit_rank + signature.row_rank
         self.strides = {
@@ -120,9 +121,9 @@ class Block:
         self.records = self.sizes + rank * (1 + len(self.arrays))
         self.record_size = len(signature.schedule.totals)
 
-    def geometry(self, sweep: Sweep, chunks: int, chunk_size: int) -> list[int]:
-        """The words between the arrays and the records."""
-        words = [chunks, chunk_size, sweep.last_row_size, sweep.length]
+    def geometry(self, sweep: Sweep, chunks: int, chunk_size: int, workspace: int) -> list[int]:
+        """The words between the addresses and the records. `workspace` is each worker's bytes."""
+        words = [workspace, chunks, chunk_size, sweep.last_row_size, sweep.length]
         words += sweep.units.sizes + sweep.row.sizes
         for name in self.arrays:
             words += sweep.units.strides[name] + sweep.row.strides[name]

@@ -177,6 +177,8 @@ class _Scope(Scope[str, str]):
             fill(self, rows[node], node.args[0], self.extents.of(node))
         with body.braces(f"for (int step = 0; step < {steps}; ++step)"):
             body.line(f"const int t = {f'{steps} - 1 - step' if scan.reverse else 'step'};")
+            if scan.needed:
+                body.line(f"if (!{self.rows[scan.needed]}[t]) continue;")
             parts = {x: f"({self.rows[x.args[0]]} + t * {self._length(x)})" for x in scan.parts}
             scope = self.within({scan.counter: "t"}, parts | {x: rows[x] for x in scan.carried})
             scope.prepare(list(scan.stacked.values()), scan.carried.values())

@@ -1,7 +1,8 @@
 """A loss over the pairs within each list, by a scan that holds one item's pairs at a time."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from numbers import Integral
 from typing import Any
 
 from xploss._graph.ordered import Rows, places, previous, put, rank, running_max, scan, take
@@ -9,6 +10,9 @@ from xploss._loss.fields import integer, option
 from xploss._loss.shapes import Pooled
 from xploss.special import row_sum, sigmoid, softplus
 from xploss.typing import Array, Namespace
+
+_LONGEST_LIST = 100_000
+"""Such a list has 10¹⁰ pairs, which take some seconds. A kernel cannot be interrupted."""
 
 
 def _cutoff(value: Any) -> int | None:
@@ -29,7 +33,7 @@ class PairwiseLogisticLoss(Pooled):
 
     Use it to learn to rank. The target y is each item's relevance. The mean is over the pairs, and
     `"none"` gives each list's sum. Mask the padding of a short list with `where`. The time grows
-    with the number of pairs, and the memory with the number of items.
+    with the number of pairs, so a list may have at most 100,000 items, padding included.
 
     $$ \ell = \sum_{i,j:\ y_i > y_j} \lambda_{ij} \log\left(1 + e^{x_j - x_i}\right) $$
 
@@ -55,6 +59,17 @@ class PairwiseLogisticLoss(Pooled):
         super().__post_init__()
         if self.topn and not self.lambdaweight:
             raise ValueError(f'{type(self).__name__}: topn needs lambdaweight="ndcg" or "dcg".')
+
+    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        shape = shapes["pred"]
+        length = math.prod(shape[axis] for axis in self._row_axes(len(shape)))
+        if isinstance(length, Integral) and length > _LONGEST_LIST:
+            return (
+                f"pred has shape {shape}, so each list has {length} items, but the limit is "
+                f"{_LONGEST_LIST}, since the time grows with the square of that number. Give each "
+                "query a row of its own, or keep only the best candidates of each."
+            )
+        return None
 
     def formula(self, xp: Namespace, *inputs: Array) -> Array:
         return row_sum(xp, self._loss_and_slope(xp, *inputs)[0])
@@ -113,7 +128,8 @@ class PairwiseLogisticLoss(Pooled):
                 )
             return following, []
 
-        return scan(xp, step, [xp.zeros_like(pred)] * 2 * count, like=pred, over=pred)[0][::2]
+        start, real = [xp.zeros_like(pred)] * 2 * count, ~xp.isnan(relevance)
+        return scan(xp, step, start, like=pred, over=pred, needed=real)[0][::2]
 
     def _gains_and_discounts(
         self, xp: Namespace, pred: Array, target: Array, weight: Array
