@@ -185,7 +185,7 @@ def test_kernels_compile_for_aarch64(case):
     assert signatures
     for signature in signatures:
         kernel = emit(signature, target.vector_bytes, has_float16=target.has_float16)
-        module = target.module(module_text([kernel]))
+        module = llvm.parse_assembly(module_text([kernel]))
         assert "fmul\tv" in target.machine().emit_assembly(module)
 
 

@@ -20,7 +20,8 @@ require("keras", extra="keras")
 
 import keras  # noqa: E402
 from keras import ops  # noqa: E402
-from keras.src.backend.common import get_keras_mask  # noqa: E402
+
+from xploss._internals.keras import mask_of  # noqa: E402
 
 __all__ = ["KerasLoss", "loss"]
 
@@ -46,7 +47,7 @@ class KerasLoss(keras.losses.Loss):  # type: ignore[misc]
 
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array | None = None) -> Array:
         """The loss reduces by itself: Keras's mean would drop its denominator, and keep a NaN."""
-        loss, mask = self.loss, get_keras_mask(y_pred)
+        loss, mask = self.loss, mask_of(y_pred)
         pred, targets = self._inputs(y_true, y_pred)
         if sample_weight is None:
             return loss(pred, *targets, where=mask)

@@ -11,6 +11,7 @@ import torch
 from tests.cuda import emulator, toolchain
 from tests.cuda.emulator import state
 from xploss._backends.torch import cuda
+from xploss._internals import torch as internals
 
 _handles = itertools.count(1000)
 
@@ -90,7 +91,7 @@ def posing(loader=_emulated):
             "is_cuda": _only_for_us(lambda x: _gpu_of(x) >= 0, "is_cuda"),
             "is_cpu": _only_for_us(lambda x: _gpu_of(x) < 0, "is_cpu"),
         },
-        torch._C: {"_cuda_getCurrentRawStream": lambda gpu: state.stream},
+        internals: {"raw_stream": lambda gpu: state.stream},
         torch.cuda: {
             "Stream": Stream,
             "stream": lambda stream: stream,

@@ -19,7 +19,7 @@ from xploss._backends.labelled import paired
 from xploss._backends.numpy import NumpyMemory
 from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
 from xploss._kernels import switch
-from xploss._kernels.cpu.threads import Threads
+from xploss._kernels.cpu.threads import ALONE, Threads
 from xploss._kernels.executable import Unfused
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
 from xploss._kernels.schedule import Schedule
@@ -39,7 +39,7 @@ _LENGTH = "_row_length"
 
 class _ChunkMemory(NumpyMemory):
     def context(self) -> Threads:
-        return lambda wanted: (0, 0, 1)  # Dask has the threads
+        return lambda wanted: ALONE  # Dask has the threads
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:

@@ -63,7 +63,9 @@ def run_formulas(
     plan = plan_for(spec, request, operands, library, flag_faults or library.concrete)
     arrays = run_stages(plan, named(spec, operands), library)
     outputs = tuple(arrays[name] for name in plan.outputs)
-    return (*outputs, arrays.get(FAULT, False)) if flag_faults else outputs
+    if not flag_faults:
+        return outputs
+    return (*outputs, arrays[FAULT] if FAULT in arrays else library.xp.asarray(False))
 
 
 def run_stages(plan: Plan, given: Mapping[str, Any], library: Library) -> dict[str, Any]:

@@ -175,7 +175,7 @@ def scan(
     # Unlike a broadcast, this also gives them the way that `like` varies under `shard_map`.
     carried = [xp.where(like == like, x, x) for x in start]
     if needed is not None:  # the units take each step together
-        needed = xp.any(xp.reshape(needed, (-1, steps)), axis=0)
+        needed = xp.any(needed[None, ...], axis=tuple(range(needed.ndim)))
     if hasattr(xp, "scan"):
         last, stacked = xp.scan(advance, carried, [indices, *slices], reverse, needed)
         return last, [xp.reshape(xp.moveaxis(x, 0, -2), (*x.shape[1:-1], -1)) for x in stacked]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Self, dataclass_transform, get_args
 
 import numpy as np
 
-from xploss._backends import as_graph_input, backend_of
+from xploss._backends import as_graph_inputs, backend_of
 from xploss._backends.labelled import axes_of, source_of
 from xploss._backends.protocol import Backend
 from xploss._loss.fields import clean, declarations, inherit_declarations, option, param
@@ -134,8 +134,7 @@ class Loss(_Declarative):
         operands = self._operands(inputs, named, sample_weight, where)
         # Without the parameters, which are operands. torch.compile would fix their values.
         summing = object.__new__(type(self))
-        for name, value in [("_is_scalar", self._is_scalar), ("_scalars", self._scalars)]:
-            object.__setattr__(summing, name, value)
+        object.__setattr__(summing, "_scalars", self._scalars)
         object.__setattr__(summing, "_spec", self._spec.summing())
         (total,) = backend_of(operands[0]).run(summing, (VALUE,), operands)
         return total, *self._run((TOTAL_WEIGHT,), operands, None)
@@ -247,7 +246,7 @@ class Loss(_Declarative):
             value = clean(declared, f"{cls.__name__}: {name}", getattr(self, name))
             (parameters if isinstance(declared, Parameter) else options).append(value)
         self._assemble(Spec.of(cls, tuple(options)), tuple(parameters))
-        object.__setattr__(self, "_scalars", as_graph_input(self._scalars))
+        object.__setattr__(self, "_scalars", as_graph_inputs(self._scalars))
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and nothing else, so that any later release can load them."""

@@ -29,9 +29,10 @@ class Definition:
     _effective: ClassVar[list[Any]]
     """The parameters, with None for one at its neutral value. torch.compile would take a tuple of
     numbers for a constant."""
-    _is_scalar: ClassVar[tuple[bool, ...]]
-    _scalars: ClassVar[Array]
-    """torch.compile takes an array as an input to its graph, but a float as a constant in it."""
+    _scalars: ClassVar[list[Array | None]]
+    """Each parameter that is a float, as an array of one element. torch.compile takes an array as
+    an input to its graph, but a float as a constant in it. With all of them in one array, it would
+    tie that array's length to any batch size that happened to equal it."""
 
     def domains(self) -> dict[str, Domain]:
         """A hook: the domains, by input, that this loss's options set in place of the class's."""
@@ -110,14 +111,13 @@ class Definition:
         return cls.inputs, {k: v for k, v in cls._declared.items() if isinstance(v, Parameter)}
 
     def _assemble(self, spec: "Spec", parameters: tuple[Any, ...]) -> Self:
-        is_scalar = tuple([type(value) is float for value in parameters])
+        is_scalar = [type(value) is float for value in parameters]
         described = list(zip(parameters, is_scalar, spec.parameters.values(), strict=True))
         derived = {
             "_spec": spec,
             "_parameters": parameters,
             "_effective": [None if s and x == p.neutral else x for x, s, p in described],
-            "_is_scalar": is_scalar,
-            "_scalars": np.array([x if scalar else 0.0 for x, scalar, _ in described]),
+            "_scalars": [np.array([x]) if scalar else None for x, scalar, _ in described],
         }
         fields = {**spec.options, **dict(zip(spec.parameters, parameters, strict=True))}
         for name, value in {**fields, **derived}.items():

@@ -1,12 +1,12 @@
 """The static part of a loss: its class and options, without its parameters' values."""
 
 import hashlib
-import sys
 from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
+from xploss._internals.dynamo import constant, torch_is_compiling
 from xploss._locking import cached_property, lock
 from xploss._plan.declarations import Option
 from xploss._plan.definition import Definition
@@ -96,7 +96,8 @@ class Spec:
         return plan_call(self.template, request, given, default_float, flag_faults)
 
     def __repr__(self) -> str:
-        return f"{self.name}{dict(self.options)}"
+        """It has the key, so it differs between classes of the same name."""
+        return f"{self.key}{dict(self.options)}"
 
 
 def named(spec: Spec, operands: Iterable[Array]) -> dict[str, Array]:
@@ -114,17 +115,6 @@ def _make(cls: type[Definition], options: tuple[Any, ...]) -> Spec:
         return _by_options.setdefault((id(cls), options), spec)
 
 
-def torch_is_compiling() -> bool:
-    """Whether `torch.compile` is tracing. It imports nothing."""
-    guards = sys.modules.get("torch._guards")
-    return guards is not None and guards.TracingContext.try_get() is not None
-
-
+@constant  # a compiled function may construct its loss, as much model code does
 def _compiled_key(cls: type[Definition], options: tuple[Any, ...]) -> str:
     return _make(cls, options).keep().key
-
-
-# A compiled function may construct its loss, as much model code does. This mark, which is what
-# `torch.compiler.assume_constant_result` sets, has Dynamo run the function instead of tracing it.
-for _function in (torch_is_compiling, _compiled_key):
-    vars(_function)["_dynamo_marked_constant"] = True

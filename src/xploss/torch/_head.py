@@ -4,7 +4,6 @@ import math
 from typing import Any
 
 from torch import Tensor, nn
-from torch.nn.modules.loss import _WeightedLoss
 
 from xploss._loss.loss import Loss
 from xploss.losses import linear_head
@@ -54,7 +53,7 @@ class LinearHead(nn.Module):
         return self.loss.statistics(hidden, weight, *others, **named)
 
 
-class LinearCrossEntropyLoss(getattr(nn, "LinearCrossEntropyLoss", _WeightedLoss)):  # type: ignore[misc]
+class LinearCrossEntropyLoss(getattr(nn, "LinearCrossEntropyLoss", nn.Module)):  # type: ignore[misc]
     """A linear layer and the cross-entropy of its logits, which are never held whole.
 
     A drop-in for `torch.nn.LinearCrossEntropyLoss`, with its arguments, defaults and `state_dict`.
@@ -100,7 +99,9 @@ class LinearCrossEntropyLoss(getattr(nn, "LinearCrossEntropyLoss", _WeightedLoss
                 f"LinearCrossEntropyLoss: weight has shape {tuple(weight.shape)}, but needs one "
                 f"number per class, in shape ({num_classes},)."
             )
-        _WeightedLoss.__init__(self, weight, reduction=reduction)
+        nn.Module.__init__(self)
+        self.register_buffer("weight", weight)
+        self.reduction = reduction
         self.num_classes, self.out_features, self.options = num_classes, out_features, options
         self.ignore_index, self.label_smoothing = ignore_index, label_smoothing
         _of_logits(reduction, ignore_index, label_smoothing)  # checks the settings

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, cast
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor, fx, nn
 
 from xploss._backends import backend_of
 from xploss._backends import torch as torch_backend
+from xploss._backends.torch.namespace import on_device, widest_float
 from xploss._loss.fields import clean
 from xploss._loss.loss import Loss
 from xploss._loss.sums import Sum, clean_coefficient
@@ -118,7 +119,8 @@ class _Module(nn.Module):
         """A buffer's value as a tensor, and another constant scalar as a float, for its digits."""
         if name in self._torch_buffers and value is not None and not isinstance(value, Tensor):
             declared = self._loss_class._declared[self._torch_buffers[name]]
-            return torch.tensor(np.array(clean(declared, f"{self._get_name()}: {name}", value)))
+            numbers = np.array(clean(declared, f"{self._get_name()}: {name}", value))
+            return on_device(torch.tensor(numbers, device="cpu"), torch.get_default_device())
         scalar = isinstance(value, Tensor) and value.ndim == 0 and not value.requires_grad
         fixed = scalar and not isinstance(value, nn.Parameter) and name not in self._torch_buffers
         return value.item() if fixed else value
@@ -135,6 +137,16 @@ class _Module(nn.Module):
             self.register_buffer(name, value)
         else:
             vars(self)[name] = value
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *others: Any, **options: Any) -> Any:
+        """What `.to` calls. A buffer that was made from a list is float64, which MPS lacks."""
+
+        def move(x: Tensor) -> Tensor:
+            if x.dtype != torch.float64:
+                return fn(x)
+            return fn(x.to(widest_float(fn(x.new_empty(0, dtype=torch.float32)).device)))
+
+        return super()._apply(move, *others, **options)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if _PRIVATE + "loss" in vars(self) and name in self.__fields():

@@ -3,6 +3,8 @@
 from xploss._backends.blocks import eager
 from xploss._backends.blocks.loop import InBlocks
 from xploss._backends.protocol import Backend
+from xploss._internals.dynamo import preload
+from xploss._locking import load
 from xploss._plan.request import Operands, Request
 from xploss.typing import Array
 
@@ -14,11 +16,10 @@ def run(
     # Not by `sys.modules`, which torch.compile would walk while its own imports change it.
     name = getattr(backend, "__name__", None)
     if name == "xploss._backends.torch":
+        preload("xploss._backends.blocks.torch")
         import xploss._backends.blocks.torch as torch_blocks
 
         return torch_blocks.run(loss, request, operands)
     if name == "xploss._backends.jax":
-        import xploss._backends.blocks.jax as jax_blocks
-
-        return jax_blocks.run(loss, request, operands)
+        return load("xploss._backends.blocks.jax").run(loss, request, operands)
     return eager.run(backend, loss, request, operands)

@@ -9,14 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from xploss._backends.blocks.eager import InPlace
 from xploss._backends.blocks.loop import Arrays, InBlocks, Job, Library, Names, sweep
 from xploss._backends.torch import _as_plain, _dtensor_runner, autograd, custom_op, execution
-from xploss._backends.torch.memory import holds_data
+from xploss._backends.torch.memory import holds_data, is_traced
 from xploss._backends.torch.namespace import xp
+from xploss._internals.torch import in_forward_mode, keeps_graph
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
@@ -40,7 +40,7 @@ class _Torch(Library):
         return pull_back(upstream.to(value.dtype))
 
     def outputs(self, job: Job, arrays: Arrays) -> list[Array]:
-        if forward_ad._current_level >= 0 or autograd._is_recording():
+        if in_forward_mode() or autograd._is_recording():
             with self.without_autocast():
                 return super().outputs(job, arrays)
         task, tensors = _Task.of(job, arrays)
@@ -55,7 +55,7 @@ class _Torch(Library):
     def outputs_and_gradients(
         self, job: Job, arrays: Arrays, wanted: Names, upstream: Array
     ) -> tuple[list[Array], Arrays]:
-        if forward_ad._current_level >= 0:
+        if in_forward_mode():
             with self.without_autocast():
                 return super().outputs_and_gradients(job, arrays, wanted, upstream)
         task, tensors = _Task.of(job, arrays)
@@ -65,7 +65,7 @@ class _Torch(Library):
 
     def total_weight(self, spec: Spec, request: Request, operands: Operands) -> Array:
         # Autograd would tie a kernel's result to every operand, and run backward for them all.
-        if execution.is_traced() or autograd.tracked(operands):
+        if is_traced() or autograd.tracked(operands):
             return execution.run_plain(spec, request, operands, differentiable=True)[0]
         return super().total_weight(spec, request, operands)
 
@@ -180,7 +180,7 @@ class _Task:
 
     def run(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         """In the way that whatever watches the tensors allows."""
-        if not execution.is_traced() and all(map(holds_data, tensors)):
+        if not is_traced() and all(map(holds_data, tensors)):
             return self.run_in(_Direct(tensors[0], raises=True), tensors)
         if custom_op.is_compiling() and not self._needs_autograd():
             key = hashlib.sha256(repr(self).encode()).hexdigest()[:16]
@@ -233,7 +233,7 @@ class _Outputs(torch.autograd.Function):
         early = dict(zip(task.wanted, saved[count:], strict=True))
         known = [early[name] for name in wanted] if early.keys() >= {*wanted} else []
         if not wanted or (known and not torch.is_grad_enabled()):
-            own = not execution.is_traced() and not autograd._keeps_graph()
+            own = not is_traced() and not keeps_graph()
             results = [_scaled(x, given[0], own and holds_data(given[0])) for x in known]
         else:
             task = replace(task, wanted=wanted, used=tuple(given), with_outputs=False)

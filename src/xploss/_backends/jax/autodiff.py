@@ -10,8 +10,10 @@ import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
 from xploss._backends.formulas import Library, run_formulas
+from xploss._backends.jax import ffi
 from xploss._backends.jax.namespace import xp
 from xploss._backends.jax.primitives import Kernel, Linear
+from xploss._internals.jax import HAS_PRIMITIVES
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Executable, Unfused, compile_call
 from xploss._plan.request import VALUE, Operands, Request, gradient_of
@@ -38,6 +40,8 @@ def choose(spec: Spec, request: Request, operands: Operands) -> Executable | Unf
     """The executable for these arrays, or why there is none, as far as a trace can tell."""
     types = [None if x is None else jax.typeof(x) for x in operands]
     given = [x for x in types if x is not None]
+    if not HAS_PRIMITIVES:
+        return Unfused("xploss does not know this JAX")
     if jax.default_backend() != "cpu":
         return Unfused("JAX has kernels on the CPU only")
     if not all(isinstance(size, int) for x in given for size in x.shape):
@@ -47,6 +51,8 @@ def choose(spec: Spec, request: Request, operands: Operands) -> Executable | Unf
     for mesh in (x.sharding.mesh for x in given):
         if any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items()):
             return Unfused("the arrays lie on several devices, outside shard_map")
+    if refusal := ffi.refusal():
+        return refusal
     arrays = [x and ArrayInfo.contiguous(x.shape, x.dtype.name, x.dtype.itemsize) for x in types]
     return compile_call(CpuExecutable, spec, request, arrays, library().default_float)
 

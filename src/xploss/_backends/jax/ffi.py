@@ -3,17 +3,22 @@
 The structs are those of jaxlib's `xla/ffi/api/c_api.h`, as words of eight bytes.
 """
 
+import contextlib
 import ctypes
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
 
+from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.cpu.ir import Function, Value, Words
 from xploss._kernels.cpu.jit import Code
+from xploss._kernels.executable import Unfused
+from xploss._kernels.failures import giving_way
 from xploss._locking import lock, once
 from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
@@ -24,25 +29,39 @@ _FRAME = ("struct_size", "extension", "api", "context", "stage")
 _BUFFER = ("struct_size", "extension", "dtype", "data")
 _EXTENSION = ("struct_size", "type", "next", "metadata")
 _METADATA = ("struct_size", "version_size", "version_extension", "version", "traits")
-_METADATA_QUERY, _VERSION = 1, 1 << 32  # major 0 and minor 1
+_METADATA_QUERY = 1
+_MINOR_VERSIONS = (6, 5, 4, 3)
+"""The versions 0.x of the interface in which these structs are known to be laid out like this.
+
+XLA refuses a version newer than its own, and keeps an older one for at least a year. So a handler
+declares the newest that XLA takes."""
 _DESTROY_ERROR, _SCHEDULE, _COUNT_THREADS = 8, 17, 18
 """Where these functions are in `XLA_FFI_Api`."""
 
-# XLA's threads flush subnormal numbers to 0, so each kernel runs in the environment of this one.
-_environment = (ctypes.c_int64 * 16)()
+_ENVIRONMENT_BYTES = 128
+"""Enough for a `fenv_t` on any system."""
 
 _registered: dict[str, object] = {}
 """XLA never forgets a handler, so the kernels that it calls stay."""
 
 
-def call(executable: CpuExecutable, arrays: Sequence[Array]) -> list[Array]:
-    """The outputs, and whether an input was outside its domain."""
+def refusal() -> Unfused | None:
+    """Why XLA cannot call any kernel, if it cannot."""
+    return found if isinstance(found := _minor_version(), Unfused) else None
+
+
+def caller(executable: CpuExecutable) -> Callable[..., list[Array]]:
+    """A function of the operands that gives the outputs, and whether one was outside its domain."""
     buffers = executable.outputs + executable.scratch
     types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in (*buffers, ArrayInfo((), "bool"))]
     layouts = [sorted(range(len(x.shape)), key=lambda axis: -x.strides[axis]) for x in buffers]
     run = jax.ffi.ffi_call(_handler(executable), types, output_layouts=[*layouts, ()])
-    *results, fault = run(np.frombuffer(executable.table, np.uint32), *arrays)
-    return [*results[: len(executable.outputs)], fault]
+
+    def call(*arrays: Array) -> list[Array]:
+        *results, fault = run(np.frombuffer(executable.table, np.uint32), *arrays)
+        return [*results[: len(executable.outputs)], fault]
+
+    return call
 
 
 def _handler(executable: CpuExecutable) -> str:
@@ -50,30 +69,62 @@ def _handler(executable: CpuExecutable) -> str:
     program = executable.program
     digest = hashlib.sha256("".join(x.digest for x in (runtime.code(), *program.kernels)).encode())
     name = f"xploss_{digest.hexdigest()[:24]}"
-    with lock:
+    with lock, _registering():
         if name not in _registered:
-            f = Function("handler", ["frame"])
-            kernels = ctypes.addressof(program.addresses)
-            code = Code([f.finish(f.invoke(_shared()["handle"], f.arguments[0], kernels))])
-            pointer = ctypes.CFUNCTYPE(None)(code["handler"])
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pointer), platform="cpu")
+            _register(name, ctypes.addressof(program.addresses), _minor_version())
             _registered[name] = program
     return name
 
 
 @once
+def _minor_version() -> Any:
+    """The one to declare, or an `Unfused`. It is found with handlers that have no kernels."""
+
+    def offer(minor: int) -> int:
+        _register(f"xploss_version_{minor}", 0, minor)
+        return minor
+
+    try:
+        with _registering():
+            jax.devices("cpu")  # JAX would else wait to register, and fail as it starts
+            for minor in _MINOR_VERSIONS[:-1]:
+                with contextlib.suppress(jax.errors.JaxRuntimeError):
+                    return offer(minor)
+            return offer(_MINOR_VERSIONS[-1])
+    except NotFusableError as error:
+        return Unfused(str(error))
+
+
+def _registering() -> contextlib.AbstractContextManager[None]:
+    return giving_way("CPU kernels", "cannot be registered with XLA")
+
+
+def _register(name: str, kernels: int, minor: int) -> None:
+    f = Function("handler", ["frame"])
+    code = Code([f.finish(f.invoke(_shared()["handle"], f.arguments[0], kernels, minor))])
+    pointer = ctypes.CFUNCTYPE(None)(code["handler"])
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(pointer), platform="cpu")
+
+
+@once
 def _shared() -> Code:
-    capture = Function("capture", [])
-    capture.invoke("fegetenv", ctypes.addressof(_environment))
-    code = Code([capture.finish(), _handle(), _recruit(), _task()])
-    ctypes.CFUNCTYPE(None)(code["capture"])()
-    return code
+    return Code([_handle(), _recruit(), _task()])
+
+
+@once
+def _environment() -> list[int]:
+    """The floating-point settings of this thread, as the words of a `fenv_t`."""
+    f, words = Function("capture", ["into"]), (ctypes.c_int64 * (_ENVIRONMENT_BYTES // 8))()
+    f.invoke("fegetenv", f.arguments[0])
+    ctypes.CFUNCTYPE(None, ctypes.c_void_p)(Code([f.finish()])["capture"])(words)
+    return list(words)
 
 
 def _in_our_environment(f: Function, callee: int, *arguments: Value) -> Value:
-    theirs = f.allocate(ctypes.sizeof(_environment))
+    """XLA's threads flush subnormal numbers to 0, which Python's do not."""
+    theirs = f.allocate(_ENVIRONMENT_BYTES)
     f.invoke("fegetenv", theirs)
-    f.invoke("fesetenv", ctypes.addressof(_environment))
+    f.invoke("fesetenv", f.words(_environment()).base)
     result = f.invoke(callee, *arguments)
     f.invoke("fesetenv", theirs)
     return result
@@ -95,15 +146,15 @@ def _ask(frame: Words, function: int, *arguments: Value) -> Value:
 
 def _handle() -> Function:
     """The arguments are the table and the operands. The last result is the fault flag."""
-    f = Function("handle", ["frame", "kernels"])
-    frame, kernels = Words(f.arguments[0], _FRAME), f.arguments[1]
+    f = Function("handle", ["frame", "kernels", "minor"])
+    frame, (kernels, minor) = Words(f.arguments[0], _FRAME), f.arguments[1:]
     extension = Words(frame["extension"], _EXTENSION)
     (kind,) = f.when(
         extension.base.compare("ne", 0), [kernels.like(0)], lambda _: [extension["type"] & 0xFFFF]
     )
     with f.only_if(kind.compare("eq", _METADATA_QUERY)):
         metadata = Words(extension["metadata"], _METADATA)
-        metadata.put("version", _VERSION)
+        metadata.put("version", minor << 32)  # the major version, 0, is the lower half
         f.store(kind.like(0).to("int32"), metadata.address("traits"))
     with f.only_if(kind.compare("ne", _METADATA_QUERY)):
         arguments = Words(frame.rest.base, _LIST)

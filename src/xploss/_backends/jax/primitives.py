@@ -4,6 +4,7 @@ Each carries a function of plain JAX code that means the same. That is what forw
 differentiates, and what is compiled wherever a kernel cannot or should not run.
 """
 
+import contextlib
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
@@ -12,10 +13,11 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 
 from xploss._backends.jax import ffi
+from xploss._graph.nodes import NotFusableError
+from xploss._internals import jax as internals
+from xploss._internals.jax import Zero, is_undefined_primal, lower_fun
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss.typing import Array
 
@@ -33,7 +35,7 @@ class Kernel:
     """Which arrays have a first axis of examples, if any has."""
 
     def __call__(self, *arrays: Array) -> list[Array]:
-        return _kernel.bind(*arrays, function=self)
+        return _bind_kernel(*arrays, function=self)
 
     def formulas(self, *arrays: Array) -> Sequence[Array]:
         if not self.mapped:
@@ -62,7 +64,7 @@ class Linear:
     count: int
 
     def __call__(self, *arrays: Array) -> Array:
-        return _linear.bind(*arrays, function=self)[0]
+        return _bind_linear(*arrays, function=self)[0]
 
 
 def _in_axes(mapped: Sequence[bool]) -> tuple[int | None, ...]:
@@ -84,7 +86,7 @@ def _formulas(*arrays: Array, function: Kernel | Linear) -> list[Array]:
 def _jvp(
     arrays: Sequence[Array], tangents: Sequence[Any], *, function: Kernel | Linear
 ) -> tuple[list[Array], list[Any]]:
-    moving = {index: x for index, x in enumerate(tangents) if type(x) is not ad.Zero}
+    moving = {index: x for index, x in enumerate(tangents) if type(x) is not Zero}
 
     def formulas(*changed: Array) -> list[Array]:
         replaced = dict(zip(moving, changed, strict=True))
@@ -92,20 +94,9 @@ def _jvp(
 
     outputs, changes = jax.jvp(formulas, [arrays[index] for index in moving], [*moving.values()])
     return outputs, [
-        ad.Zero(jax.typeof(x).to_tangent_aval()) if x.dtype == bool else change
+        Zero(jax.typeof(x).to_tangent_aval()) if x.dtype == bool else change
         for x, change in zip(outputs, changes, strict=True)
     ]
-
-
-def _primitive(name: str) -> Primitive:
-    primitive = Primitive(name)
-    primitive.multiple_results = True
-    ad.primitive_jvps[primitive] = _jvp
-    mlir.register_lowering(primitive, mlir.lower_fun(_formulas))
-    return primitive
-
-
-_kernel, _linear = _primitive("xploss_kernel"), _primitive("xploss_tangent")
 
 
 def _run_eagerly(*arrays: Array, function: Kernel) -> list[Array]:
@@ -126,17 +117,10 @@ def _declare(*arrays: Any, function: Kernel) -> list[Any]:
 
 def _lower_for_cpu(context: Any, *arrays: Any, function: Kernel) -> Any:
     """Only now is it known whether the program is exported, or partitioned over devices."""
-    module, sizes = context.module_context, [math.prod(x.shape) for x in context.avals_in]
-    axes = module.axis_context
-    if hasattr(axes, "manual_axes"):
-        whole = all(name in axes.manual_axes or n == 1 for name, n in axes.mesh.shape.items())
-    else:
-        whole = getattr(axes, "num_devices", 1) == 1
-    usable = whole and not module.lowering_parameters.for_export
-    if not usable or 0 in sizes:
-        return mlir.lower_fun(_formulas)(context, *arrays, function=function)
-    executable = function.for_arrays(context.avals_in)
-    return mlir.lower_fun(lambda *arrays: ffi.call(executable, arrays))(context, *arrays)
+    if internals.runs_here_whole(context) and all(x.size for x in context.avals_in):
+        with contextlib.suppress(NotFusableError):
+            return lower_fun(ffi.caller(function.for_arrays(context.avals_in)))(context, *arrays)
+    return lower_fun(_formulas)(context, *arrays, function=function)
 
 
 def _map_kernel(
@@ -173,18 +157,27 @@ def _map_linear(
 
 def _transpose(cotangents: Sequence[Any], *arrays: Any, function: Linear) -> list[Any]:
     fixed = arrays[: -function.count]
-    if type(cotangents[0]) is ad.Zero:
+    if type(cotangents[0]) is Zero:
         return [None] * len(arrays)
     pairs = zip(arrays[len(fixed) :], function.transposed(*fixed, *cotangents), strict=True)
-    return [None] * len(fixed) + [grad if ad.is_undefined_primal(x) else None for x, grad in pairs]
+    return [None] * len(fixed) + [grad if is_undefined_primal(x) else None for x, grad in pairs]
 
 
-_kernel.def_impl(_run_eagerly)
-_kernel.def_abstract_eval(_declare)
-mlir.register_lowering(_kernel, _lower_for_cpu, platform="cpu")
-batching.primitive_batchers[_kernel] = _map_kernel
-
-_linear.def_impl(_formulas)
-_linear.def_abstract_eval(lambda model, *others, function: [model])
-batching.primitive_batchers[_linear] = _map_linear
-ad.primitive_transposes[_linear] = _transpose
+_bind_kernel = internals.primitive(
+    "xploss_kernel",
+    _formulas,
+    run=_run_eagerly,
+    declare=_declare,
+    jvp=_jvp,
+    batch=_map_kernel,
+    lower_for_cpu=_lower_for_cpu,
+)
+_bind_linear = internals.primitive(
+    "xploss_tangent",
+    _formulas,
+    run=_formulas,
+    declare=lambda model, *others, function: [model],
+    jvp=_jvp,
+    batch=_map_linear,
+    transpose=_transpose,
+)

@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from xploss._backends.host import as_numpy
 from xploss._backends.torch import autograd, execution, func_grad
 from xploss._backends.torch.memory import PLAIN_TYPES, holds_data
+from xploss._internals.torch import HAS_SINGLE_LEVEL, transforms_active
 from xploss._plan.definition import Definition
 from xploss._plan.request import VALUE, Operands, Request
 from xploss._plan.spec import Spec, named
@@ -25,7 +26,7 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
         return dynamo.run(loss, request, operands)
     if _READY_TYPES.issuperset(map(type, operands)):
-        lone_value = execution.transforms_active() and request == (VALUE,)
+        lone_value = HAS_SINGLE_LEVEL and transforms_active() and request == (VALUE,)
         if lone_value and (value := func_grad.value(loss._spec, operands)) is not None:
             return (value,)
         return autograd.run(loss._spec, request, operands)
@@ -64,6 +65,7 @@ def explain(loss: Definition, request: Request, operands: Operands) -> str:
 def to_numpy(x: Tensor, label: str) -> np.ndarray | None:
     if is_dynamo_compiling() or not holds_data(x):
         return None
+    x = x.detach().cpu()  # first, since its device may have no float64
     return as_numpy((x.double() if x.is_floating_point() else x).numpy(force=True), label)
 
 
@@ -91,5 +93,4 @@ def _subclasses(spec: Spec, operands: Operands) -> list[Tensor]:
 
 
 def _as_plain(operands: Operands) -> Operands:
-    with torch._C.DisableTorchFunctionSubclass():
-        return tuple(Tensor.as_subclass(x, Tensor) if _is_tagged(x) else x for x in operands)
+    return tuple(Tensor.as_subclass(x, Tensor) if _is_tagged(x) else x for x in operands)

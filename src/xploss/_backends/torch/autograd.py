@@ -10,7 +10,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import unwrap_dead_wrappers
 from torch.autograd import forward_ad
 
 from xploss._backends.fused import Call, backward, describe
@@ -18,13 +17,12 @@ from xploss._backends.torch import custom_op, halves
 from xploss._backends.torch.execution import (
     check,
     compute,
-    is_traced,
     prepare,
     run_plain,
-    transforms_active,
 )
-from xploss._backends.torch.memory import holds_data
+from xploss._backends.torch.memory import holds_data, is_jit_tracing, is_traced
 from xploss._cache import cached
+from xploss._internals import torch as internals
 from xploss._kernels.executable import Unfused
 from xploss._plan.request import HVP, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import Spec
@@ -32,9 +30,6 @@ from xploss.typing import Array
 
 _VALUE_ONLY = (VALUE,)
 _FULL_PRECISION = (torch.float32, torch.float64)
-
-_unwrap_if_dead = torch._C._functorch.unwrap_if_dead
-_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
 
 
 @dataclass(frozen=True)
@@ -82,7 +77,8 @@ def explain(spec: Spec, request: Request, operands: Operands) -> str:
     wanted = tracked(operands)
     if _is_recording():
         check(spec, request, operands)
-        return "plain torch code, because it is being exported. Autograd differentiates that code"
+        reason = "xploss does not know this torch" if internals.BLIND else "it is being exported"
+        return f"plain torch code, because {reason}. Autograd differentiates that code"
     found = _choose(spec, request, operands)
     if isinstance(found, Unfused):
         check(spec, request, operands)
@@ -105,8 +101,8 @@ def tracked(operands: Operands) -> tuple[int, ...]:
 
 
 def _is_recording() -> bool:
-    """Whether the operations become a program that keeps no custom backward."""
-    return torch._C._is_tracing() or torch.compiler.is_exporting()
+    """Whether the operations may become a program that keeps no custom backward."""
+    return internals.BLIND or is_jit_tracing() or torch.compiler.is_exporting()
 
 
 def early_gradients(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request:
@@ -155,9 +151,10 @@ def _run_traced(
 
 def apply(function: Any, *arguments: Any) -> Any:
     """`function.apply`, which outside `torch.func` would spend 50 µs on reading a signature."""
-    if transforms_active():
+    if internals.transforms_active():
         return function.apply(*arguments)
-    return super(torch.autograd.Function, function).apply(*unwrap_dead_wrappers(arguments))
+    unwrapped = [internals.unwrap_if_dead(x) if isinstance(x, Tensor) else x for x in arguments]
+    return internals.bare_apply(function)(*unwrapped)
 
 
 def _choose(spec: Spec, request: Request, operands: Operands) -> Call | str | Unfused:
@@ -177,7 +174,7 @@ def _tied(x: Tensor, tensors: list[Tensor]) -> Tensor:
 
 def _own(value: Tensor) -> Tensor:
     """A result that can be changed in place, which a view made within a Function cannot."""
-    return value.clone() if value._is_view() else value
+    return value.clone() if internals.may_be_view(value) else value
 
 
 def save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor]:
@@ -195,7 +192,8 @@ def save(ctx: Any, spec: Spec, operands: Operands) -> list[Tensor]:
 def restore(ctx: Any, tensors: Iterable[Tensor]) -> tuple[Spec, Operands]:
     (spec, others), remaining = ctx.saved, iter(tensors)
     # What a finished `torch.func.vjp` saved is still in the wrappers of its level.
-    return spec, tuple([_unwrap_if_dead(next(remaining)) if x is Tensor else x for x in others])
+    unwrap = internals.unwrap_if_dead
+    return spec, tuple([unwrap(next(remaining)) if x is Tensor else x for x in others])
 
 
 def differentiate_formulas(
@@ -243,7 +241,7 @@ class _EarlyValue(torch.autograd.Function):
         saved, count = ctx.saved_tensors, len(ctx.wanted)
         plain = not torch.is_grad_enabled() and not is_traced() and holds_data(upstream)
         if plain and math.isfinite(scale := upstream.item()):  # a masked 0 must stay 0
-            if _keeps_graph():
+            if internals.keeps_graph():
                 return None, *[grad * scale for grad in saved[:count]]
             return None, *(saved[:count] if scale == 1 else [g.mul_(scale) for g in saved[:count]])
         grads = pull_back(*restore(ctx, saved[count:]), ctx.wanted, upstream)
@@ -275,9 +273,7 @@ class _LateValue(torch.autograd.Function):
         return None, *map(pull_back(spec, operands, ctx.wanted, upstream).get, ctx.wanted)
 
 
-# `Function.apply` wraps these in checks for `torch.func`, which cannot use them.
-_apply_early = super(torch.autograd.Function, _EarlyValue).apply
-_apply_late = super(torch.autograd.Function, _LateValue).apply
+_apply_early, _apply_late = map(internals.bare_apply, (_EarlyValue, _LateValue))
 
 
 class _Value(torch.autograd.Function):
@@ -313,7 +309,7 @@ class _Value(torch.autograd.Function):
         """The gradients are linear in the upstream value, and their transpose is the tangent."""
         moving = {index: x for index, x in enumerate(tangents) if x is not None}
         # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
-        with forward_ad._set_fwd_grad_enabled(True):
+        with internals.set_forward_mode(True):
             primals = [forward_ad.unpack_dual(x, level=0).primal for x in ctx.saved_tensors]
             spec, operands = restore(ctx, primals)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from xploss._backends.fused import Allocate, Call, Memory
 from xploss._backends.gpu import check_same_gpu, is_constant, resident
 from xploss._backends.torch.memory import TensorMemory, holds_data
+from xploss._internals import torch as internals
 from xploss._kernels.cuda.executable import executable_on
 from xploss._kernels.cuda.loading import Kernel
 from xploss._kernels.executable import Unfused, Word
@@ -63,8 +64,7 @@ class _CudaMemory(TensorMemory):
         return allocate
 
     def context(self) -> Any:
-        # What Inductor's own code launches with. `current_stream` builds an object each time.
-        return torch._C._cuda_getCurrentRawStream(self._gpu)
+        return internals.raw_stream(self._gpu)
 
 
 _memory_on = cache(_CudaMemory)

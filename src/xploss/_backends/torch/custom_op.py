@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._functorch.pyfunctorch import retrieve_all_functorch_interpreters
-from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd import forward_ad
 
 from xploss._backends.fused import NOT_PLAIN, SWITCHED_OFF, Call, Memory
 from xploss._backends.torch import execution
-from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory, empty, name_of
+from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory, name_of
 from xploss._cache import cached
+from xploss._internals import torch as internals
+from xploss._internals.dynamo import torch_is_compiling
+from xploss._internals.torch import size_hint
 from xploss._kernels import switch
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Unfused, compile_call
 from xploss._plan.planning import working_dtype
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
-from xploss._plan.spec import Spec, torch_is_compiling
+from xploss._plan.spec import Spec
 from xploss._plan.stage import SCALAR, ArrayInfo
 from xploss.typing import Array
 
@@ -34,7 +34,7 @@ FEWEST_IN_EXAMPLE = 16
 """With fewer elements in each example of a `vmap`, the formulas are quicker."""
 
 _STAND_IN_SIZE = 2**14
-_KNOWN_TYPES = (*PLAIN_TYPES, FunctionalTensor, torch._subclasses.FakeTensor)
+_KNOWN_TYPES = (*PLAIN_TYPES, *internals.TRACED_TYPES)
 
 _library = torch.library.Library("xploss", "DEF")
 _library.define("run(str call, Tensor[] tensors, float[] numbers) -> Tensor[]")
@@ -104,25 +104,25 @@ def decode(
 
 def is_compiling() -> bool:
     """Whether `torch.compile` traces the call, with no transform within."""
-    transformed = torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    transformed = internals.transforms_active() or internals.in_forward_mode()
     return torch_is_compiling() and not transformed
 
 
 def choose(spec: Spec, request: Request, operands: Operands) -> str | Unfused:
     """What the operator would run for traced tensors, or why to trace the formulas instead."""
     compiling = torch_is_compiling()
-    transforms = {x.key().name for x in retrieve_all_functorch_interpreters()}
+    transforms = internals.transforms()
     tensors = [unwrapped(x) for x in operands if isinstance(x, Tensor)]
-    if forward_ad._current_level >= 0 or not transforms <= {"Grad", "Vmap"}:
+    if internals.in_forward_mode() or not transforms <= {"Grad", "Vmap"}:
         return Unfused("forward mode and functionalize use no kernels")
-    if torch._C._len_torch_dispatch_stack() and not compiling:
+    if internals.dispatch_modes() and not compiling:
         return Unfused("a torch tracer is active")
     if not all(type(x) in _KNOWN_TYPES and x.layout == torch.strided for x in tensors):
         return NOT_PLAIN
     arrays = tuple([None if x is None else like(x) for x in operands])
     elements = tensors[0].numel() if compiling else None
     found = choose_for(spec, request, arrays, tensors[0], elements, "Vmap" in transforms)
-    if isinstance(found, Unfused) and any(_hint(n) is None for x in tensors for n in x.shape):
+    if isinstance(found, Unfused) and any(size_hint(n) is None for x in tensors for n in x.shape):
         # Only the operator can wait until the sizes are known, to check them.
         return f"plain torch code within an operator, because {found.reason}"
     return found
@@ -162,16 +162,11 @@ def unwrapped(x: Array) -> Array:
     return torch.func.debug_unwrap(x) if isinstance(x, Tensor) else x
 
 
-def _hint(size: Any) -> int | None:
-    """A size as it is in this trace, or None if it depends on the data. It adds no guard."""
-    return size if isinstance(size, int) else size.node.hint
-
-
 def like(x: Array) -> ArrayInfo:
     """A contiguous array like a traced one."""
     if type(x) is float:
         return ArrayInfo((), SCALAR)
-    shape = tuple([_STAND_IN_SIZE if size is None else size for size in map(_hint, x.shape)])
+    shape = tuple([_STAND_IN_SIZE if size is None else size for size in map(size_hint, x.shape)])
     return ArrayInfo.contiguous(shape, name_of(x.dtype), x.dtype.itemsize)
 
 
@@ -235,7 +230,7 @@ def _execute(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Ten
     outputs = as_declared(spec, request, operands, results)
     if not call.early:
         return outputs
-    ticket = empty((1,), (1,), operands[0].dtype)
+    ticket = internals.empty_on_cpu((1,), (1,), operands[0].dtype)
     vars(ticket.untyped_storage())["early"] = call.early, outputs[1:], outputs[0].shape
     return [outputs[0], ticket]
 

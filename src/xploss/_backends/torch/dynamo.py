@@ -16,6 +16,7 @@ from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
 from xploss._backends.torch import autograd, custom_op, run_tensors
 from xploss._backends.torch.memory import name_of
+from xploss._backends.torch.namespace import on_device
 from xploss._kernels import switch
 from xploss._kernels.executable import Unfused
 from xploss._plan.definition import Definition
@@ -48,16 +49,17 @@ def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
     for index, declared in enumerate(loss._spec.parameters.values()):
         # On a GPU, the operator cannot read a setting to find that its kernel may leave it out.
         decides_now = operands[0].is_cuda and declared.neutral is not None
-        if loss._is_scalar[index] and not (decides_now and operands[count + index] is None):
+        scalar = loss._scalars[index]
+        if scalar is not None and not (decides_now and operands[count + index] is None):
             # Without a look at the float, so that a new value is a new input and not a new graph.
-            tensors[count + index] = torch.as_tensor(loss._scalars)[index].to(device)
+            tensors[count + index] = on_device(torch.as_tensor(scalar, device="cpu")[0], device)
     if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in tensors):
         tensors = list(_paired(loss._spec, tuple(tensors)))
     for index, x in enumerate(tensors):
         if x is not None and not isinstance(x, torch.Tensor):
             traceable = type(x) in _TRACEABLE
             array = np.asarray(x) if traceable else as_numpy(x, loss._spec.operand_names[index])
-            tensors[index] = torch.as_tensor(array, device=device)
+            tensors[index] = on_device(torch.as_tensor(array, device="cpu"), device)
     return tensors
 
 

@@ -5,32 +5,17 @@ import contextlib
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import Call, Memory
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
-from xploss._backends.torch.memory import cpu_memory, holds_data, name_of
-from xploss._backends.torch.namespace import eager_xp, xp
+from xploss._backends.torch.memory import cpu_memory, holds_data, is_traced, name_of
+from xploss._backends.torch.namespace import eager_xp, on_device, xp
 from xploss._kernels.executable import Unfused, Word
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
-
-transforms_active = torch._C._are_functorch_transforms_active
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_jit_tracing = torch._C._is_tracing
-
-
-def is_traced() -> bool:
-    """Whether anything but plain autograd watches the operations, and would miss a kernel's."""
-    return transforms_active() or is_intercepted()
-
-
-def is_intercepted() -> bool:
-    """Whether anything but the transforms of `torch.func` does."""
-    return forward_ad._current_level >= 0 or _dispatch_modes() > 0 or _jit_tracing()
 
 
 def as_tensors(spec: Spec, operands: Operands) -> Operands:
@@ -47,13 +32,13 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
         if x is None or type(x) is float or isinstance(x, Tensor):
             return x
         array = as_numpy(x, f"{spec.name}: {name}")
-        if array.dtype.kind not in "biuf" or (device.type == "mps" and array.dtype == np.float64):
+        if array.dtype.kind not in "biuf":
             array = array.astype(np.float32)
         # torch takes neither read-only memory nor strides that are not whole steps forward.
         odd = not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides)
         if odd or (kept and device.type == "cpu"):
             array = array.copy(order="K")
-        return torch.as_tensor(array).to(device, non_blocking=device.type == "cuda")
+        return on_device(torch.from_numpy(array), device, non_blocking=device.type == "cuda")
 
     return tuple(map(convert, spec.operand_names, operands))
 

@@ -9,12 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
-from torch._C import _functorch as functorch
-from torch.autograd.function import _SingleLevelFunction
 
 from xploss._backends.fused import Call
 from xploss._backends.torch import autograd, execution
-from xploss._backends.torch.memory import holds_data
+from xploss._backends.torch.memory import holds_data, is_intercepted
+from xploss._internals.torch import SingleLevelFunction, functorch
 from xploss._plan.request import VALUE, Operands
 from xploss._plan.spec import Spec
 from xploss.typing import Array
@@ -35,7 +34,7 @@ def value(spec: Spec, operands: Operands) -> Tensor | None:
 
 def _lone_level() -> int | None:
     top = functorch.peek_interpreter_stack()
-    alone = functorch.get_dynamic_layer_stack_depth() == 1 and not execution.is_intercepted()
+    alone = functorch.get_dynamic_layer_stack_depth() == 1 and not is_intercepted()
     return top.level() if alone and top.key() == functorch.TransformType.Grad else None
 
 
@@ -43,7 +42,7 @@ def _within(operands: Operands, level: int) -> Operands | None:
     """What the level wraps, unless autograd outside it wants a gradient too."""
     within = []
     for x in operands:
-        if isinstance(x, Tensor) and (x := functorch._unwrap_for_grad(x, level)).requires_grad:
+        if isinstance(x, Tensor) and (x := functorch.unwrap_for_grad(x, level)).requires_grad:
             return None
         within.append(x)
     return tuple(within)
@@ -60,12 +59,12 @@ def _apply(
         functorch.set_single_level_autograd_function_allowed(before)
 
 
-class _Value(_SingleLevelFunction):
+class _Value(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, given: Any, *tracked: Tensor) -> Tensor:
         (spec, operands, ctx.wanted, ctx.early, ctx.level), (value, *ctx.grads) = given
         ctx.save_for_backward(*autograd.save(ctx, spec, operands))
-        return functorch._wrap_for_grad(value, ctx.level)
+        return functorch.wrap_for_grad(value, ctx.level)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
@@ -79,12 +78,12 @@ class _Value(_SingleLevelFunction):
         return None, *_apply(_Gradients, call, grads, operands, wanted)
 
 
-class _Gradients(_SingleLevelFunction):
+class _Gradients(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, given: Any, *tracked: Tensor) -> tuple[Tensor, ...]:
         (spec, operands, ctx.wanted, ctx.request, level, scale), grads = given
         ctx.save_for_backward(*autograd.save(ctx, spec, operands))
-        grads = [functorch._wrap_for_grad(grad, level) for grad in grads]
+        grads = [functorch.wrap_for_grad(grad, level) for grad in grads]
         return tuple(grads if scale == 1 else [grad.mul_(scale) for grad in grads])
 
     @staticmethod

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from xploss._backends.fused import Call
 from xploss._backends.torch import custom_op
-from xploss._backends.torch.execution import compute, is_traced, prepare
-from xploss._backends.torch.memory import name_of
+from xploss._backends.torch.execution import compute, prepare
+from xploss._backends.torch.memory import is_traced, name_of
 from xploss._kernels.halves import BACKWARD, FORWARD, saved_slots
 from xploss._plan.request import VALUE, Operands, Request
 from xploss._plan.spec import Spec, named

@@ -1,6 +1,7 @@
-"""Tensors as memory for the kernels, and torch's own threads to run them on the CPU."""
+"""Whether tensors can be memory for the kernels, and torch's own threads to run them on the CPU."""
 
 import ctypes
+import sys
 from collections.abc import Hashable
 from functools import cache
 from typing import Any
@@ -9,20 +10,28 @@ import torch
 from torch import Tensor
 
 from xploss._backends.fused import Allocate, Memory
+from xploss._graph.nodes import NotFusableError
+from xploss._internals.torch import (
+    EXTENSION_PATH,
+    dispatch_modes,
+    empty_on_cpu,
+    in_forward_mode,
+    transforms_active,
+)
 from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.cpu.ir import Function, Words
 from xploss._kernels.cpu.jit import Code
-from xploss._kernels.cpu.threads import Threads
+from xploss._kernels.cpu.threads import ALONE, Threads
 from xploss._kernels.executable import Executable, Word
+from xploss._kernels.failures import giving_way
 from xploss._locking import once
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo
 
 PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
-_has_storage = torch._C._has_storage
-# What Inductor's own code allocates with. It takes a third of the time of `torch.empty_strided`.
-empty = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
+# `torch.jit` is deprecated, and once it is gone nothing can be tracing with it.
+is_jit_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
 
 
 @cache
@@ -32,7 +41,20 @@ def name_of(dtype: torch.dtype) -> str:
 
 def holds_data(x: Tensor) -> bool:
     """Whether a tensor is numbers in memory, and not a wrapper or a placeholder."""
-    return type(x) in PLAIN_TYPES and _has_storage(x) and not (x.is_meta or x._is_zerotensor())
+    try:
+        return type(x) in PLAIN_TYPES and not x.is_meta and bool(x.data_ptr() or not x.numel())
+    except RuntimeError:  # it is sparse, or a wrapper of `torch.func`
+        return False
+
+
+def is_traced() -> bool:
+    """Whether anything but plain autograd watches the operations, and would miss a kernel's."""
+    return transforms_active() or is_intercepted()
+
+
+def is_intercepted() -> bool:
+    """Whether anything but the transforms of `torch.func` does."""
+    return in_forward_mode() or dispatch_modes() > 0 or is_jit_tracing()
 
 
 class TensorMemory(Memory):
@@ -61,7 +83,7 @@ class TensorMemory(Memory):
         strides = tuple(map(item.__rfloordiv__, array.strides))
 
         def allocate() -> tuple[Tensor, int]:
-            fresh = empty(shape, strides, dtype)
+            fresh = empty_on_cpu(shape, strides, dtype)
             return fresh, fresh.data_ptr()
 
         return allocate
@@ -75,13 +97,25 @@ cpu_memory = cache(TensorMemory)
 
 def _torch_threads(wanted: int) -> tuple[int, int, int]:
     """After any operation torch's threads spin for a while, and would starve threads of ours."""
-    return _recruit()["recruit"], 0, min(wanted, torch.get_num_threads())
+    recruit = _recruit()
+    return (recruit, 0, min(wanted, torch.get_num_threads())) if recruit else ALONE
 
 
 @once
-def _recruit() -> Code:
-    # It is part of torch's stable C interface.
-    parallel_for = ctypes.CDLL(torch._C.__file__).torch_parallel_for
+def _recruit() -> int | None:
+    """The address of the runtime's `recruit` for torch's threads, if they can be had."""
+    try:
+        with giving_way("CPU kernels", "cannot use torch's threads"):
+            return _compile_recruit()["recruit"]
+    except NotFusableError:
+        return None
+
+
+def _compile_recruit() -> Code:
+    # The function is part of torch's stable C interface. Windows looks for it only in the library
+    # that is named, and other systems also in those which that library needs.
+    library = "torch_cpu.dll" if sys.platform == "win32" else EXTENSION_PATH
+    parallel_for = ctypes.CDLL(library).torch_parallel_for
 
     part = Function("part", ["begin", "end", "shared"])
     begin, _, shared = part.arguments

@@ -8,10 +8,24 @@ import array_api_compat.torch
 import torch
 from torch import Tensor
 
+from xploss._backends.torch.memory import holds_data, is_traced
 from xploss._graph.nodes import FormulaError
 from xploss._graph.symbolic import READS_A_TRAINED_TENSOR
 
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
+
+WITHOUT_FLOAT64 = {"mps"}
+"""The types of device on which making such a tensor raises."""
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
+
+
+def on_device(x: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
+    """A tensor of the host's on a device, rounded first if that has no float64."""
+    x = x.to(widest_float(device)) if x.dtype == torch.float64 else x
+    return x.to(device, non_blocking=non_blocking)
 
 
 def _sign(x: Tensor, **out: Tensor) -> Tensor:
@@ -22,7 +36,7 @@ def _sign(x: Tensor, **out: Tensor) -> Tensor:
 def _where(condition: Tensor, x: Any, y: Any, **out: Tensor) -> Tensor:
     """Between two Python floats, torch's would round to float32."""
     if float in (type(x), type(y)) and not (isinstance(x, Tensor) or isinstance(y, Tensor)):
-        x = torch.full_like(condition, x, dtype=torch.float64)
+        x = torch.full_like(condition, x, dtype=widest_float(condition.device))
     return torch.where(condition, x, y, **out)
 
 
@@ -68,6 +82,7 @@ xp.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indice
 xp.scatter_into_zeros = lambda shape, index, x: x.new_zeros(shape).scatter(-1, index, x)
 xp.sign = _sign
 xp.where = _where
+xp.is_readable = lambda x: x.is_cpu and not is_traced() and holds_data(x)
 
 eager_xp = SimpleNamespace(**vars(xp))
 """For code that nothing traces or differentiates."""

@@ -71,9 +71,7 @@ class CpuExecutable(Executable):
         workspace = max(map(_workspace_bytes, sweeps, signatures))
         splits = [_split(x, y) for x, y in zip(sweeps, signatures, strict=True)]
         if workspace:
-            workers = max(
-                split.threads for x, split in zip(sweeps, splits, strict=True) if x.extents
-            )
+            workers = max(y.threads for x, y in zip(sweeps, splits, strict=True) if x.extents)
             made[_WORKSPACE] = ArrayInfo.contiguous((workers, workspace), "uint8", 1)
         scratch = [name for name in made if name not in (*plan.outputs, *cells)]
         order = [*given, *plan.outputs, *scratch, *cells]
@@ -81,9 +79,8 @@ class CpuExecutable(Executable):
 
         launches: list[Word] = []
         formats, threads = "", max(split.threads for split in splits)
-        for sweep, signature, (chunks, size, wanted) in zip(
-            sweeps, signatures, splits, strict=True
-        ):
+        for sweep, signature, split in zip(sweeps, signatures, splits, strict=True):
+            chunks, size, wanted = split
             names, block = [*(x.name for x in signature.arrays), _WORKSPACE], Block(signature)
             filled = [plan.constants.get(name, 0) for name in names]
             filled += block.geometry(sweep, chunks, size, workspace)

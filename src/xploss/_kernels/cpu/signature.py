@@ -16,7 +16,8 @@ WIDEST_VECTOR = 32
 SHELF_ELEMENTS = 4096
 """A *shelf* is memory on the stack, with a value for each element of a group's rows."""
 _SHORT_LOOPS = (4, 8, 127)
-_NARROW_TILES = (4, 8, 16)
+_NARROW_TILES = (4, 7, 8, 15, 16)
+"""Rows of 5 to 7 and of 9 to 15 have kernels of their own, which copy them in narrower blocks."""
 
 
 class Access(NamedTuple):

@@ -105,7 +105,8 @@ class Tile:
     def _for_each_block(self, copy: CopyBlock) -> None:
         """A block has the rows of one register, half of a vector, and at most as many columns."""
         frame, function, height = self._frame, self._frame.function, self._frame.lanes // 2
-        side = min(frame.signature.loop_size or height, height)
+        # A block that is wider than the rows needs masks, which on NEON are a branch for each lane.
+        side = min(1 << (frame.signature.loop_size or height).bit_length() - 1, height)
         access, width = frame.access[self._name], frame.row_sizes[-1]
         *_, unit_stride, stride = frame.strides[self._name]
 

@@ -1,0 +1,88 @@
+"""torch's private names. Each saves at least 5% of a small call, or has no public equal."""
+
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from xploss._internals import find
+
+# These say what watches the operations, and would miss a kernel's.
+
+_transforms_active = find("torch:_C._are_functorch_transforms_active")
+_dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
+_interpreters = find("torch._functorch.pyfunctorch:retrieve_all_functorch_interpreters")
+_forward_level = find("torch.autograd.forward_ad:_current_level")
+set_forward_mode = find("torch.autograd.forward_ad:_set_fwd_grad_enabled")
+unwrap_if_dead = find("torch:_C._functorch.unwrap_if_dead")
+
+BLIND = None in (
+    _transforms_active,
+    _dispatch_modes,
+    _interpreters,
+    _forward_level,
+    set_forward_mode,
+    unwrap_if_dead,
+)
+"""Whether one of them is missing. Anything may then be watching, so every call is plain torch code
+that autograd differentiates, which is right under any transform."""
+
+transforms_active: Callable[[], bool] = (lambda: True) if BLIND else _transforms_active
+dispatch_modes: Callable[[], int] = (lambda: 1) if BLIND else _dispatch_modes
+
+
+def in_forward_mode() -> bool:
+    return BLIND or forward_ad._current_level >= 0
+
+
+def transforms() -> set[str]:
+    """The kinds of the active transforms of `torch.func`, such as "Grad" and "Vmap"."""
+    return {"Unknown"} if BLIND else {x.key().name for x in _interpreters()}
+
+
+# With these, a call under `torch.func.grad` alone avoids torch's general way with a Function.
+
+_names = ["peek_interpreter_stack", "get_dynamic_layer_stack_depth", "TransformType"]
+_names += ["_unwrap_for_grad", "_wrap_for_grad"]
+_names += [f"{verb}_single_level_autograd_function_allowed" for verb in ("get", "set")]
+functorch = SimpleNamespace(**{x.lstrip("_"): find(f"torch:_C._functorch.{x}") for x in _names})
+SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction", object)
+HAS_SINGLE_LEVEL = None not in vars(functorch).values() and SingleLevelFunction is not object
+
+
+# Each of the rest has a substitute of its own.
+
+
+def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+empty_on_cpu = find("torch:_C._dynamo.guards._empty_strided_cpu", _empty)
+keeps_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True)
+"""Whether the backward pass in progress may run again, and so needs what was saved for it."""
+may_be_view = find("torch:Tensor._is_view", lambda x: True)
+raw_stream = find(
+    "torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
+)
+EXTENSION_PATH = find("torch:_C.__file__")
+"""A library through which torch's C interface can be found."""
+TRACED_TYPES = (
+    find("torch._subclasses.functional_tensor:FunctionalTensor"),
+    find("torch._subclasses:FakeTensor"),
+)
+"""What `torch.compile` traces with in place of a plain tensor."""
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """A Function's `apply`, without the checks for `torch.func` that it is wrapped in."""
+    return getattr(super(torch.autograd.Function, function), "apply", function.apply)
+
+
+def size_hint(size: Any) -> int | None:
+    """A size as it is in this trace, or None if it depends on the data."""
+    try:
+        return size if isinstance(size, int) else size.node.hint
+    except AttributeError:
+        return int(size)  # which ties the graph to this size
