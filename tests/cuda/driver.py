@@ -25,8 +25,8 @@ class Loaded(NamedTuple):
 
 
 class _Thread(threading.local):
-    def __init__(self):
-        self.contexts = []
+    gpu = None
+    """That of the current context."""
 
 
 class Driver:
@@ -103,18 +103,16 @@ class Driver:
         self.retained.add(device)
         context[0] = _FIRST_CONTEXT + device
 
-    def cuCtxPushCurrent(self, context: c_void_p):
-        if context - _FIRST_CONTEXT not in self.retained:
-            return INVALID_CONTEXT
-        return self.thread.contexts.append(context - _FIRST_CONTEXT)
+    def cuCtxGetCurrent(self, context: POINTER(c_void_p)):
+        context[0] = None if self.thread.gpu is None else _FIRST_CONTEXT + self.thread.gpu
 
-    def cuCtxPopCurrent(self, context: POINTER(c_void_p)):
-        context[0] = _FIRST_CONTEXT + self.thread.contexts.pop()
+    def cuCtxSetCurrent(self, context: c_void_p):
+        self.thread.gpu = context and context - _FIRST_CONTEXT
+        return 0 if self.thread.gpu in {None, *self.retained} else INVALID_CONTEXT
 
     def cuModuleLoadData(self, module: POINTER(c_void_p), address: c_void_p):
-        if not self.thread.contexts:
+        if (gpu := self.thread.gpu) is None:
             return INVALID_CONTEXT
-        gpu = self.thread.contexts[-1]
         if ctypes.string_at(address, 4) == b"\x7fELF":
             image = ctypes.string_at(address, nvrtc.elf_size(ctypes.string_at(address, 64)))
             fits = nvrtc.architecture(image) == self.architectures[gpu]
@@ -148,8 +146,8 @@ class Driver:
         extra: c_void_p,
     ):
         loaded, name, size = self.functions[function - 1]
-        if self.thread.contexts[-1:] != [loaded.gpu]:
-            return INVALID_HANDLE if self.thread.contexts else INVALID_CONTEXT
+        if self.thread.gpu != loaded.gpu:
+            return INVALID_CONTEXT if self.thread.gpu is None else INVALID_HANDLE
         assert (blocks_y, blocks_z, threads_y, threads_z) == (1, 1, 1, 1)
         assert (shared_bytes, extra) == (0, None)
         packed = ctypes.string_at(arguments[0], size)

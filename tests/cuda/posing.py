@@ -13,6 +13,7 @@ from tests.cuda.emulator import state
 from xploss._backends.torch import cuda
 from xploss._internals import torch as internals
 
+_memory_on = cuda._memory_on.__wrapped__
 _handles = itertools.count(1000)
 
 
@@ -110,4 +111,4 @@ def posing(loader=_emulated):
 
 @functools.cache
 def _memories(loader):
-    return functools.cache(cuda._CudaMemory)
+    return functools.cache(_memory_on)

@@ -19,11 +19,11 @@ from tests.cuda.driver import NO_BINARY_FOR_GPU, UNKNOWN, Driver
 from tests.cuda.layouts import MSE, classes
 from tests.cuda.posing import posing
 from xploss._backends.torch import cuda
-from xploss._kernels.cuda import loading
+from xploss._kernels import failures
 
 # A test that needs a GPU on which nothing is loaded yet has one of its own.
-HOPPER, AMPERE, UNUSED, FUTURE, ANCIENT, REFUSING, UNBOUND = range(7)
-ARCHITECTURES = [90, 80, 90, 990, 35, 90, 90]
+HOPPER, AMPERE, FUTURE, ANCIENT, REFUSING, UNBOUND = range(6)
+ARCHITECTURES = [90, 80, 990, 35, 90, 90]
 LEGACY_STREAM = 1
 
 
@@ -52,11 +52,10 @@ def _driver():
 
 def _run(name):
     warnings.simplefilter("error", RuntimeWarning)
-    loading._warned.clear()
+    failures._warned.clear()
     driver = _driver()
     with posing(cuda._load), mock.patch.dict(driver.failures):
         globals()[name].body(driver)
-    assert driver.thread.contexts == []
 
 
 def on(gpu, *tensors):
@@ -88,24 +87,26 @@ def test_a_training_step_needs_no_cupy(driver):
 
 @under_driver
 def test_a_call_leaves_other_gpus_and_the_current_context_alone(driver):
+    MSE(*pair_on(HOPPER))
     before = set(driver.retained)
     with (
-        mock.patch.object(driver.thread, "contexts", [UNUSED]),
+        mock.patch.object(driver.thread, "gpu", HOPPER),
         emulator.Stream(77),
         emulator.recording() as record,
     ):
         assert MSE(*pair_on(AMPERE)) == 4
-        assert driver.thread.contexts == [UNUSED]
+        assert driver.thread.gpu == HOPPER
     assert [(launch.device, launch.stream) for launch in record.launches] == [(AMPERE, 77)]
     assert driver.retained == before | {AMPERE}
 
 
 @under_driver
-def test_a_thread_without_a_context_can_launch(driver):
-    """As autograd's are, until torch first calls the runtime in them."""
+def test_a_thread_without_a_context_can_launch_and_keeps_one(driver):
+    """As autograd's are, until torch first calls the runtime in them. cuBLAS warns without one."""
     MSE(*pair_on(AMPERE))
     with ThreadPoolExecutor(1) as thread:
         assert thread.submit(MSE, *pair_on(AMPERE)).result() == 4
+        assert thread.submit(lambda: driver.thread.gpu).result() == AMPERE
 
 
 @under_driver

@@ -7,10 +7,12 @@ import weakref
 
 import numpy as np
 import pytest
+import torch
 
 import xploss
 from tests.cuda import emulator, toolchain
 from tests.cuda.layouts import CE, MSE, classes, normal, pair, weighted
+from tests.cuda.posing import posing
 from tests.support.compare import assert_close
 from tests.support.user_losses import MedianGapLoss
 
@@ -108,13 +110,27 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_formulas_and_one_warning(cupy
         raise RuntimeError("CUDA_ERROR_INVALID_IMAGE")
 
     monkeypatch.setattr(cupy.cuda.Module, "load", refuse)
-    monkeypatch.setattr("xploss._kernels.cuda.loading._warned", set())
+    monkeypatch.setattr("xploss._kernels.failures._warned", set())
     with cupy.cuda.Device(9):  # on which nothing has been loaded
         pred, target = cupy.asarray(np.ones(4)), cupy.asarray(np.zeros(4))
     with pytest.warns(RuntimeWarning, match="CUDA_ERROR_INVALID_IMAGE") as warned:
         value, grad = MSE(pred, target), MSE.grad(pred, target)
     assert (len(warned), value.get(), grad.get().tolist()) == (1, 1, [0.5] * 4)
     assert re.search("plain CuPy code, because .*INVALID_IMAGE", MSE.explain(pred, target))
+
+
+@pytest.mark.parametrize("library", ["cupy", "torch"])
+def test_a_gpu_that_computes_wrongly_leaves_the_formulas_and_one_warning(library, monkeypatch):
+    monkeypatch.setattr(emulator, "execute", lambda launch: None)
+    monkeypatch.setattr("xploss._kernels.failures._warned", set())
+    with emulator.installed() as cupy, posing(), cupy.cuda.Device(8):  # a GPU not yet tried
+        pred, target = map({"cupy": cupy, "torch": torch}[library].asarray, np.eye(2))
+        pred.gpu = target.gpu = 8
+        with pytest.warns(RuntimeWarning, match="failed a trial on this GPU") as warned:
+            results = MSE(pred, target), MSE.grad(pred, target)
+        assert re.search("plain .* because .*came out wrong", MSE.explain(pred, target))
+    value, grad = (x.get() if library == "cupy" else x for x in results)
+    assert (len(warned), value, grad.tolist()) == (1, 1, [1, -1])
 
 
 def test_a_kernel_stays_loaded_when_the_caches_are_emptied(cupy, monkeypatch):

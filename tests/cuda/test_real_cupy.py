@@ -52,6 +52,7 @@ def cupy(monkeypatch):
     monkeypatch.setattr(compiler, "compile_using_nvrtc", compile_and_remember)
     monkeypatch.setattr(cupy.cuda, "Module", Module)
     monkeypatch.setattr(cupy.cuda, "Device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr("xploss._backends.cupy.tried", lambda memory, *_: memory)  # which copies
     before = cupy.cuda.get_allocator()
     cupy.cuda.set_allocator(allocate)
     yield cupy

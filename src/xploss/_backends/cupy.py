@@ -12,6 +12,7 @@ import numpy as np
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
 from xploss._backends.gpu import check_same_gpu, is_constant, resident
+from xploss._backends.gpu_trial import tried
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
 from xploss._kernels.cuda.emit import OPTIONS
@@ -77,7 +78,12 @@ class _CupyMemory(Memory):
         return 0  # CuPy launches on its current stream by itself
 
 
-_memory_on = cache(_CupyMemory)
+@cache
+def _memory_on(gpu: int) -> Memory | Unfused:
+    def upload(x: np.ndarray) -> tuple[Array, int]:
+        return (copy := cupy.asarray(x)), copy.data.ptr
+
+    return tried(_CupyMemory(gpu), cupy.cuda.Device(gpu), upload, lambda x: x.get())
 
 
 def _load(source: str, names: Sequence[str], gpu: int) -> list[Kernel]:
@@ -98,12 +104,19 @@ def _prepare(
 ) -> tuple[Operands, Call | Unfused, list[Word]]:
     """The operands on the current device, their compiled call, and its arguments."""
     gpu = operands[0].data.device_id
-    call, words = _memory_on(gpu).prepare(spec, request, operands)
+    memory = _memory_on(gpu)
+
+    def prepare(operands: Operands) -> tuple[Call | Unfused, list[Word]]:
+        if isinstance(memory, Unfused):
+            return memory, []
+        return memory.prepare(spec, request, operands)
+
+    call, words = prepare(operands)
     if isinstance(call, Unfused):
         operands = tuple(
             map(partial(_on_gpu, spec, gpu), spec.operand_names, paired(spec, operands))
         )
-        call, words = _memory_on(gpu).prepare(spec, request, operands)
+        call, words = prepare(operands)
     return operands, call, words
 
 

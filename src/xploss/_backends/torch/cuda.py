@@ -1,14 +1,17 @@
 """CUDA tensors as memory for the kernels, which go to torch's current stream on their GPU."""
 
 from collections.abc import Hashable, Sequence
+from contextlib import nullcontext
 from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from xploss._backends.fused import Allocate, Call, Memory
 from xploss._backends.gpu import check_same_gpu, is_constant, resident
+from xploss._backends.gpu_trial import tried
 from xploss._backends.torch.memory import TensorMemory, holds_data
 from xploss._internals import torch as internals
 from xploss._kernels.cuda.executable import executable_on
@@ -67,7 +70,13 @@ class _CudaMemory(TensorMemory):
         return internals.raw_stream(self._gpu)
 
 
-_memory_on = cache(_CudaMemory)
+@cache
+def _memory_on(place: torch.device, gpu: int, default_float: torch.dtype) -> Memory | Unfused:
+    def upload(x: np.ndarray) -> tuple[Tensor, int]:
+        return (copy := torch.tensor(x, device=place)), copy.data_ptr()
+
+    memory = _CudaMemory(place, gpu, default_float)
+    return tried(memory, nullcontext(), upload, lambda x: x.numpy(force=True))
 
 
 def _load(source: str, names: Sequence[str], gpu: int) -> list[Kernel]:

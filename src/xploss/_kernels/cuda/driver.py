@@ -18,12 +18,9 @@ def load(source: str, names: Sequence[str], device: int) -> list[Kernel]:
     """The kernels of these names, on the GPU of this number."""
     context, architecture = _open(device)
     image = _compile(source, architecture)
-    _checked(driver.cuCtxPushCurrent(context))
-    try:
+    with _Current(context):
         module = _checked(driver.cuModuleLoadData(image))
         functions = [_checked(driver.cuModuleGetFunction(module, name.encode())) for name in names]
-    finally:
-        driver.cuCtxPopCurrent()
     return [partial(_launch, context, function) for function in functions]
 
 
@@ -35,14 +32,30 @@ def _launch(
     arguments: bytes,
     stream: int,
 ) -> None:
-    # The current context may be another GPU's, and a thread of autograd's may have none.
-    _checked(driver.cuCtxPushCurrent(context))
-    try:
-        pointers = ctypes.c_char_p(arguments)  # as a buffer, a list of the one argument's address
-        grid = blocks, 1, 1, threads, 1, 1
+    pointers = ctypes.c_char_p(arguments)  # as a buffer, a list of the one argument's address
+    grid = blocks, 1, 1, threads, 1, 1
+    with _Current(context):
         _checked(driver.cuLaunchKernel(function, *grid, 0, stream or _DEFAULT_STREAM, pointers, 0))
-    finally:
-        driver.cuCtxPopCurrent()
+
+
+class _Current:
+    """Makes a context the thread's current one, and afterwards puts back another GPU's.
+
+    A thread that had none, as autograd's may, keeps this one. CUDA's runtime would have done the
+    same, and cuBLAS warns if it finds none.
+    """
+
+    def __init__(self, context: driver.CUcontext) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        self._before = int(_checked(driver.cuCtxGetCurrent()))
+        if self._before != int(self._context):
+            _checked(driver.cuCtxSetCurrent(self._context))
+
+    def __exit__(self, *exception: object) -> None:
+        if self._before not in (0, int(self._context)):
+            driver.cuCtxSetCurrent(self._before)
 
 
 @cache

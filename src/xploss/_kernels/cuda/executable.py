@@ -2,7 +2,7 @@
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from operator import itemgetter
 from typing import ClassVar, NamedTuple
 
@@ -12,6 +12,7 @@ from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature, w
 from xploss._kernels.executable import Executable, Word
 from xploss._kernels.merging import merge_totals
 from xploss._kernels.sweeps import plan_sweeps
+from xploss._locking import once
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Plan, Shape
 
 _NOWHERE = "_nowhere"
@@ -91,7 +92,7 @@ class CudaExecutable(Executable):
         return False
 
 
-@cache
+@once
 def executable_on(gpu: int, loader: Loader) -> type[CudaExecutable]:
     """The executable whose kernels `loader` puts on the GPU of this number."""
     return type(CudaExecutable.__name__, (CudaExecutable,), {"gpu": gpu, "loader": loader})

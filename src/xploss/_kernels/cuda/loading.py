@@ -1,10 +1,10 @@
-"""Loads each kernel once, and says so once if that cannot be done."""
+"""Loads each kernel once."""
 
 import hashlib
-import warnings
 from collections.abc import Callable, Sequence
 
 from xploss._graph.nodes import NotFusableError
+from xploss._kernels.failures import giving_way
 
 Kernel = Callable[[int, int, bytes, int], None]
 """Queues a kernel, given its blocks, the threads in each, its struct of arguments and a stream."""
@@ -14,7 +14,6 @@ Loader = Callable[[str, Sequence[str], int], list[Kernel]]
 
 # Never emptied: a CUDA graph may hold a kernel long after the last call that launched it.
 _loaded: dict[tuple[Loader, bytes, int], list[Kernel] | str] = {}
-_warned: set[Loader] = set()
 
 
 def load(loader: Loader, source: str, names: Sequence[str], device: int) -> list[Kernel]:
@@ -22,13 +21,10 @@ def load(loader: Loader, source: str, names: Sequence[str], device: int) -> list
     key = loader, hashlib.sha256(source.encode()).digest(), device
     if key not in _loaded:
         try:
-            _loaded.setdefault(key, loader(source, names, device))
-        except Exception as error:  # each library on the way has exceptions of its own
-            _loaded.setdefault(key, f"{type(error).__name__}: {error}")
-    if not isinstance(found := _loaded[key], str):
-        return found
-    reason = f"the CUDA kernels cannot be compiled or loaded ({found})"
-    if loader not in _warned:
-        _warned.add(loader)
-        warnings.warn(f"xploss runs slower, plain code, because {reason}.", RuntimeWarning, 2)
-    raise NotFusableError(reason)
+            with giving_way("CUDA kernels", "cannot be compiled or loaded"):
+                _loaded.setdefault(key, loader(source, names, device))
+        except NotFusableError as error:
+            _loaded.setdefault(key, str(error))
+    if isinstance(found := _loaded[key], str):
+        raise NotFusableError(found)
+    return found
