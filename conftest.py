@@ -20,6 +20,9 @@ def pytest_addoption(parser):
     parser.addoption(
         "--quick-xla", action="store_true", help="let XLA optimise only for the jax-jit backend"
     )
+    parser.addoption(
+        "--repeats", type=int, default=2, help="how often to run each program that has a race"
+    )
 
 
 def pytest_configure(config):

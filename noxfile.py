@@ -1,6 +1,7 @@
 """Every task of the project. Each installs what it needs; `nox --list` shows them."""
 
 import re
+import sys
 from pathlib import Path
 
 import nox
@@ -12,17 +13,23 @@ nox.options.reuse_venv = "yes"
 
 PROJECT = nox.project.load_toml("pyproject.toml")
 ROOT = Path(__file__).parent
+PLATFORMS = ["aarch64", "windows", "newest"]
 
 
 def install(session, *groups):
+    session.env["PYTHONUTF8"] = "1"  # which is not the default on Windows
     session.install("-e", ".", *nox.project.dependency_groups(PROJECT, *groups))
 
 
 def pytest(session, *options):
     # Each worker has a core, so more threads would only wait for each other.
-    threads = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    environment = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    if sys.platform == "darwin":
+        # LightGBM and XGBoost need an OpenMP library, which macOS lacks and torch brings.
+        folders = Path(session.virtualenv.location).glob("lib/*/site-packages/torch/lib")
+        environment["DYLD_LIBRARY_PATH"] = ":".join(map(str, folders))
     workers = ("-n", "auto", "--dist", "loadgroup")
-    session.run("pytest", "-q", *workers, *options, *session.posargs, env=threads)
+    session.run("pytest", "-q", *workers, *options, *session.posargs, env=environment)
 
 
 @nox.session
@@ -39,7 +46,8 @@ def tests(session):
     if not session.posargs:
         session.run("ruff", "check")
         session.run("ruff", "format", "--check")
-        session.run("mypy")
+        for system in ("linux", "darwin", "win32"):
+            session.run("mypy", "--platform", system, "--cache-dir", f".mypy_cache/{system}")
         session.run("lint-imports")
     pytest(session, "--quick-xla")
 
@@ -56,6 +64,28 @@ def fuzz(session):
     """Compare the kernels with the formulas on 2,000 random calls in odd layouts."""
     install(session, "test")
     session.run("python", "-m", "tests.fuzz", *session.posargs)
+
+
+@nox.session
+def crashes(session):
+    """Run the programs that race threads, forks and exits, 25 times each in fresh processes."""
+    install(session, "test")
+    pytest(session, "tests/processes", "--repeats", "25")
+
+
+@nox.session(python=False)
+@nox.parametrize("name", PLATFORMS, ids=PLATFORMS)
+def platforms(session, name):
+    """Compare every loss's kernels with its formulas under qemu, under wine, or on a new Python."""
+
+    def python(*arguments):
+        session.run(f"tools/platforms/{name}.sh", "-m", *arguments, external=True)
+
+    python("tools.platforms.compare", *["--torch"] * (name == "windows"))
+    programs = ["threads_on_numpy", "threads_on_a_busy_machine", "exit_while_threads_compute"]
+    programs += ["threads_on_torch" if name == "windows" else "fork_while_compiling"]
+    for program in programs * 3:
+        python("tests.processes.programs", program)
 
 
 @nox.session(python=["3.11", "3.13"])

@@ -45,6 +45,8 @@ class Case(NamedTuple):
     """Arrays whose scores are `SIDE` by `SIDE`."""
     tolerance: float = 1e-4
     """How far a peer's result may be from ours, for its size."""
+    dtype: str = "float32"
+    """What the floats are converted to."""
 
 
 def normal(*shape, scale=1.0):
@@ -181,10 +183,10 @@ CASES = {
 }
 
 
-def torch_step(function, arrays, device="cpu"):
-    tensors = [
-        torch.as_tensor(x, device=device).requires_grad_(x.dtype.kind == "f") for x in arrays
-    ]
+def torch_step(function, arrays, dtype="float32", device="cpu"):
+    tensors = [torch.as_tensor(x, device=device) for x in arrays]
+    dtype = getattr(torch, dtype)
+    tensors = [x.to(dtype).requires_grad_() if x.is_floating_point() else x for x in tensors]
 
     def step():
         value = function(*tensors)
@@ -193,9 +195,12 @@ def torch_step(function, arrays, device="cpu"):
     return step
 
 
-def jax_step(function, arrays):
+def jax_step(function, arrays, dtype="float32"):
     real = [index for index, x in enumerate(arrays) if x.dtype.kind == "f"]
-    step = partial(jax.jit(jax.value_and_grad(function, real)), *map(jax.numpy.asarray, arrays))
+    arrays = [
+        x.astype(dtype) if i in real else x for i, x in enumerate(map(jax.numpy.asarray, arrays))
+    ]
+    step = partial(jax.jit(jax.value_and_grad(function, real)), *arrays)
     return lambda: jax.block_until_ready(jax.tree.leaves(step()))
 
 

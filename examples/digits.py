@@ -2,10 +2,12 @@
 
 First a small capsule network with the margin loss, in torch and in JAX. Then a linear classifier by
 gradient descent in NumPy, compiled torch and jitted JAX, whose loss curves should coincide. Each of
-those runs the fused kernel, which is timed beside the framework's own loss.
+those runs the fused kernel, which is timed beside the framework's own loss. Without a C++ compiler,
+torch runs eagerly.
 """
 
 import argparse
+import functools
 import timeit
 
 import jax
@@ -96,10 +98,21 @@ def step_in_numpy(ours):
     return step
 
 
+@functools.cache
+def torch_can_compile():
+    try:
+        torch.compile(lambda x: x + 1)(torch.ones(2))
+    except RuntimeError as error:
+        print("torch.compile needs a C++ compiler and does not work here, so torch runs eagerly.")
+        print("    It said:", str(error).strip().partition("\n")[0])
+        return False
+    return True
+
+
 def step_in_torch(ours):
-    criterion = torch.compile(
-        (xploss.torch if ours else torch.nn).CrossEntropyLoss(), dynamic=False
-    )
+    criterion = (xploss.torch if ours else torch.nn).CrossEntropyLoss()
+    if torch_can_compile():
+        criterion = torch.compile(criterion, dynamic=False)
 
     def step(logits, labels):
         value = criterion(logits := logits.detach().requires_grad_(), labels)
@@ -116,11 +129,13 @@ def step_in_jax(ours):
     return lambda logits, labels: jax.block_until_ready(step(logits, labels))
 
 
-ROUTES = [
-    ("NumPy", np.asarray, step_in_numpy, "SciPy's log_softmax"),
-    ("compiled torch", torch.tensor, step_in_torch, "torch.nn"),
-    ("jitted JAX", jnp.asarray, step_in_jax, "optax"),
-]
+def routes():
+    in_torch = "compiled torch" if torch_can_compile() else "eager torch"
+    return [
+        ("NumPy", np.asarray, step_in_numpy, "SciPy's log_softmax"),
+        (in_torch, torch.tensor, step_in_torch, "torch.nn"),
+        ("jitted JAX", jnp.asarray, step_in_jax, "optax"),
+    ]
 
 
 def descend(step, weights, images, labels):
@@ -169,7 +184,7 @@ def run_descents(rng, train, test, axes):
     start = np.zeros((PIXELS, CLASSES), "float32")
     styles = [{"linewidth": 6, "color": "0.8"}, {"linewidth": 2}, {"linestyle": (0, (4, 6))}]
     curves = []
-    for (name, convert, make_step, _), style in zip(ROUTES, styles, strict=True):
+    for (name, convert, make_step, _), style in zip(routes(), styles, strict=True):
         weights, curve = descend(make_step(ours=True), *map(convert, (start, images, labels)))
         accuracy = np.mean((test[0] @ weights).argmax(-1) == test[1])
         print(f"Linear classifier in {name}: held-out accuracy {accuracy:.3f}")
@@ -194,7 +209,7 @@ def time_routes(rng):
     rows, classes = TIMED_SHAPE
     inputs = rng.standard_normal(TIMED_SHAPE, "float32"), rng.integers(classes, size=rows)
     print(f"Cross-entropy and its gradient, on {rows} rows of {classes} classes:")
-    for name, convert, make_step, peer in ROUTES:
+    for name, convert, make_step, peer in routes():
         ours, theirs = (milliseconds(make_step(x), *map(convert, inputs)) for x in (True, False))
         print(f"    {name}: {ours:.2f} ms, {theirs / ours:.1f} times the speed of {peer}")
 

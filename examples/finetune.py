@@ -6,7 +6,6 @@ Python's own language reference, so only the model is downloaded.
 
 import argparse
 import multiprocessing
-import resource
 import statistics
 import sys
 import tempfile
@@ -67,6 +66,20 @@ class Stopwatch(transformers.TrainerCallback):
             self.seconds.append(time.perf_counter() - self._start)
 
 
+def peak_bytes():
+    """The most memory that this process has held, on the GPU if there is one."""
+    if torch.cuda.is_available():
+        return torch.cuda.max_memory_allocated()
+    if sys.platform == "win32":
+        import psutil  # which accelerate installs
+
+        return psutil.Process().memory_info().peak_wset
+    import resource
+
+    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return resident * (1 if sys.platform == "darwin" else 1024)
+
+
 def train(with_head, steps):
     """The loss of each step and then on held-out text, the seconds per step, and the peak bytes."""
     transformers.set_seed(0)
@@ -93,10 +106,7 @@ def train(with_head, steps):
         trainer.train()
         losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
         losses.append(trainer.evaluate(data[:HELD_OUT])["eval_loss"])
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    peak = resident * (1 if sys.platform == "darwin" else 1024)
-    if torch.cuda.is_available():
-        peak = torch.cuda.max_memory_allocated()
+    peak = peak_bytes()
     return losses, statistics.median(stopwatch.seconds), peak
 
 

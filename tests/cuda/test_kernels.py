@@ -12,12 +12,12 @@ from tests.cuda.layouts import (
     LAYOUTS,
     MSE,
     THREAD,
-    EveryOperation,
     classes,
     pair,
     with_long_rows,
 )
 from tests.support.compare import assert_close
+from tests.support.user_losses import EveryOperation
 from xploss._graph.operations import MATH_FUNCTIONS
 
 

@@ -18,7 +18,6 @@ from tests.cuda.layouts import (
     LAYOUTS,
     MSE,
     ONE_OF_EACH_SHAPE,
-    EveryOperation,
     classes,
     pair,
     weighted,
@@ -26,7 +25,7 @@ from tests.cuda.layouts import (
 )
 from tests.cuda.posing import posing
 from tests.cuda.toolchain import without_prelude
-from tests.support.user_losses import CauchyLoss, MedianGapLoss
+from tests.support.user_losses import CauchyLoss, EveryOperation, MedianGapLoss
 from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps

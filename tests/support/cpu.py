@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import platform
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -14,6 +15,10 @@ import pytest
 from xploss._backends import fused
 from xploss._kernels import executable as any_device
 from xploss._kernels.cpu import executable, jit
+
+_CXX = {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++")
+HAS_CXX = bool(shutil.which(os.environ.get("CXX", _CXX)))
+"""Whether the compiler that Inductor looks for is there."""
 
 X86_TARGETS = ["x86-64", "haswell"]
 """Baseline SSE2 without FMA, and AVX2."""

@@ -52,3 +52,26 @@ class PenaltyLoss(xploss.Pointwise):
 
     def derivative(self, xp, pred):
         return 2 * pred
+
+
+class EveryOperation(xploss.Pointwise):
+    """Each element gets the function that its target numbers."""
+
+    UNARY = ("exp", "expm1", "log", "log1p", "log2", "log10", "sqrt", "floor", "round", "abs")
+    UNARY += ("sin", "cos", "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "atanh")
+    BINARY = ("pow", "remainder", "hypot", "nextafter", "atan2", "copysign")
+
+    λ: float = xploss.param(default=-0.3)  # not a name that C++ can take as it is
+
+    def formula(self, xp, pred, target):
+        choices = [getattr(xp, name)(pred) for name in self.UNARY]
+        choices += [getattr(xp, name)(pred, self.λ) for name in self.BINARY]
+        choices += [xp.acosh(pred + 1), -(-2.5 * pred) - -1e-30]
+        choices.append(xp.astype(xp.astype(pred * 9, xp.int32) * -3, pred.dtype))
+        result = xp.full_like(pred, -xp.inf)
+        for number, choice in enumerate(choices):
+            result = xp.where(target == number, choice, result)
+        return result
+
+    def derivative(self, xp, pred, target):
+        return xp.full_like(pred, xp.nan)

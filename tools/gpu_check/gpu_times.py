@@ -1,6 +1,6 @@
 """Times value and gradient on a GPU, beside torch, torch.compile, optax and a copy.
 
-It prints a Markdown table, and fails if a route does or a target is missed.
+It takes a key of `CASES`, prints a Markdown table, and fails if a route does or a target is missed.
 """
 
 import math
@@ -54,37 +54,39 @@ class Timing(NamedTuple):
         return f"{self.milliseconds:.3f} ±{self.spread / 2:.0%}"
 
 
-CASES = [
-    Case(xploss.MSELoss(), (2**26,), functional.mse_loss, "squared_error"),
-    Case(xploss.HuberLoss(), (2**26,), functional.huber_loss, "huber_loss"),
-    Case(
-        xploss.BCEWithLogitsLoss(),
-        (2**26,),
-        functional.binary_cross_entropy_with_logits,
-        "sigmoid_binary_cross_entropy",
-    ),
-    *(
+CASES = {
+    "cross-entropy": [
         Case(
             xploss.CrossEntropyLoss(),
             shape,
             functional.cross_entropy,
             "softmax_cross_entropy_with_integer_labels",
         )
-        for shape in [(8192, 32000), (4096, 128256)]
-    ),
-]
+        for shape in [(4096, 128256), (8192, 32000)]
+    ],
+    "pointwise": [
+        Case(xploss.MSELoss(), (2**26,), functional.mse_loss, "squared_error"),
+        Case(xploss.HuberLoss(), (2**26,), functional.huber_loss, "huber_loss"),
+        Case(
+            xploss.BCEWithLogitsLoss(),
+            (2**26,),
+            functional.binary_cross_entropy_with_logits,
+            "sigmoid_binary_cross_entropy",
+        ),
+    ],
+}
 
 
-def measure(call):
+def measure(call, calls=CALLS):
     times = []
     for _ in range(1 + ROUNDS):  # the first compiles
         torch.cuda.synchronize()
         start = time.perf_counter()
-        for _ in range(CALLS - 1):
+        for _ in range(calls - 1):
             call()
         jax.block_until_ready(call())
         torch.cuda.synchronize()
-        times.append((time.perf_counter() - start) * 1e3 / CALLS)
+        times.append((time.perf_counter() - start) * 1e3 / calls)
     median = statistics.median(times[1:])
     return Timing(median, (max(times[1:]) - min(times[1:])) / median)
 
@@ -187,10 +189,11 @@ def run(case, dtype):
     return [name, str(dtype).removeprefix("torch."), *times, *ratios], "FAILED" not in times, met
 
 
-def main():
-    jobs = [(case, dtype) for case in CASES for dtype in (torch.float32, torch.bfloat16)]
+def main(group):
+    jobs = [(case, dtype) for case in CASES[group] for dtype in (torch.bfloat16, torch.float32)]
     if REHEARSAL:
-        jobs = [(case._replace(shape=(8, 100)), dtype) for case, dtype in (jobs[0], jobs[-1])]
+        case, dtype = jobs[group == "pointwise"]
+        jobs = [(case._replace(shape=(8, 100)), dtype)]
     device = "The emulator" if REHEARSAL else torch.cuda.get_device_name()
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "jax", "optax"))
     print(f"{device}; {versions}. Times are in ms.\n")
@@ -200,7 +203,11 @@ def main():
     working = meeting = 0
     with TORCH.activate(float64=False):
         for case, dtype in jobs:
-            cells, worked, met = run(case, dtype)
+            try:
+                cells, worked, met = run(case, dtype)
+            except Exception:
+                cells, worked, met = [type(case.loss).__name__, str(dtype), "FAILED"], False, False
+                traceback.print_exc(limit=-3, file=sys.stdout)
             print(f"| {' | '.join(cells)} |")
             working, meeting = working + worked, meeting + met
             torch.cuda.empty_cache()
@@ -210,4 +217,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1])

@@ -1,0 +1,1 @@
+"""Whole programs, each in a fresh process with the default threads."""

@@ -1,0 +1,1 @@
+"""Runs xploss on other platforms, from a Debian machine: `nox -s platforms`."""
