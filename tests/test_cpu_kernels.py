@@ -20,6 +20,7 @@ from tests.support.sweep import vector_for
 from xploss._kernels.cpu import jit
 from xploss._kernels.cpu.emit import emit
 from xploss._kernels.cpu.ir import module_text
+from xploss._kernels.cpu.tiles import block_width
 
 RNG = np.random.default_rng(0)
 
@@ -187,6 +188,14 @@ def test_kernels_compile_for_aarch64(case):
         kernel = emit(signature, target.vector_bytes, has_float16=target.has_float16)
         module = llvm.parse_assembly(module_text([kernel]))
         assert "fmul\tv" in target.machine().emit_assembly(module)
+
+
+@pytest.mark.parametrize("classes", range(4, 18))
+def test_rows_are_copied_in_blocks_that_need_no_mask(classes):
+    """On NEON, a masked load or store is a branch for each lane."""
+    with compiled_signatures() as signatures:
+        xploss.CrossEntropyLoss()(np.zeros((100, classes), "float32"), np.zeros(100, int))
+    assert all(block_width(signatures[-1], height) <= classes for height in (4, 8, 16))
 
 
 class Identity(xploss.Pointwise):

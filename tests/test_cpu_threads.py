@@ -53,11 +53,12 @@ def test_tensors_follow_torch(monkeypatch):
 @linux_only
 def test_threads_follow_affinity():
     output = run_script("""
-        import os, threading
+        import os, psutil
+        before = psutil.Process().num_threads()
         os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-        print(loss(x, 0 * x), threading.active_count())
+        print(loss(x, 0 * x), psutil.Process().num_threads() - before)
     """)
-    assert output == "1.0 1"
+    assert output == "1.0 0"
 
 
 @pytest.mark.usefixtures("_many_cpus")

@@ -14,6 +14,7 @@ from jax.experimental import checkify
 import xploss
 import xploss.jax
 from tests.cases import every_shape
+from tests.support.backends import kernels_at_every_size
 from tests.support.compare import assert_close
 
 RNG = np.random.default_rng(0)
@@ -178,3 +179,18 @@ def test_a_program_from_the_persistent_cache_runs_in_a_new_process(tmp_path):
         command = [sys.executable, "-c", FROM_THE_CACHE, *earlier]
         output = subprocess.check_output(command, text=True, env=os.environ | settings)
         assert output.split() == ["4.6052", str(hit)]
+
+
+@every_shape
+@pytest.mark.parametrize("weighted", [False, True])
+def test_both_parts_of_a_mean_can_be_differentiated(case, weighted):
+    if getattr(case.loss, "pools_samples", False):
+        pytest.skip("it has no such parts")
+    pred, *others = map(jnp.asarray, case.sample())
+    weights = {"sample_weight": jnp.arange(1.0, 1 + case.shape[0])} if weighted else {}
+
+    def mean(pred):
+        return jnp.divide(*case.loss.sum_and_weight(pred, *others, **weights))
+
+    with kernels_at_every_size():
+        assert_close(jax.grad(mean)(pred), case.loss.grad(pred, *others, **weights))

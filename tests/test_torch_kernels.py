@@ -313,3 +313,14 @@ def test_a_large_gradient_can_be_resized():
     pred = torch.ones(2**20, requires_grad=True)
     xploss.torch.MSELoss()(pred, torch.zeros(2**20)).backward()
     assert pred.grad.untyped_storage().resizable()
+
+
+@pytest.mark.parametrize("name", ["MarginLoss", "CrossEntropyLoss"])
+def test_a_first_batch_of_as_many_rows_as_settings_does_not_recompile(name):
+    criterion = xploss.torch.module(getattr(xploss, name)())
+    count, step = len(criterion.loss._spec.parameters), compiled(criterion, dynamic=True)
+    assert count > 1
+    for rows in (count, count + 7):
+        inputs = torch.rand(rows, 30), torch.arange(rows)
+        with torch.compiler.set_stance("default" if rows == count else "fail_on_recompile"):
+            assert_close(step(*inputs), criterion(*inputs))

@@ -225,8 +225,9 @@ def fork_during_the_first_torch_call():
         torch.set_num_threads(1)
         assert xploss.MSELoss()(torch.ones(SIZE), torch.zeros(SIZE)) == 1
 
-    in_background(call)
+    (thread := threading.Thread(target=call)).start()
     check_children(4, call)
+    thread.join()
 
 
 # Exits and evictions

@@ -9,6 +9,7 @@ import pkgutil
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -79,6 +80,25 @@ def use_without(framework, name):
     globals()[f"use_{framework}"](name)
 
 
+def compile_without(name):
+    """Dynamo's two names are needed before torch is imported, so they are not among the rest."""
+    import torch
+
+    import xploss.torch
+    from xploss._internals import dynamo
+    from xploss._plan import spec
+
+    if name == "TracingContext":
+        dynamo.sys = SimpleNamespace(modules={})
+    else:
+        for function in (dynamo.torch_is_compiling, dynamo.preload, spec._compiled_key):
+            delattr(function, name)
+    x, y = torch.tensor(X)
+    for function in (xploss.torch.MSELoss(), xploss.torch.functional.mse_loss, xploss.MSELoss()):
+        compiled = torch.compile(function, backend="aot_eager")
+        assert_close(torch.autograd.grad(compiled(x.requires_grad_(), y), x)[0], GRAD)
+
+
 def in_a_fork(function, *arguments):
     """The framework is imported only once, and xploss anew in each child."""
     with ProcessPoolExecutor(1, get_context("fork")) as child:
@@ -94,3 +114,5 @@ if __name__ == "__main__":
     for name in names:
         print(name, flush=True)
         in_a_fork(use_without, framework, name)
+    for name in ("TracingContext", "_dynamo_marked_constant") if framework == "torch" else ():
+        in_a_fork(compile_without, name)

@@ -228,3 +228,17 @@ def test_the_drop_in_compiles():
     module = xploss.torch.LinearCrossEntropyLoss(FEATURES, CLASSES, weight=torch.rand(CLASSES))
     inputs, trained = tensors(dtype="float32")[::2], module.linear.weight
     assert_close(step(compiled(module), inputs, trained), step(module, inputs, trained))
+
+
+def test_compiled_heads_of_two_classes_with_one_name_stay_apart():
+    def compiled(factor):
+        class Scaled(xploss.Pointwise):
+            def formula(self, xp, pred, target):
+                return factor * (pred - target) ** 2
+
+        head = xploss.LinearHead(Scaled())
+        return torch.compile(lambda *x: head(*x), backend="aot_eager", fullgraph=True)
+
+    first, second = compiled(1.0), compiled(100.0)
+    inputs = torch.ones(8, 1), torch.ones(5, 1), torch.zeros(8, 5)
+    assert [f(*inputs).item() for f in (first, second, first)] == pytest.approx([1, 100, 1])

@@ -42,6 +42,13 @@ def transforms() -> set[str]:
     return {"Unknown"} if BLIND else {x.key().name for x in _interpreters()}
 
 
+def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
+
+
+empty_on_cpu = find("torch:_C._dynamo.guards._empty_strided_cpu", _empty)
+"""Unlike its substitute, it gives plain memory within a transform too."""
+
 # With these, a call under `torch.func.grad` alone avoids torch's general way with a Function.
 
 _names = ["peek_interpreter_stack", "get_dynamic_layer_stack_depth", "TransformType"]
@@ -49,17 +56,15 @@ _names += ["_unwrap_for_grad", "_wrap_for_grad"]
 _names += [f"{verb}_single_level_autograd_function_allowed" for verb in ("get", "set")]
 functorch = SimpleNamespace(**{x.lstrip("_"): find(f"torch:_C._functorch.{x}") for x in _names})
 SingleLevelFunction = find("torch.autograd.function:_SingleLevelFunction", object)
-HAS_SINGLE_LEVEL = None not in vars(functorch).values() and SingleLevelFunction is not object
-
+HAS_SINGLE_LEVEL = not (
+    BLIND
+    or None in vars(functorch).values()
+    or SingleLevelFunction is object
+    or empty_on_cpu is _empty
+)
 
 # Each of the rest has a substitute of its own.
 
-
-def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device="cpu")
-
-
-empty_on_cpu = find("torch:_C._dynamo.guards._empty_strided_cpu", _empty)
 keeps_graph = find("torch:_C._autograd._get_current_graph_task_keep_graph", lambda: True)
 """Whether the backward pass in progress may run again, and so needs what was saved for it."""
 may_be_view = find("torch:Tensor._is_view", lambda x: True)

@@ -2788,7 +2788,7 @@ class PairwiseLogisticLoss(_Module):
 
     Use it to learn to rank. The target y is each item's relevance. The mean is over the pairs, and
     `"none"` gives each list's sum. Mask the padding of a short list with `where`. The time grows
-    with the number of pairs, and the memory with the number of items.
+    with the number of pairs, so a list may have at most 100,000 items, padding included.
 
     $$ \ell = \sum_{i,j:\ y_i > y_j} \lambda_{ij} \log\left(1 + e^{x_j - x_i}\right) $$
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from xploss._kernels.cpu.frame import Frame
 from xploss._kernels.cpu.ir import Carried, Value
-from xploss._kernels.cpu.signature import LONGEST_TILED_ROW
+from xploss._kernels.cpu.signature import LONGEST_TILED_ROW, Signature
 from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES
 
@@ -15,6 +15,14 @@ CopyPacked = Callable[[list[Place], list[Place]], None]
 """Takes the vectors in which a whole tile's rows lie, and its columns."""
 
 _PACKED_WIDTHS = (2, 3, 4)
+
+
+def block_width(signature: Signature, height: int) -> int:
+    """A power of two that is no wider than the rows, unless those have fewer than 4 elements.
+
+    A wider block would need masks, which on NEON are a branch for each lane.
+    """
+    return min(1 << ((signature.loop_size or height).bit_length() - 1), height)
 
 
 class Tile:
@@ -105,8 +113,7 @@ class Tile:
     def _for_each_block(self, copy: CopyBlock) -> None:
         """A block has the rows of one register, half of a vector, and at most as many columns."""
         frame, function, height = self._frame, self._frame.function, self._frame.lanes // 2
-        # A block that is wider than the rows needs masks, which on NEON are a branch for each lane.
-        side = min(1 << (frame.signature.loop_size or height).bit_length() - 1, height)
+        side = block_width(frame.signature, height)
         access, width = frame.access[self._name], frame.row_sizes[-1]
         *_, unit_stride, stride = frame.strides[self._name]
 
