@@ -17,6 +17,7 @@ nav:
       - torch-drop-ins.md
       - jax.md
       - gpu.md
+      - platforms.md
       - distributed.md
       - boosting.md
       - keras-and-scikit-learn.md
