@@ -5,19 +5,20 @@ one, so no two threads can take locks in opposite orders. A fork waits for it, s
 inherits half of such work. It is re-entrant, because a signal handler may call a loss.
 """
 
+import _thread
 import contextlib
 import functools
 import importlib
 import logging  # noqa: F401
 import os
 import sys
-import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-lock = threading.RLock()
+# gevent replaces `threading.RLock` with one on which its own pool of real threads can hang.
+lock = _thread.RLock()
 
 if sys.platform != "win32":
     # A fork takes the newest registered lock first. Ours must come before that of `logging`,

@@ -88,6 +88,7 @@ def check_children(count, program):
     for _ in range(count):
         time.sleep(0.005)
         if not (child := os.fork()):
+            faulthandler.register(signal.SIGALRM, chain=True)
             signal.alarm(60)
             program()
             os._exit(0)
@@ -183,6 +184,65 @@ def greenlets():
     first_calls(by_method, np.ones)
 
 
+@race
+def threads_of_gevent():
+    import gevent.monkey
+
+    gevent.monkey.patch_all()
+    import xploss  # noqa: F401
+
+    for call in [gevent.get_hub().threadpool.spawn(check_one_large_call) for _ in range(4)]:
+        call.get(timeout=60)
+
+
+@other
+def threads_with_small_stacks():
+    from tests.support.calls import every_loss
+
+    threading.stack_size(256 * 1024)
+    together(lambda call: call[0].value_and_grad(*call[1]), every_loss()[::8])
+    first_calls(by_method, np.ones)
+
+
+# Ctrl-C
+
+
+def interrupt_once(owner, name, error):
+    """The next call of this function does its work, and then raises."""
+    real = getattr(owner, name)
+
+    def interrupted(*arguments, **options):
+        setattr(owner, name, real)
+        real(*arguments, **options)
+        raise error
+
+    setattr(owner, name, interrupted)
+
+
+@other
+def interrupted_first_calls():
+    import pytest
+    import torch
+
+    import xploss
+    from xploss._kernels.cpu import jit
+
+    wrapped = RuntimeError("as Python 3.11 raises it from a class's body")
+    wrapped.__cause__ = KeyboardInterrupt()
+    loss, x = xploss.MSELoss(), torch.ones(SIZE)
+    for place in [
+        (torch.library.Library, "define", KeyboardInterrupt()),
+        (torch.library, "register_vmap", KeyboardInterrupt()),
+        (jit, "host", wrapped),
+        (jit, "emit", TimeoutError()),
+    ]:
+        interrupt_once(*place)
+        with pytest.raises((KeyboardInterrupt, TimeoutError)):
+            loss(x, x)
+    assert "fused CPU kernel" in loss.explain(x, x)
+    assert torch.vmap(loss)(x[None], 0 * x[None]) == 1
+
+
 # Forks
 
 
@@ -216,14 +276,17 @@ def fork_while_compiling():
 
 @race
 def fork_during_the_first_torch_call():
-    """A child must not use torch's threads, as a `DataLoader`'s workers do not."""
+    """Within torch's own limits: without its threads, and with no first use of an operation."""
     import torch
 
     import xploss
 
+    torch.set_num_threads(1)
+    pred, target = torch.ones(SIZE), torch.zeros(SIZE)
+    pred[0].item()
+
     def call():
-        torch.set_num_threads(1)
-        assert xploss.MSELoss()(torch.ones(SIZE), torch.zeros(SIZE)) == 1
+        assert xploss.MSELoss()(pred, target).item() == 1
 
     (thread := threading.Thread(target=call)).start()
     check_children(4, call)

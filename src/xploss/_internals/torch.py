@@ -79,6 +79,16 @@ TRACED_TYPES = (
 )
 """What `torch.compile` traces with in place of a plain tensor."""
 
+_unregister = find("torch.library:Library._destroy", lambda library: None)
+_libraries: dict[str, torch.library.Library] = {}
+
+
+def library_of(module: str) -> torch.library.Library:
+    """A place for a module's operators. If Ctrl-C cut its import short, the next starts afresh."""
+    if module in _libraries:
+        _unregister(_libraries.pop(module))
+    return _libraries.setdefault(module, torch.library.Library("xploss", "FRAGMENT"))
+
 
 def bare_apply(function: Any) -> Callable[..., Any]:
     """A Function's `apply`, without the checks for `torch.func` that it is wrapped in."""

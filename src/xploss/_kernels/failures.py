@@ -21,6 +21,9 @@ def giving_way(kernels: str, problem: str) -> Iterator[None]:
     except NotFusableError:
         raise
     except Exception as error:  # each library on the way has exceptions of its own
+        # Python 3.11 wraps a Ctrl-C during an import, and a signal handler may raise a timeout.
+        if isinstance(cause := error.__cause__ or error, KeyboardInterrupt | TimeoutError):
+            raise cause from None
         reason = f"the {kernels} {problem} ({type(error).__name__}: {str(error).strip()})"
         with lock:
             is_first = kernels not in _warned

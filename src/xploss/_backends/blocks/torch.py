@@ -16,7 +16,7 @@ from xploss._backends.blocks.loop import Arrays, InBlocks, Job, Library, Names, 
 from xploss._backends.torch import _as_plain, _dtensor_runner, autograd, custom_op, execution
 from xploss._backends.torch.memory import holds_data, is_traced
 from xploss._backends.torch.namespace import xp
-from xploss._internals.torch import in_forward_mode, keeps_graph
+from xploss._internals.torch import in_forward_mode, keeps_graph, library_of
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
@@ -281,7 +281,7 @@ class _Gradients(torch.autograd.Function):
 _compiled: dict[str, _Task] = {}
 """The tasks that compiled code knows by their keys."""
 
-_library = torch.library.Library("xploss", "FRAGMENT")
+_library = library_of(__name__)
 _library.define("blocks(str key, Tensor[] tensors) -> Tensor[]", tags=[torch.Tag.cudagraph_unsafe])
 _operator = torch.ops.xploss.blocks.default
 

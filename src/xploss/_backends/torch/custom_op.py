@@ -36,7 +36,7 @@ FEWEST_IN_EXAMPLE = 16
 _STAND_IN_SIZE = 2**14
 _KNOWN_TYPES = (*PLAIN_TYPES, *internals.TRACED_TYPES)
 
-_library = torch.library.Library("xploss", "DEF")
+_library = internals.library_of(__name__)
 _library.define("run(str call, Tensor[] tensors, float[] numbers) -> Tensor[]")
 _run = torch.ops.xploss.run.default
 

@@ -15,11 +15,12 @@ from xploss._backends.fused import Call
 from xploss._backends.torch import custom_op
 from xploss._backends.torch.execution import compute, prepare
 from xploss._backends.torch.memory import is_traced, name_of
+from xploss._internals.torch import library_of
 from xploss._kernels.halves import BACKWARD, FORWARD, saved_slots
 from xploss._plan.request import VALUE, Operands, Request
 from xploss._plan.spec import Spec, named
 
-_library = torch.library.Library("xploss", "FRAGMENT")
+_library = library_of(__name__)
 _library.define("forward(str call, Tensor[] tensors, float[] numbers, str saved) -> Tensor[]")
 _library.define("backward(str call, Tensor[] tensors, float[] numbers, Tensor[] saved) -> Tensor[]")
 
