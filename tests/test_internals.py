@@ -21,6 +21,7 @@ def private_names(source):
             prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
             names = [prefix + alias.name for alias in node.names]
         yield from filter(PRIVATE.match, names)
+    yield from re.findall(r'"(_dynamo_\w+)"', source)
 
 
 @pytest.mark.parametrize(

@@ -10,6 +10,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import xploss
+from tests.support.backends import needs_jit
 from tests.support.compare import assert_close
 
 LOGITS, LABELS = torch.linspace(-2, 2, 12).reshape(3, 4), torch.tensor([0, 3, 1])
@@ -95,6 +96,7 @@ def test_torchs_own_functions_keep_the_results_at_infinities(length):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+@needs_jit
 def test_a_condition_on_a_python_number_can_be_traced():
     loss = xploss.CrossEntropyLoss(label_smoothing=0.1)
     traced = torch.jit.trace(lambda *inputs: loss(*inputs), (LOGITS, LABELS))

@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import xploss
 import xploss.torch
 from tests.cases import every_loss, every_shape
+from tests.support.backends import needs_jit
 from xploss._backends.torch import custom_op
 from xploss._kernels.cpu.executable import CpuExecutable
 
@@ -283,6 +284,7 @@ def test_fx_traces_a_loss_alone():
 
 @every_loss
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # as shapes are checked
+@needs_jit
 def test_a_traced_model_saves_and_takes_another_batch_size(case):
     model, inputs = model_of(case)
     torch.jit.save(torch.jit.trace(model, inputs, check_trace=False), file := io.BytesIO())

@@ -94,7 +94,7 @@ def corners_of_the_subdifferential(x, t):
 def distance_to_hull(corners, point):
     """The point of the corners' convex hull that is nearest to `point`, less `point`."""
     system = np.vstack([(corners - point).T, np.full(len(corners), 1e3)])
-    weights, _ = nnls(system, np.append(0 * point, 1e3))
+    weights, _ = nnls(system, [*(0 * point), 1e3])
     return weights @ corners - point
 
 

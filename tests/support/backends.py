@@ -305,6 +305,8 @@ BACKENDS = [
 COMPILED_TORCH = CompiledTorch("torch-compiled", kernels=True)
 """Tracing each call of the whole suite would double its time, so tests ask for this one."""
 
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed it")
+
 
 def over_backends(backends):
     return pytest.mark.parametrize("xp", backends, ids=lambda xp: xp.name, indirect=True)

@@ -6,6 +6,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from xploss._internals.dynamo import constant
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise
 from xploss._plan.declarations import Input, Option, Parameter
@@ -36,12 +37,10 @@ def passes(terms: Sequence[Definition], coefficients: Sequence[Array]) -> list[t
     return found
 
 
+@constant  # Dynamo would look through the cache
 def _groups(kinds: tuple[_Kind, ...]) -> tuple[tuple[int, ...], ...]:
     """The indices of the terms in each pass."""
     return _find_groups(kinds)
-
-
-vars(_groups)["_dynamo_marked_constant"] = True  # see `Spec.of`; it would look through a cache
 
 
 @functools.lru_cache(maxsize=256)
