@@ -1,6 +1,7 @@
 """The generated torch classes and JAX functions."""
 
 import inspect
+import os
 import pickle
 import re
 import subprocess
@@ -154,12 +155,10 @@ def test_mypy_sees_the_real_signatures(tmp_path):
         xploss.jax.no_such_loss  # attr-defined
     """)
     # Reading the frameworks themselves would take a minute, and the signatures are not theirs.
-    (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nmypy_path = {generate_adapters.PACKAGE.parent}\nfollow_imports = silent\n"
-        "no_site_packages = True\n"
-    )
+    (tmp_path / "mypy.ini").write_text("[mypy]\nfollow_imports = silent\nno_site_packages = True\n")
+    environment = os.environ | {"MYPYPATH": str(generate_adapters.PACKAGE.parent)}
     command = [sys.executable, "-m", "mypy", "--config-file=mypy.ini", "-c", program]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    report = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     got = re.findall(r"^<string>:(\d+): error: .*\[([\w-]+)\]$", report.stdout, re.MULTILINE)
     lines = enumerate(program.splitlines(), 1)
     want = [(str(number), line.partition("# ")[2]) for number, line in lines if "# " in line]

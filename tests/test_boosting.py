@@ -248,6 +248,8 @@ def test_xgboost_with_several_targets_of_different_scales():
 def on_two_workers(booster, fit):
     """The results of `fit(rank, settings)` in two threads, joined by the booster over loopback."""
     if booster == "lightgbm":
+        if sys.platform == "win32":
+            pytest.skip("LightGBM does not take the loopback address for this machine's")
         with (
             socket.create_server(("127.0.0.1", 0)) as a,
             socket.create_server(("127.0.0.1", 0)) as b,

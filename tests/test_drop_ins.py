@@ -183,7 +183,8 @@ def value_and_gradients(module, inputs):
 def assert_same(modules, inputs):
     got, want = (list(value_and_gradients(module, inputs)) for module in modules)
     if not inputs[0].numel():
-        want[0] = want[0].nan_to_num()  # torch's empty mean is NaN
+        # torch's empty mean is NaN, and its empty MultiMarginLoss is whatever the memory held.
+        want[0] = torch.zeros_like(want[0])
     # torch has a hidden 1e-12 in a few formulas.
     assert_close(got, want, rtol=1e-9, atol=1e-10)
 
