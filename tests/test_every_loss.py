@@ -7,6 +7,7 @@ import pytest
 
 import xploss
 from tests.cases import CASES, every_case
+from tests.support import calls
 from tests.support.backends import BACKENDS, COMPILED_TORCH, CudaTorch, CuPy, over_backends
 from tests.support.compare import assert_close
 from tests.support.cpu import compiled_signatures
@@ -74,3 +75,9 @@ def test_each_backend_runs_kernels_or_formulas_as_it_claims(xp):
     with compiled_signatures() as signatures:
         xp.run(loss, "grad", *inputs)
     assert bool(signatures) == (xp.kernels and not isinstance(xp, CuPy | CudaTorch))
+
+
+def test_the_platforms_are_checked_with_every_public_loss():
+    public = {x for x in xploss.__all__ if x.endswith("Loss") and x != "Loss"}
+    called = {type(loss).__name__ for loss, _ in calls.every_loss()}
+    assert called == {*public, "LinearHead", "Segmentation"}
