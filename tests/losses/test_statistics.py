@@ -162,3 +162,32 @@ def test_the_links_give_the_parameters():
     raw = np.log([[1.0, 2.0, 3.0]])
     assert_allclose(xploss.StudentTNLLLoss().inverse_link(np, raw), [[0, 2, 3]])
     assert_allclose(xploss.NegativeBinomialNLLLoss().inverse_link(np, raw[:, :2]), [[1, 2]])
+
+
+@pytest.mark.parametrize("count", [0, 2, 1000])
+def test_a_count_likelihood_where_both_outputs_are_extreme(xp, count):
+    logs = [-200, -90, -50, -41, 2, 25, 41, 50, 60]
+    pred = np.array([[mean, size] for mean in logs for size in logs], "float32")
+    loss, target = xploss.NegativeBinomialNLLLoss(reduction="none"), np.full(len(pred), count, "f")
+    value, grad = xp.run(loss, "value_and_grad", pred, target)
+
+    def exact(mean, size):
+        mean, r = mpmath.exp(mean), mpmath.exp(size)
+        rise, gammas = mpmath.log1p(mean / r), mpmath.loggamma(r) - mpmath.loggamma(count + r)
+        value = r * rise + count * mpmath.log1p(r / mean) + gammas + mpmath.loggamma(count + 1)
+        pull = r * (mean - count) / (r + mean)
+        return value, pull, r * (rise + mpmath.psi(0, r) - mpmath.psi(0, count + r)) - pull
+
+    with mpmath.workdps(150):
+        want = np.array([exact(*map(mpmath.mpf, row)) for row in pred.tolist()], float)
+    # XLA rounds apart the two terms of Stirling's formula that cancel at a count of 0.
+    assert_allclose(value, want[:, 0], rtol=1e-3, atol=1e-9 if xp.name == "jax-jit" else 1e-30)
+    floor = 1e-6 * np.maximum(abs(want[:, 1:2]), 1)  # the terms that cancel in the slope for r
+    assert_allclose(grad / floor, want[:, 1:] / floor, rtol=1e-3, atol=1)
+
+
+def test_students_t_with_almost_no_degrees_of_freedom(xp):
+    """The density tends to ν / 2|z|, and to √ν / 2 at the location."""
+    pred, loss = np.array([[0, 0, -60]] * 2, "float32"), xploss.StudentTNLLLoss(reduction="none")
+    value = xp.run(loss, "__call__", pred, np.array([0, 3], "float32"))
+    assert_allclose(value, [30 + np.log(2), 60 + np.log(6)], rtol=1e-6)

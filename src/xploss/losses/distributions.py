@@ -159,7 +159,9 @@ class StudentTNLLLoss(_LocationScale):
 
     def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
         df, _, tail = self._parts(xp, pred, target)
+        # A tiny ν makes the density proportional to ν, or to √ν at the location itself.
         below = relu(xp, -_shape_limit(xp, df) - pred.log_df)
+        below = xp.where(pred.location == target, below / 2, below)
         constant = self._normaliser(xp, df)[0] + below + _LOG_ROOT_TAU
         return overflowed(xp, (df + 1) / 2 * tail.log + pred.log_scale + constant)
 
@@ -229,36 +231,57 @@ class NegativeBinomialNLLLoss(Rowwise):
 
     def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
         # Each Γ(x) is Γ(x + 1) / x by Stirling's formula, with the terms that cancel left out.
-        t, (log_r, r, odds, rise) = target, self._parts(xp, pred, target)
-        above = -pred.log_mean - xp.log(1 / (1 + t) + 1 / r)
-        per_count = odds.tail + xp.where(odds.positive, -xp.log1p(r / (1 + t)), above)
+        t, (excess, r, odds, rise) = target, self._parts(xp, pred, target)
+        lift, divisor = self._lifted(xp, pred, r)
+        per_count = -xp.log1p(r / (1 + t))
+        # Beside a large r, that logarithm would cancel the log r in the excess.
+        above = -pred.log_mean - xp.log(1 / (1 + t) + 1 / divisor)
+        above = xp.where(lift > 0, per_count - excess, above)
+        per_count = odds.tail + xp.where(odds.positive, per_count, above)
         errors = [stirling_error(xp, 1 / x)[0] for x in (1 + r, 1 + r + t, 1 + t, xp.ones_like(t))]
-        gammas = xp.log1p(t / r) - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
+        gammas = xp.log1p(t / divisor) - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
         gammas = gammas + (errors[0] - errors[1]) + (errors[2] - errors[3])
-        below = xp.where(t > 0, relu(xp, log_r - pred.log_r), 0.0)
-        return overflowed(xp, r * rise + times(xp, t, per_count) + gammas + below)
+        below = xp.where(t > 0, lift, 0.0)
+        expected = self._or_mean(xp, pred, excess, r * rise)
+        return overflowed(xp, expected + times(xp, t, per_count) + gammas + below)
 
     def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
-        t, (_, r, odds, rise) = target, self._parts(xp, pred, target)
+        t, (excess, r, odds, rise) = target, self._parts(xp, pred, target)
         first, last, pull = 1 / (1 + r), 1 / (1 + r + t), times(xp, odds.complement, t)
         gap = less_log1p(xp, pull * first - odds.probability, xp.log1p(t / (r + 1)) - rise)
         errors = stirling_error(xp, first)[1] - stirling_error(xp, last)[1]
         by_r = r * (gap - t * last * first / 2) + _times_difference(xp, r, errors, t)
-        by_r = by_r + (pull * first - t / (r + t))
-        return r * odds.probability - pull, overflowed(xp, by_r)
+        by_r = by_r + (pull * first - t / (self._lifted(xp, pred, r)[1] + t))
+        return self._or_mean(xp, pred, excess, r * odds.probability) - pull, overflowed(xp, by_r)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """μ and r."""
         return xp.exp(raw)
 
+    def _or_mean(self, xp: Namespace, pred: Components, excess: Array, x: Array) -> Array:
+        """`x`, which tends to r · (μ / r), or μ itself where that ratio could underflow."""
+        tiny = excess < -_shape_limit(xp, x)
+        return xp.where(tiny, xp.exp(xp.where(tiny, pred.log_mean, 0.0)), x)
+
+    def _lifted(self, xp: Namespace, pred: Components, r: Array) -> tuple[Array, Array]:
+        """By how much log r must rise for r to be safe to divide by, and that r."""
+        limit = _shape_limit(xp, r)
+        lift = relu(xp, -limit - pred.log_r)
+        return lift, xp.where(lift > 0, math.exp(-limit), r)
+
     def _parts(
         self, xp: Namespace, pred: Components, target: Array
     ) -> tuple[Array, Array, Logistic, Array]:
-        """log r, r, the logistic function of log(μ / r), and log(1 + μ / r)."""
-        log_r = clamp(xp, pred.log_r, _shape_limit(xp, target))
+        """log(μ / r), r, the logistic function of log(μ / r), and log(1 + μ / r)."""
+        # Once r dwarfs both μ and 1, this is Poisson's likelihood, and a larger r changes nothing.
+        info, limit = xp.finfo(target.dtype), _shape_limit(xp, target)
+        highest = xp.clip(pred.log_mean + limit / 2, limit, math.log(info.max) - 2)
+        lowest = -float(info.max) / 2
+        log_r = xp.where(pred.log_r < lowest, lowest, pred.log_r)
+        log_r = xp.where(log_r > highest, highest, log_r)
         excess = pred.log_mean - log_r
         # r takes up the rounding of that difference, or it would go into μ = r · exp(excess).
         rounding = pred.log_mean - (excess + log_r)
         r = xp.exp(log_r) * (1 + xp.where(xp.abs(rounding) < 1e-4, rounding, 0.0))
         odds = Logistic(xp, excess)
-        return log_r, r, odds, relu(xp, excess) + odds.tail
+        return excess, r, odds, relu(xp, excess) + odds.tail
