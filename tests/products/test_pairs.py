@@ -155,7 +155,13 @@ def test_tiny_batches_and_zero_vectors_are_finite(name, count):
     value, grad = loss_of(name).value_and_grad(first, 0 * second if name in LABELLED else second)
     assert np.isfinite(grad).all()
     assert np.isfinite(value)
-    assert value == 0 or name == "SigLIPLoss" or (count == 2 and name not in LABELLED)
+    if name == "SigLIPLoss":  # which needs no other sample: each pair is judged by itself
+        loss, rows = loss_of(name), np.linalg.norm(first, axis=1, keepdims=True)
+        cosines = first / np.maximum(rows, 1e-30) @ second.T / np.linalg.norm(second, axis=1)
+        terms = np.logaddexp(0, (1 - 2 * np.eye(count)) * (cosines / loss.temperature + loss.bias))
+        assert value == pytest.approx(terms.sum() / max(count, 1))
+    else:
+        assert (value > 0) == (count == 2 and name not in LABELLED)
 
 
 @every_loss
