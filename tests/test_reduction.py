@@ -199,3 +199,9 @@ def test_a_nan_anywhere_in_a_long_row_is_found(xp, cls, column):
 def test_a_weight_that_is_constant_inside_a_root_weighs_the_unit(xp):
     pred, loss = floats([[1, 3], [1, 3]]), xploss.RMSELoss(axis=0)
     assert xp.run(loss, "__call__", pred, 0 * pred, sample_weight=floats([[1, 3]])) == 2.5
+
+
+def test_a_class_weight_times_a_sample_weight_that_underflows_gives_nan(xp):
+    logits, labels = np.array([[10, 20, 30], [30, 0, 10]], "float32"), np.array([0, 1])
+    loss, weight = xploss.CrossEntropyLoss([1e-25] * 3), np.full(2, 1e-25, "float32")
+    assert np.isnan(xp.run(loss, "__call__", logits, labels, sample_weight=weight))

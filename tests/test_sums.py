@@ -298,3 +298,15 @@ def test_a_sum_is_a_pytree_that_jax_differentiates():
     assert ".terms[1].delta" in paths
     scaled = jax.vmap(lambda c: (MSELoss() + c * L1Loss())(pred, target))(jnp.arange(2.0))
     assert_close(scaled[1] - scaled[0], L1Loss()(PRED, TARGET), 1e-5)
+
+
+@pytest.mark.every_route
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_a_coefficient_is_applied_before_rounding_to_half_precision(xp, reduction):
+    if not xp.has_half_precision:
+        pytest.skip("the standard has no half precision")
+    logits, labels = np.array([[0, -17, -19]] * 4, "float16"), np.zeros(4, "int32")
+    loss = xploss.CrossEntropyLoss(reduction=reduction)
+    got = xp.run(4096 * loss, "value_and_grad", logits, labels)
+    for x, y in zip(got, loss.value_and_grad(logits.astype(float), labels), strict=True):
+        np.testing.assert_allclose(x, 4096 * y, rtol=1e-3, atol=2**-25)

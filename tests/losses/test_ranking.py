@@ -1,6 +1,7 @@
 """The ranking losses at ties, with padding and at infinity."""
 
 import numpy as np
+import pytest
 from numpy import inf
 
 import xploss
@@ -52,3 +53,20 @@ def test_listwise_charges_any_relevance_of_padding_infinitely(xp):
     assert xp.run(xploss.ListwiseSoftmaxLoss(), "grad", *inputs, wrt="target").tolist() == [
         [0, inf]
     ]
+
+
+def test_large_relevances_do_not_overflow_the_gain(xp):
+    """NDCG is the same if each gain is multiplied by one number, here very nearly 2¹⁰⁰."""
+    loss, scores = xploss.PairwiseLogisticLoss("ndcg"), np.array([[0.5, -1, 2, 0, 1]], "float32")
+    grades = np.array([[27, 27, 27, 26, 0]], "float32")
+    got = xp.run(loss, "value_and_grad", scores, np.where(grades > 0, grades + 100, grades))
+    for x, y in zip(got, loss.value_and_grad(scores, grades), strict=True):
+        np.testing.assert_allclose(x, y, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["ListMLELoss", "ListwiseSoftmaxLoss", "PairwiseLogisticLoss"])
+def test_lists_of_one_item_are_refused(xp, name):
+    x = np.ones((4, 10, 1), "float32")
+    with pytest.raises(ValueError, match=r"each list has one item.*\(lists, items, 1\)"):
+        xp.run(getattr(xploss, name)(), "__call__", x, x)
+    assert xp.run(getattr(xploss, name)(), "__call__", x[0, :1], x[0, :1]) == 0

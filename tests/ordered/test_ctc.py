@@ -140,3 +140,20 @@ def test_trains_in_half_precision_on_either_device(place):
         assert "fused" in xploss.CTCLoss().explain(log_probs, *others)
         (3 * xploss.torch.CTCLoss()(log_probs, *others)).backward()
     torch.testing.assert_close(log_probs.grad, (3 * want).bfloat16())
+
+
+def joined_inputs():
+    rng = np.random.default_rng(0)
+    return rng.normal(size=(60, 16, 6)).astype("float32"), rng.integers(1, 6, 320), np.full(16, 60)
+
+
+@pytest.mark.parametrize("narrow", ["int8", "uint8"])
+@pytest.mark.parametrize("convert", [np.asarray, torch.tensor, jax.numpy.asarray])
+def test_joined_targets_may_have_narrow_lengths(convert, narrow):
+    got = xploss.CTCLoss()(*map(convert, (*joined_inputs(), np.full(16, 20, narrow))))
+    assert float(got) == pytest.approx(xploss.CTCLoss()(*joined_inputs(), [20] * 16), rel=1e-5)
+
+
+@pytest.mark.parametrize("length", [19, 21])
+def test_traced_lengths_that_do_not_add_up_give_nan(length):
+    assert np.isnan(jax.jit(xploss.CTCLoss().__call__)(*joined_inputs(), np.full(16, length)))

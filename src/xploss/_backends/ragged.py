@@ -49,11 +49,15 @@ def _split(owner: str, joined: Array, lengths: Array, most_frames: int) -> tuple
         )
     # While tracing, a longer target is cut to one that still cannot fit.
     width = min(total, most_frames + 1) if known is None else int(known.max(initial=0))
+    steps = xp.arange(width + 1, **where)
     sizes = xp.asarray(lengths, **where)
+    if "float" not in str(sizes.dtype):  # which is refused later, by name
+        sizes = xp.asarray(sizes, dtype=steps.dtype)  # the sum of narrow integers would wrap around
     ends = xp.cumsum(sizes, 0) if hasattr(xp, "cumsum") else xp.cumulative_sum(sizes)
-    index = xp.clip((ends - sizes)[:, None] + xp.arange(width + 1, **where), 0, total)
+    index = xp.clip((ends - sizes)[:, None] + steps, 0, total)
     rows = xp.reshape(xp.take(joined, xp.reshape(index, (-1,))), index.shape)
-    return rows, xp.clip(sizes, None, width)
+    # Lengths that a trace could not check become invalid if they do not add up, and so give NaN.
+    return rows, xp.where(xp.sum(sizes) == total, xp.clip(sizes, None, width), -1)
 
 
 def _library(x: Array) -> tuple[Namespace, dict[str, Any]]:

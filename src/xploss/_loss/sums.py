@@ -162,11 +162,9 @@ class Sum(Loss):
     def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
         totals: list[Array] = []
         for coefficient, part in self._passes:
-            results = list(part._run_on(backend, request, operands_of(part, operands)))
             if type(coefficient) is not float and backend_of(coefficient) is not backend:
                 coefficient = float(coefficient)
-            if not _is_one(coefficient):
-                results = [coefficient * x for x in results]
+            results = _scaled(coefficient, part, backend, request, operands_of(part, operands))
             if totals and totals[0].shape != results[0].shape:
                 raise ValueError(
                     f'Sum: with reduction="none", {self.terms[0]._spec.name} gives shape '
@@ -229,6 +227,21 @@ def operands_of(part: Any, operands: Operands) -> Operands:
     """The operands of one pass, from those of its sum."""
     count = len(part._spec.input_names)
     return (*operands[:count], *part._effective, *operands[count:])
+
+
+def _scaled(
+    coefficient: Array, part: Any, backend: Backend, request: Request, operands: Operands
+) -> list[Array]:
+    """A coefficient times the outputs of one pass."""
+    derivatives = tuple([output for output in request if output != VALUE])
+    if _is_one(coefficient):
+        return list(part._run_on(backend, request, operands))
+    is_half = any("float16" in str(getattr(x, "dtype", "")) for x in operands)
+    if not (derivatives and is_half) or isinstance(part, OfProducts):
+        return [coefficient * x for x in part._run_on(backend, request, operands)]
+    # As the upstream gradient, it scales a derivative before that is rounded to half precision.
+    value = _scaled(coefficient, part, backend, (VALUE,), operands) if VALUE in request else []
+    return [*value, *part._run_on(backend, derivatives, (*operands[:-1], coefficient))]
 
 
 def _is_one(x: Array) -> bool:

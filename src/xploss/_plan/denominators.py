@@ -37,6 +37,13 @@ def _narrowed(xp: Namespace, operands: Mapping[str, Array]) -> Mapping[str, Arra
     return {**operands, WEIGHT: xp.astype(weight, dtype)}
 
 
+def _product(xp: Namespace, weight: Array, share: Array) -> Array:
+    """A product of positive numbers that underflows must not pass for a 0 either."""
+    product = weight * share
+    tiny = float(xp.finfo(product.dtype).smallest_normal)
+    return xp.where((weight > 0) & (share > 0) & (product < tiny), tiny, product)
+
+
 @dataclass(frozen=True)
 class TotalWeight:
     """The total weight of the units."""
@@ -58,7 +65,7 @@ class TotalWeight:
                 share = row_sum(xp, share if kept is None else xp.where(kept, share, 0.0))
             if batch.active is not None:
                 share = xp.where(batch.active | xp.isfinite(share), share, 0.0)
-            count = count * share
+            count = count * share if batch.weight is None else _product(xp, count, share)
         count = count if batch.unmasked is None else xp.where(batch.unmasked, count, 0.0)
         return {TOTAL_WEIGHT: scope.total(batch.spoil(count)) * repeats}
 

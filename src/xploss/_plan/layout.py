@@ -89,7 +89,7 @@ class Layout:
         if VECTOR in given:
             self.axes[VECTOR] = self._place_input(Input(VECTOR))
         if UPSTREAM in given:
-            self.axes[UPSTREAM] = self.unit_axes if loss.reduction == "none" else ()
+            self.axes[UPSTREAM] = self.unit_axes if given[UPSTREAM].shape else ()
 
     def own_axes(self, count: int) -> Shape:
         """New axes, for a row that is not the prediction's."""

@@ -8,11 +8,14 @@ from typing import Any
 from xploss._graph.ordered import Rows, places, previous, put, rank, running_max, scan, take
 from xploss._loss.fields import integer, option
 from xploss._loss.shapes import Pooled
+from xploss.losses.ranking import lone_items
 from xploss.special import row_sum, sigmoid, softplus
 from xploss.typing import Array, Namespace
 
 _LONGEST_LIST = 100_000
 """Such a list has 10¹⁰ pairs, which take some seconds. A kernel cannot be interrupted."""
+_LARGEST_UNSCALED = 32
+"""Up to this relevance, no list's total gain is near overflow."""
 
 
 def _cutoff(value: Any) -> int | None:
@@ -69,7 +72,7 @@ class PairwiseLogisticLoss(Pooled):
                 f"{_LONGEST_LIST}, since the time grows with the square of that number. Give each "
                 "query a row of its own, or keep only the best candidates of each."
             )
-        return None
+        return lone_items(self, shape)
 
     def formula(self, xp: Namespace, *inputs: Array) -> Array:
         return row_sum(xp, self._loss_and_slope(xp, *inputs)[0])
@@ -141,6 +144,10 @@ class PairwiseLogisticLoss(Pooled):
 
         gains = weight * xp.expm1(target * math.log(2))
         if self.lambdaweight == "ndcg":
+            # Only their ratios matter here, so large gains are measured by the largest.
+            peak = xp.max(xp.where(weight > 0, target, 0.0), axis=-1, keepdims=True)
+            scaled = xp.exp((target - peak) * math.log(2)) - xp.exp(-peak * math.log(2))
+            gains = xp.where(peak > _LARGEST_UNSCALED, weight * scaled, gains)
             ideal = row_sum(xp, gains * discounts(target))
             gains = gains / xp.where(ideal == 0, math.inf, ideal)
         return gains, discounts(pred)

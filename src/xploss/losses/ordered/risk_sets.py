@@ -1,5 +1,6 @@
 """The likelihood of an order, in which each element is drawn by a softmax from those still left."""
 
+from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from xploss._graph.ordered import (
@@ -16,6 +17,7 @@ from xploss._loss.fields import option
 from xploss._loss.shapes import Pooled
 from xploss._plan.declarations import Input
 from xploss._plan.domains import FLAG
+from xploss.losses.ranking import lone_items
 from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace
 
@@ -197,6 +199,9 @@ class ListMLELoss(_OfRiskSets):
     """
 
     axis = -1
+
+    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        return lone_items(self, shapes["pred"])
 
     def _sets(self, xp: Namespace, *inputs: Array) -> _RiskSets:
         pred, target, weight = inputs
