@@ -105,7 +105,7 @@ def lowest(session):
     tools = [
         item
         for item in nox.project.dependency_groups(PROJECT, "test")
-        if not item.startswith("torch")
+        if not item.startswith("torch==")
     ]
     session.install("-e", ".[torch]", *tools, "-c", f"{constraints}/pins.txt")
     pytest(session)

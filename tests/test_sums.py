@@ -237,7 +237,7 @@ def test_torch_module(loss, target, way):
 
 def test_a_sum_can_be_made_or_called_in_compiled_code():
     def step(pred, target):
-        return (MSELoss() + 0.5 * HuberLoss(0.7))(pred, target) + MIXED(pred, target)
+        return (MSELoss() + 0.5 * HuberLoss(delta=0.7))(pred, target) + MIXED(pred, target)
 
     compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
     assert_close(with_gradient(compiled, TARGET), with_gradient(step, TARGET))

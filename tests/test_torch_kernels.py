@@ -326,3 +326,8 @@ def test_a_first_batch_of_as_many_rows_as_settings_does_not_recompile(name):
         inputs = torch.rand(rows, 30), torch.arange(rows)
         with torch.compiler.set_stance("default" if rows == count else "fail_on_recompile"):
             assert_close(step(*inputs), criterion(*inputs))
+
+
+@pytest.mark.xfail(torch.__version__ < "2.12", reason="Dynamo misreads a dataclass's arguments")
+def test_compiled_code_may_make_a_loss_with_a_setting_by_position():
+    assert compiled(lambda x: xploss.HuberLoss(0.5)(x, 0 * x))(torch.ones(3)) == 0.375

@@ -207,6 +207,8 @@ def test_it_compiles_whole_and_takes_a_new_overlap():
         return xploss.torch.functional.segmentation(*inputs, overlap=DiceLoss(5e-6))
 
     for function in criterion, functional:
+        if function is functional and torch.__version__ < "2.12":
+            pytest.skip("this Dynamo cannot make a dataclass whose default is another")
         compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
         want = by_torch(PAIRS["dice"][1], LOGITS, LABELS)
         assert_as_monai(by_torch(compiled, LOGITS, LABELS), want)

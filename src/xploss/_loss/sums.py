@@ -178,7 +178,8 @@ class Sum(Loss):
         return isinstance(other, Sum) and self._comparable() == other._comparable()
 
     def __hash__(self) -> int:
-        return hash(self._comparable())
+        # torch 2.11 hashes a sum that compiled code makes, before it has any terms.
+        return hash(self._comparable()) if hasattr(self, "terms") else 0
 
     def _comparable(self) -> tuple[Any, ...]:
         return *self.terms, *(x if type(x) is float else (id(x),) for x in self.coefficients)

@@ -103,7 +103,8 @@ def _run(spec: Any, request: Request, fused: bool, arrays: Arrays) -> Sequence[A
     if mesh is None:
         return compute(arrays)
     # Along explicit axes, each slice and product would have to say how it is sharded.
-    placed = [shardings.get(output, jax.NamedSharding(mesh, jax.P())) for output in request]
+    specs = [shardings[output].spec if output in shardings else jax.P() for output in request]
+    placed = [jax.NamedSharding(mesh, partition) for partition in specs]
     out = placed if len(placed) > 1 else placed[0]
     return jax.sharding.auto_axes(compute, axes=mesh.explicit_axes, out_sharding=out)(arrays)
 
