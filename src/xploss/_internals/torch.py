@@ -1,4 +1,7 @@
-"""torch's private names. Each saves at least 5% of a small call, or has no public equal."""
+"""torch's private names. Each saves at least 5% of a small call, or has no public equal.
+
+Only `raw_stream`, which Inductor's own code launches with, is untimed, since that needs a GPU.
+"""
 
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
