@@ -6,6 +6,7 @@ inherits half of such work. It is re-entrant, because a signal handler may call 
 """
 
 import _thread
+import atexit
 import contextlib
 import functools
 import importlib
@@ -26,6 +27,20 @@ if sys.platform != "win32":
     os.register_at_fork(
         before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
     )
+
+_exiting_threads: list[int] = []
+
+
+@atexit.register
+def _begin_exit() -> None:
+    """Waits for the work that a daemon thread may be doing under the lock."""
+    with lock:
+        _exiting_threads.append(_thread.get_ident())
+
+
+def may_be_cut_off() -> bool:
+    """Whether another thread is ending the process, and will not wait for this one."""
+    return _exiting_threads not in ([], [_thread.get_ident()])
 
 
 def once(function: Callable[..., T]) -> "functools._lru_cache_wrapper[T]":

@@ -312,6 +312,30 @@ def exit_while_a_thread_compiles():
     time.sleep(0.3 + np.random.default_rng().random() / 5)
 
 
+@other
+def exit_stops_other_threads_from_compiling():
+    import atexit
+
+    def explain():
+        return xploss.MSELoss().explain([1.0], [0.0])
+
+    def after_our_own_handler():
+        asked.set()
+        thread.join()
+        os._exit(not ("the process is ending" in said[0] and "fused" in explain_here()))
+
+    def explain_here():
+        return xploss.L1Loss().explain([1.0], [0.0])
+
+    atexit.register(after_our_own_handler)  # the last to be registered runs first
+    import xploss
+
+    asked, said = threading.Event(), []
+    thread = threading.Thread(target=lambda: (asked.wait(), said.append(explain())), daemon=True)
+    thread.start()
+    sys.exit(1)  # unless the handler says otherwise
+
+
 @race
 def evictions_while_threads_compute():
     import gc

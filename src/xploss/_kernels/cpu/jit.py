@@ -13,11 +13,12 @@ from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 from xploss._cache import cached
+from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cpu.emit import emit
 from xploss._kernels.cpu.ir import Function, module_text
 from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.failures import giving_way
-from xploss._locking import load, lock, once
+from xploss._locking import load, lock, may_be_cut_off, once
 from xploss._plan.stage import ITEM_SIZES, POSITION
 
 _LIBRARY_BYTES = 100_000
@@ -30,6 +31,9 @@ for the next compilation to free."""
 
 
 def _llvm() -> Any:
+    """An exit destroys LLVM's global tables, which would abort a thread that was compiling."""
+    if may_be_cut_off():
+        raise NotFusableError("the process is ending")
     return load("llvmlite.binding")
 
 
@@ -106,10 +110,10 @@ class Code:
     def __init__(self, functions: list[Function], target: Target | None = None) -> None:
         text, names = module_text(functions), [function.name for function in functions]
         with _compiling(), lock:
-            while _unused:
-                _unused.pop().close()
             self.digest = hashlib.sha256(text.encode()).hexdigest()
             image = (target or host()).compile(text)
+            while _unused:
+                _unused.pop().close()
             builder = _llvm().JITLibraryBuilder().add_object_img(image).add_current_process()
             for name in names:
                 builder.export_symbol(name)
