@@ -234,15 +234,20 @@ def _scaled(
     coefficient: Array, part: Any, backend: Backend, request: Request, operands: Operands
 ) -> list[Array]:
     """A coefficient times the outputs of one pass."""
-    derivatives = tuple([output for output in request if output != VALUE])
     if _is_one(coefficient):
         return list(part._run_on(backend, request, operands))
-    is_half = any("float16" in str(getattr(x, "dtype", "")) for x in operands)
-    if not (derivatives and is_half) or isinstance(part, OfProducts):
+    derivatives = tuple([output for output in request if output != VALUE])
+    if not derivatives or isinstance(part, OfProducts) or not any(map(_is_half, operands)):
         return [coefficient * x for x in part._run_on(backend, request, operands)]
     # As the upstream gradient, it scales a derivative before that is rounded to half precision.
     value = _scaled(coefficient, part, backend, (VALUE,), operands) if VALUE in request else []
     return [*value, *part._run_on(backend, derivatives, (*operands[:-1], coefficient))]
+
+
+def _is_half(x: Array) -> bool:
+    """By its size, since the name of a NumPy dtype takes longer to get than a small call."""
+    dtype = getattr(x, "dtype", None)
+    return getattr(dtype, "itemsize", 0) == 2 and "float16" in str(dtype)
 
 
 def _is_one(x: Array) -> bool:
