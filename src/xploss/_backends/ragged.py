@@ -51,8 +51,9 @@ def _split(owner: str, joined: Array, lengths: Array, most_frames: int) -> tuple
     width = min(total, most_frames + 1) if known is None else int(known.max(initial=0))
     steps = xp.arange(width + 1, **where)
     sizes = xp.asarray(lengths, **where)
-    if "float" not in str(sizes.dtype):  # which is refused later, by name
-        sizes = xp.asarray(sizes, dtype=steps.dtype)  # the sum of narrow integers would wrap around
+    # A sum of narrow integers would wrap around. Floats stay, so that the plan can refuse them.
+    if "float" not in str(sizes.dtype):
+        sizes = xp.asarray(sizes, dtype=steps.dtype)
     ends = xp.cumsum(sizes, 0) if hasattr(xp, "cumsum") else xp.cumulative_sum(sizes)
     index = xp.clip((ends - sizes)[:, None] + steps, 0, total)
     rows = xp.reshape(xp.take(joined, xp.reshape(index, (-1,))), index.shape)

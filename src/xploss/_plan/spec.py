@@ -96,7 +96,7 @@ class Spec:
         return plan_call(self.template, request, given, default_float, flag_faults)
 
     def __repr__(self) -> str:
-        """It has the key, so it differs between classes of the same name."""
+        """Includes the key, so that two classes of the same name have different texts."""
         return f"{self.key}{dict(self.options)}"
 
 

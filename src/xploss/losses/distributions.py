@@ -234,7 +234,8 @@ class NegativeBinomialNLLLoss(Rowwise):
         t, (excess, r, odds, rise) = target, self._parts(xp, pred, target)
         lift, divisor = self._lifted(xp, pred, r)
         per_count = -xp.log1p(r / (1 + t))
-        # Beside a large r, that logarithm would cancel the log r in the excess.
+        # This is per_count − excess, in a form that does not cancel for a large r. It divides by
+        # r, so a tiny r takes the plain difference instead.
         above = -pred.log_mean - xp.log(1 / (1 + t) + 1 / divisor)
         above = xp.where(lift > 0, per_count - excess, above)
         per_count = odds.tail + xp.where(odds.positive, per_count, above)

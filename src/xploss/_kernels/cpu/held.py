@@ -29,7 +29,7 @@ Buffers = Sequence[tuple[Extent, str]]
 
 @cached(2000)
 def buffers_of(signature: Signature) -> Buffers:
-    """They are found by a first emission, which is thrown away."""
+    """The buffers that a unit needs, found by writing its code once and throwing that away."""
     function = Function("trial", ["block"])
     frame = Frame(function, signature, function.arguments[0], vector_bytes=32)
     frame.load_arguments()
