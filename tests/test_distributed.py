@@ -263,7 +263,7 @@ def failures(tmp_path_factory):
 
 @pytest.mark.xdist_group("torch-distributed")
 @pytest.mark.parametrize("check", CHECKS)
-def test_on_two_ranks(failures, check):
+def test_on_two_ranks(switch, check):
     for report in failures:
         if report[check]:
             pytest.fail(report[check], pytrace=False)

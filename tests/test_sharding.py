@@ -206,7 +206,7 @@ def failures():
 @pytest.mark.xdist_group("jax-sharding")
 @pytest.mark.parametrize("axis_type", ["Auto", "Explicit"])
 @pytest.mark.parametrize("check", CHECKS)
-def test_sharded(failures, check, axis_type):
+def test_sharded(switch, check, axis_type):
     if failure := failures[axis_type][check]:
         pytest.fail(failure, pytrace=False)
 

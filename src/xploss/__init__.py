@@ -7,9 +7,8 @@ from xploss._loss.fields import option, param
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Agreement, Multiclass, Pointwise, Pooled, Residual, Rowwise
 from xploss._loss.sums import Sum
-from xploss._plan.class_target import ClassTarget
-from xploss._plan.declarations import Input
-from xploss._plan.domains import Domain
+from xploss._plan.arguments import ClassTarget
+from xploss._plan.declarations import Domain, Input
 from xploss.losses import *  # noqa: F403
 from xploss.losses import ordered as _ordered
 from xploss.losses import pairs as _pairs

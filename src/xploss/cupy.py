@@ -5,7 +5,7 @@ from typing import Any
 from xploss._backends import backend_of
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cuda import emit
-from xploss._kernels.cuda.held import check_worthwhile
+from xploss._kernels.cuda.materialised import check_worthwhile
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._loss.loss import Loss

@@ -15,7 +15,7 @@ from xploss._loss.loss import Loss
 from xploss._loss.products import refuse_products
 from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual, refuse_frames
 from xploss._loss.sums import Sum, terms_of
-from xploss._plan.domains import Domain
+from xploss._plan.declarations import Domain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

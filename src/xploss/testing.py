@@ -16,7 +16,7 @@ from xploss._loss.loss import Loss
 from xploss._loss.products import refuse_products
 from xploss._loss.shapes import refuse_frames
 from xploss._loss.sums import Sum
-from xploss._plan.domains import Domain
+from xploss._plan.declarations import Domain
 from xploss._plan.layout import Layout
 from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
 from xploss._plan.stage import ArrayInfo, Shape

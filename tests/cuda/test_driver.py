@@ -19,7 +19,7 @@ from tests.cuda.driver import NO_BINARY_FOR_GPU, UNKNOWN, Driver
 from tests.cuda.layouts import MSE, classes
 from tests.cuda.posing import posing
 from xploss._backends.torch import cuda
-from xploss._kernels import failures
+from xploss._kernels import switch
 
 # A test that needs a GPU on which nothing is loaded yet has one of its own.
 HOPPER, AMPERE, FUTURE, ANCIENT, REFUSING, UNBOUND = range(6)
@@ -52,7 +52,7 @@ def _driver():
 
 def _run(name):
     warnings.simplefilter("error", RuntimeWarning)
-    failures._warned.clear()
+    switch._warned.clear()
     driver = _driver()
     with posing(cuda._load), mock.patch.dict(driver.failures):
         globals()[name].body(driver)

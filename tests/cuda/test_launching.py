@@ -110,7 +110,7 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_formulas_and_one_warning(cupy
         raise RuntimeError("CUDA_ERROR_INVALID_IMAGE")
 
     monkeypatch.setattr(cupy.cuda.Module, "load", refuse)
-    monkeypatch.setattr("xploss._kernels.failures._warned", set())
+    monkeypatch.setattr("xploss._kernels.switch._warned", set())
     with cupy.cuda.Device(9):  # on which nothing has been loaded
         pred, target = cupy.asarray(np.ones(4)), cupy.asarray(np.zeros(4))
     with pytest.warns(RuntimeWarning, match="CUDA_ERROR_INVALID_IMAGE") as warned:
@@ -122,7 +122,7 @@ def test_a_kernel_that_cannot_be_loaded_leaves_the_formulas_and_one_warning(cupy
 @pytest.mark.parametrize("library", ["cupy", "torch"])
 def test_a_gpu_that_computes_wrongly_leaves_the_formulas_and_one_warning(library, monkeypatch):
     monkeypatch.setattr(emulator, "execute", lambda launch: None)
-    monkeypatch.setattr("xploss._kernels.failures._warned", set())
+    monkeypatch.setattr("xploss._kernels.switch._warned", set())
     with emulator.installed() as cupy, posing(), cupy.cuda.Device(8):  # a GPU not yet tried
         pred, target = map({"cupy": cupy, "torch": torch}[library].asarray, np.eye(2))
         pred.gpu = target.gpu = 8

@@ -11,14 +11,12 @@ import numpy as np
 
 from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
-from xploss._backends.gpu import check_same_gpu, is_constant, resident
-from xploss._backends.gpu_trial import tried
+from xploss._backends.gpu import check_same_gpu, is_constant, resident, tried
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
 from xploss._kernels.cuda.emit import OPTIONS
-from xploss._kernels.cuda.executable import executable_on
-from xploss._kernels.cuda.loading import Kernel
-from xploss._kernels.executable import Unfused, Word
+from xploss._kernels.cuda.executable import Kernel, executable_on
+from xploss._kernels.executable import Argument, Unfused
 from xploss._plan.definition import Definition
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
@@ -31,8 +29,8 @@ _LIBRARY = Library(xp, np.dtype, str, "float64", sums_in_memory_order=True)
 def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
     # CuPy allocates and launches on the current device, which need not be the array's.
     with operands[0].device:
-        operands, call, words = _prepare(loss._spec, request, operands)
-        results = call.run(words) if isinstance(call, Call) else None
+        operands, call, arguments = _prepare(loss._spec, request, operands)
+        results = call.run(arguments) if isinstance(call, Call) else None
         return results or run_formulas(loss._spec, request, operands, _LIBRARY)
 
 
@@ -56,7 +54,7 @@ class _CupyMemory(Memory):
         self.device = executable_on(gpu, _load)
         self._gpu = gpu
 
-    def locate(self, x: Array) -> tuple[Hashable, Word] | None:
+    def locate(self, x: Array) -> tuple[Hashable, Argument] | None:
         if not isinstance(x, cupy.ndarray) or x.data.device_id != self._gpu:
             return None
         return (x.shape, x.dtype, x.strides), x.data.ptr
@@ -101,23 +99,23 @@ def _launch(function: Any, blocks: int, threads: int, arguments: bytes, stream: 
 
 def _prepare(
     spec: Spec, request: Request, operands: Operands
-) -> tuple[Operands, Call | Unfused, list[Word]]:
+) -> tuple[Operands, Call | Unfused, list[Argument]]:
     """The operands on the current device, their compiled call, and its arguments."""
     gpu = operands[0].data.device_id
     memory = _memory_on(gpu)
 
-    def prepare(operands: Operands) -> tuple[Call | Unfused, list[Word]]:
+    def prepare(operands: Operands) -> tuple[Call | Unfused, list[Argument]]:
         if isinstance(memory, Unfused):
             return memory, []
         return memory.prepare(spec, request, operands)
 
-    call, words = prepare(operands)
+    call, arguments = prepare(operands)
     if isinstance(call, Unfused):
         operands = tuple(
             map(partial(_on_gpu, spec, gpu), spec.operand_names, paired(spec, operands))
         )
-        call, words = prepare(operands)
-    return operands, call, words
+        call, arguments = prepare(operands)
+    return operands, call, arguments
 
 
 def _on_gpu(spec: Spec, gpu: int, name: str, x: Any) -> Any:

@@ -22,10 +22,9 @@ from xploss._kernels import switch
 from xploss._kernels.cpu.threads import ALONE, Threads
 from xploss._kernels.executable import Unfused
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
-from xploss._kernels.schedule import Schedule
-from xploss._kernels.trace import trace
+from xploss._kernels.schedule import Schedule, trace
 from xploss._plan.batch import CLASSES
-from xploss._plan.denominators import as_divisor
+from xploss._plan.programs import as_divisor
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
 from xploss._plan.spec import named
 from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Scope, Shape, Slot, Stage

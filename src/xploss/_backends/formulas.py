@@ -13,13 +13,12 @@ from typing import Any
 import numpy as np
 
 from xploss._cache import cached
-from xploss._graph.composites import STANDARD
 from xploss._graph.nodes import Level, NotFusableError
+from xploss._graph.primitives import STANDARD
 from xploss._graph.replay import Replay
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
-from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Shape, Slot, Stage
-from xploss._plan.tracing import Outline
+from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Outline, Plan, Shape, Slot, Stage
 from xploss.typing import Array, Namespace
 
 _STEPPED = ("numpy", "array_api_strict")

@@ -6,7 +6,7 @@ from typing import Any
 
 from xploss._cache import cached
 from xploss._kernels import switch
-from xploss._kernels.executable import Executable, Unfused, Word, compile_call
+from xploss._kernels.executable import Argument, Executable, Unfused, compile_call
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
 from xploss._plan.stage import SCALAR, ArrayInfo
@@ -26,7 +26,7 @@ class Memory(ABC):
     default_float: str
 
     @abstractmethod
-    def locate(self, x: Array) -> tuple[Hashable, Word] | None:
+    def locate(self, x: Array) -> tuple[Hashable, Argument] | None:
         """An array's layout, in the form quickest to get, and its address; or None if it has none.
 
         For a number that is passed by value, the layout is `SCALAR`.
@@ -46,22 +46,24 @@ class Memory(ABC):
 
     def prepare(
         self, spec: Spec, request: Request, operands: Operands
-    ) -> tuple["Call | Unfused", list[Word]]:
-        """The compiled call for these operands, and their words."""
+    ) -> tuple["Call | Unfused", list[Argument]]:
+        """The compiled call for these operands, and their arguments."""
         layouts: list[Hashable] = []
-        words: list[Word] = []
+        arguments: list[Argument] = []
         for x in operands:
             if x is None:
                 layouts.append(None)
             elif type(x) is float:
                 layouts.append(SCALAR)
-                words.append(x)
+                arguments.append(x)
             elif found := self.locate(x):
                 layouts.append(found[0])
-                words.append(found[1])
+                arguments.append(found[1])
             else:
-                return NOT_PLAIN, words
-        return _compile(self, spec, request, *layouts) if switch.enabled else SWITCHED_OFF, words
+                return NOT_PLAIN, arguments
+        return _compile(
+            self, spec, request, *layouts
+        ) if switch.enabled else SWITCHED_OFF, arguments
 
 
 class Call:
@@ -74,11 +76,14 @@ class Call:
         self._allocators = [*map(memory.allocator, executable.outputs + executable.scratch)]
 
     def run(
-        self, words: list[Word], reused: Mapping[int, Allocate] | None = None, checked: bool = True
+        self,
+        arguments: list[Argument],
+        reused: Mapping[int, Allocate] | None = None,
+        checked: bool = True,
     ) -> tuple[Array, ...] | None:
         """The outputs, or None if it is `checked` and an input was outside its domain.
 
-        `words` is extended. `reused` gives the arrays for some outputs, by their index.
+        `arguments` is extended. `reused` gives the arrays for some outputs, by their index.
         """
         allocators = self._allocators
         if reused:
@@ -87,8 +92,8 @@ class Call:
         for allocate in allocators:
             array, address = allocate()
             arrays.append(array)
-            words.append(address)
-        if self.executable.run(words, self._memory.context()) and checked:
+            arguments.append(address)
+        if self.executable.run(arguments, self._memory.context()) and checked:
             return None
         return tuple(arrays[: self._count])
 

@@ -10,7 +10,7 @@ from xploss._backends.formulas import Library, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
-from xploss._kernels.executable import Executable, Unfused, Word
+from xploss._kernels.executable import Argument, Executable, Unfused
 from xploss._locking import load
 from xploss._plan.definition import Definition
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
@@ -35,7 +35,7 @@ class NumpyMemory(Memory):
     def device(self) -> type[Executable]:  # type: ignore[override]
         return load("xploss._kernels.cpu.executable").CpuExecutable
 
-    def locate(self, x: Array) -> tuple[Hashable, Word] | None:
+    def locate(self, x: Array) -> tuple[Hashable, Argument] | None:
         if type(x) is not np.ndarray or x.dtype not in self._ready_dtypes:
             return None
         return (x.shape, x.dtype, x.strides), _pointer_at(id(x) + _DATA_OFFSET).value
@@ -67,13 +67,13 @@ def run_reusing(
     loss: Definition, request: Request, operands: Operands, out: Mapping[str, Any] | None
 ) -> tuple[Array, ...]:
     """As `run`, but a kernel writes into each array of `out` that is as good as a fresh one."""
-    call, words = _MEMORY.prepare(loss._spec, request, operands)
+    call, arguments = _MEMORY.prepare(loss._spec, request, operands)
     if type(call) is not Call:
         operands = _convert(loss._spec, operands)
-        call, words = _MEMORY.prepare(loss._spec, request, operands)
+        call, arguments = _MEMORY.prepare(loss._spec, request, operands)
         if isinstance(call, Unfused):
             return _run_plain(loss._spec, request, operands)
-    results = call.run(words, _reusable(call, request, operands, out) if out else None)
+    results = call.run(arguments, _reusable(call, request, operands, out) if out else None)
     if results is None:  # the kernel met a bad value, and plain code says which it was
         return _run_plain(loss._spec, request, operands)
     if request[0] in (VALUE, TOTAL_WEIGHT) and not results[0].ndim:

@@ -4,10 +4,9 @@ They are all taken forward, so the branch that a `where` leaves out never reache
 """
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from functools import cache, reduce
 from typing import NamedTuple
 
-from xploss._graph.composites import at_label, maximum, minimum, sum_of_others
 from xploss._graph.nodes import (
     NAMED_REDUCTIONS,
     SORTS_OR_SCANS,
@@ -18,7 +17,7 @@ from xploss._graph.nodes import (
     sorts_or_scans,
 )
 from xploss._graph.operations import OPERATIONS
-from xploss._graph.primitives import copy_into
+from xploss._graph.primitives import at_label, copy_into, maximum, minimum, sum_of_others
 from xploss._graph.symbolic import Symbol, SymbolicNamespace
 from xploss.typing import Array
 
@@ -228,3 +227,54 @@ def _mix(xp: SymbolicNamespace, node: Node, terms: _Terms, one: Symbol) -> _Term
 
 def _collect(parts: Sequence[tuple[_Mixture | None, Change]]) -> _Terms:
     return {key: add_known(x for k, x in parts if k == key) for key, x in parts if x is not None}
+
+
+def multiplied_last(y: Symbol, factor: Node) -> Symbol:
+    """Rewrites `y` as factor · coefficient + rest, for a factor that may be tiny.
+
+    Terms that each hold the factor could be subnormal where their sum is not, and JAX flushes
+    subnormal numbers to 0.
+    """
+    xp = y.xp
+
+    def product(a: Change, b: Change) -> Change:
+        return None if a is None or b is None else a * b
+
+    def choice(condition: Symbol, a: Change, b: Change) -> Change:
+        if a is None and b is None:
+            return None
+        return xp.where(
+            condition, *(xp.asarray(0, dtype=y.dtype) if x is None else x for x in (a, b))
+        )
+
+    @cache
+    def split(node: Node) -> tuple[Change, Change]:
+        """Its coefficient and its rest."""
+        if node is factor:
+            return xp.asarray(1, dtype=y.dtype), None
+        whole, args = Symbol(xp, node), [Symbol(xp, arg) for arg in node.args]
+        if node.op == "constant" and node.detail == 0:
+            return None, None
+        if node.op not in ("add", "sub", "neg", "mul", "div", "where"):
+            return None, whole
+        parts = [split(arg) for arg in node.args[: 1 if node.op == "div" else None]]
+        if all(coefficient is None for coefficient, _ in parts):
+            return None, whole
+        (a, b), (c, d) = parts[-2:] if len(parts) > 1 else parts * 2
+        if node.op == "mul":
+            return add_known([product(a, args[1]), product(b, c)]), product(b, d)
+        if node.op == "where":
+            return choice(args[0], a, c), choice(args[0], b, d)
+        if node.op == "div":
+            return a / args[1], None if b is None else b / args[1]
+        if node.op != "add":
+            c, d = product(c, -1), product(d, -1)
+        return (c, d) if node.op == "neg" else (add_known([a, c]), add_known([b, d]))
+
+    coefficient, rest = split(y.node)
+    if coefficient is None:
+        return y
+    # Without the factor, a product may overflow.
+    return xp.where(
+        xp.isfinite(coefficient), add_known([Symbol(xp, factor) * coefficient, rest]), y
+    )

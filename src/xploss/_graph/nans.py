@@ -2,8 +2,8 @@
 
 import math
 
-from xploss._graph.composites import sum_of_others
 from xploss._graph.nodes import WHOLE_ROW, Level, Node, ancestry
+from xploss._graph.primitives import sum_of_others
 from xploss._graph.symbolic import Symbol
 from xploss.typing import Array, Namespace
 

@@ -8,10 +8,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from xploss._graph.composites import STANDARD
 from xploss._graph.nodes import FormulaError, Graph, Level, Node, NotFusableError
 from xploss._graph.operations import OPERATIONS
-from xploss._graph.primitives import Output, primitive
+from xploss._graph.primitives import STANDARD, Output, primitive
 from xploss.typing import Array
 
 _PROMOTION_ORDER = ("bool", "int32", "int64", "float32", "float64", "float128")

@@ -14,7 +14,7 @@ from xploss._plan.request import Request
 from xploss._plan.spec import Spec, named
 from xploss._plan.stage import ArrayInfo, Plan
 
-Word = int | float
+Argument = int | float
 """The address of an array, or the value of an operand that is a Python float."""
 
 _MOST_RECORDS = 24
@@ -43,10 +43,10 @@ class Executable(ABC):
         """
 
     @abstractmethod
-    def run(self, words: Sequence[Word], context: Any) -> bool:
+    def run(self, arguments: Sequence[Argument], context: Any) -> bool:
         """Runs or queues the kernels, and says whether they flagged a fault.
 
-        `words` are for the given operands in order, then the outputs, then the scratch.
+        `arguments` are for the given operands in order, then the outputs, then the scratch.
         `context` is whatever the device runs kernels on: threads, or a stream.
         """
 

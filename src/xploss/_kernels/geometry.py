@@ -74,7 +74,7 @@ def lay_out(stage: Stage, schedule: Schedule, arrays: Mapping[str, ArrayInfo]) -
 
     unit_axes = stage.unit_axes
     units = _merge([axis for axis in order if axis in unit_axes], stage.space, strides, rank=2)
-    if schedule.holds_rows:
+    if schedule.materialises_rows:
         axes = (*(stage.row_axes or ()), *own)
         along = {name: tuple(s[axis] for axis in axes) for name, s in strides.items()}
         row, count = Loops(tuple(space[axis] for axis in axes), along), len(axes) - len(own)

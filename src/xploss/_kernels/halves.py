@@ -18,8 +18,8 @@ from xploss._graph.nodes import (
 )
 from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol
+from xploss._kernels.schedule import trace
 from xploss._kernels.sweeps import as_given
-from xploss._kernels.trace import trace
 from xploss._plan.request import UPSTREAM, VALUE, Request
 from xploss._plan.stage import FAULT, ArrayInfo, Plan, Program, Scope, Slot, Stage
 from xploss.typing import Array
@@ -43,7 +43,7 @@ def cut(
     before, shared, after = plan.stages[:at], plan.stages[at], plan.stages[at + 1 :]
     if any(VALUE in _names(stage.operands) for stage in after):
         raise NotFusableError("the gradient depends on the value")
-    if trace(as_given(shared, given), plan.dtype).holds_rows:
+    if trace(as_given(shared, given), plan.dtype).materialises_rows:
         raise NotFusableError(SORTS_OR_SCANS)
     early = tuple(slot for slot in shared.results if slot.name in (VALUE, FAULT))
     gradients = tuple(slot for slot in shared.results if slot.name not in (VALUE, FAULT))

@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
+from xploss._cache import cached
 from xploss._graph.nodes import (
     FINAL_REDUCTIONS,
     ROW_REDUCTIONS,
     Graph,
     Level,
     Node,
+    NotFusableError,
     ancestry,
     sorts_or_scans,
 )
 from xploss._graph.primitives import expand
+from xploss._plan.stage import ITEM_SIZES, Outline, Stage
 
 
 class RowPass(NamedTuple):
@@ -42,7 +45,7 @@ class Schedule:
         self.dtype = dtype
         self.results = results
         self.levels = levels
-        self.holds_rows = sorts_or_scans(results.values())
+        self.materialises_rows = sorts_or_scans(results.values())
         """Whether it needs whole rows in memory, so that `passes` do not apply."""
         self.picks = [node for node in nodes if node.op == "pick"]
         self.operands = {node.detail: node for node in nodes if node.op == "operand"}
@@ -84,3 +87,15 @@ def _row_pass(
     used = [*roots, *(arg for node in body for arg in node.args)]
     invariants = dict.fromkeys(node for node in used if node in outside_rows)
     return RowPass(tuple(invariants), tuple(body), reductions, stores)
+
+
+def trace(stage: Stage, dtype: str) -> Schedule:
+    """The schedule of a stage with this working dtype. Stages that differ in size share one."""
+    if dtype not in ITEM_SIZES:
+        raise NotFusableError(f"kernels do not compute in {dtype}")
+    return _trace(Outline.of(stage, dtype))
+
+
+@cached(lambda schedule: schedule.size)
+def _trace(outline: Outline) -> Schedule:
+    return Schedule(outline.trace(), dict(outline.results), outline.dtype)

@@ -1,5 +1,10 @@
-"""The one switch that turns kernels off."""
+"""When the formulas run in place of kernels: at the user's wish, or after a failure."""
 
+import contextlib
+import warnings
+from collections.abc import Iterator
+
+from xploss._graph.nodes import NotFusableError
 from xploss._locking import lock
 
 enabled = True
@@ -42,3 +47,29 @@ class use_kernels:
 def _keep(settings: list[use_kernels]) -> None:
     global enabled, _settings
     _settings, enabled = settings, settings[-1]._on if settings else True
+
+
+_warned: set[str] = set()
+
+
+@contextlib.contextmanager
+def giving_way(kernels: str, problem: str) -> Iterator[None]:
+    """Turns any error into a `NotFusableError`, with a warning for the first on these `kernels`.
+
+    Examples of the arguments are "CUDA kernels" and "cannot be compiled".
+    """
+    try:
+        yield
+    except NotFusableError:
+        raise
+    except Exception as error:  # each library on the way has exceptions of its own
+        # Python 3.11 wraps a Ctrl-C during an import, and a signal handler may raise a timeout.
+        if isinstance(cause := error.__cause__ or error, KeyboardInterrupt | TimeoutError):
+            raise cause from None
+        reason = f"the {kernels} {problem} ({type(error).__name__}: {str(error).strip()})"
+        with lock:
+            is_first = kernels not in _warned
+            _warned.add(kernels)
+        if is_first:
+            warnings.warn(f"xploss runs slower code, because {reason}.", RuntimeWarning, 3)
+        raise NotFusableError(reason) from None

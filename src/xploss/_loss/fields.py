@@ -13,8 +13,7 @@ import numpy as np
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
 from xploss._backends.labelled import keep_labels
-from xploss._plan.declarations import Option, Parameter
-from xploss._plan.domains import Domain
+from xploss._plan.declarations import Domain, Option, Parameter
 
 
 def param(

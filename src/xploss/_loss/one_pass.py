@@ -9,9 +9,8 @@ from typing import Any, ClassVar
 from xploss._internals.dynamo import constant
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise
-from xploss._plan.declarations import Input, Option, Parameter
+from xploss._plan.declarations import REAL, Input, Option, Parameter
 from xploss._plan.definition import Definition
-from xploss._plan.domains import REAL
 from xploss._plan.hooks import evaluate
 from xploss._plan.request import VALUE, gradient_of
 from xploss._plan.spec import Spec

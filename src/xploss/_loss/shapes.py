@@ -6,9 +6,8 @@ from xploss._graph.nans import keep_nan
 from xploss._graph.nodes import FormulaError
 from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
-from xploss._plan.class_target import ClassTarget
-from xploss._plan.declarations import Input
-from xploss._plan.domains import BINARY_LABEL, PROBABILITY
+from xploss._plan.arguments import ClassTarget
+from xploss._plan.declarations import BINARY_LABEL, PROBABILITY, Input
 from xploss._plan.request import HESSIAN, VALUE, gradient_of
 from xploss.special import times
 from xploss.typing import Array, Namespace

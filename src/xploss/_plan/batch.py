@@ -1,4 +1,4 @@
-"""The operands of one stage as formulas need them: which units count, and which are spoiled."""
+"""The operands of one stage as formulas need them: which units count, and which are invalid."""
 
 import math
 import operator
@@ -7,9 +7,8 @@ from functools import reduce
 from typing import Any, NamedTuple
 
 from xploss._graph.nans import carries_nan
-from xploss._plan.class_target import ClassTarget, Labels
-from xploss._plan.components import Components
-from xploss._plan.domains import FLAG, NON_NEGATIVE, Domain
+from xploss._plan.arguments import ClassTarget, Components, Labels
+from xploss._plan.declarations import FLAG, NON_NEGATIVE, Domain
 from xploss._plan.layout import FRAMES, MASK, VECTOR, WEIGHT
 from xploss._plan.stage import Scope
 from xploss.typing import Array
@@ -62,7 +61,7 @@ class Batch:
         unmasked: The units that no mask or `ignore_index` removes.
         active: Those of them whose weight is not 0.
         kept_elements: For a pooled loss, the elements that no mask removes.
-        spoiled: The active units that hold a NaN or a value outside its domain.
+        invalid: The active units that hold a NaN or a value outside its domain.
     """
 
     def __init__(
@@ -114,7 +113,7 @@ class Batch:
         if FRAMES in operands:
             inputs = [operands[name] for name in (*traits.spec.input_names, FRAMES)]
             self._violations += map(_Violation._make, self._template._faults(xp, *inputs))
-        self.spoiled = self._spoiled_beside(())
+        self.invalid = self._invalid_beside(())
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
         """The loss bound to its parameters, the arguments of its hooks, and the vector.
@@ -243,15 +242,15 @@ class Batch:
             elif outside is not None:
                 self._violations.append(_Violation(name, outside, domain))
 
-    def _spoiled_beside(self, carriers: Sequence[Array]) -> Array | None:
-        """The spoiled units, less those in which one of `carriers` is certain to be NaN."""
+    def _invalid_beside(self, carriers: Sequence[Array]) -> Array | None:
+        """The invalid units, less those in which one of `carriers` is certain to be NaN."""
         nans = [
             found
             for x, found in self._nans
             if not any(carries_nan(y, x, across_row=self._by_rows) for y in carriers)
         ]
-        spoiled = any_of([*nans, *self._outside, self.fault()])
-        return None if spoiled is None else all_of([spoiled, self.active])
+        invalid = any_of([*nans, *self._outside, self.fault()])
+        return None if invalid is None else all_of([invalid, self.active])
 
     def _in_range(self, labels: Array) -> Array:
         inside = (labels >= 0) & (labels < self._operands[CLASS_COUNT])
@@ -274,7 +273,7 @@ class Batch:
         labels = Labels(xp, x, classes == x, self._dtype)
         return labels if wrapped else labels.dense
 
-    def spoil(self, x: Array, *factors: Array) -> Array:
-        """`x`, with NaN for the spoiled units, unless it or what will multiply it has that."""
-        spoiled = self._spoiled_beside((x, *factors))
-        return x if spoiled is None else self._xp.where(spoiled, math.nan, x)
+    def nan_if_invalid(self, x: Array, *factors: Array) -> Array:
+        """`x`, with NaN for the invalid units, unless it or what will multiply it has that."""
+        invalid = self._invalid_beside((x, *factors))
+        return x if invalid is None else self._xp.where(invalid, math.nan, x)

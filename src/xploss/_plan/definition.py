@@ -6,8 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
-from xploss._plan.declarations import Input, Option, Parameter
-from xploss._plan.domains import Domain
+from xploss._plan.declarations import Domain, Input, Option, Parameter
 from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
 from xploss.typing import Array, Namespace
 

@@ -5,14 +5,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
-from xploss._graph.derive import along, derivative
-from xploss._graph.factoring import multiplied_last
+from xploss._graph.derive import along, derivative, multiplied_last
 from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry, sorts_or_scans
 from xploss._graph.primitives import copy_into
 from xploss._graph.replay import Replay
 from xploss._graph.symbolic import FORGETS_KEEPDIMS, Symbol, SymbolicNamespace
-from xploss._plan.class_target import ClassTarget, Labels
-from xploss._plan.components import Components
+from xploss._plan.arguments import ClassTarget, Components, Labels
 from xploss._plan.definition import Definition
 from xploss._plan.layout import VECTOR
 from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of

@@ -7,10 +7,17 @@ from typing import Any
 
 from xploss._graph.nodes import Level
 from xploss._plan.batch import CLASS_COUNT, CLASSES, Traits
-from xploss._plan.denominators import REPEATS, TotalSampleWeight, TotalWeight
 from xploss._plan.layout import FRAMES, MASK, VECTOR, WEIGHT, Layout, is_floating
 from xploss._plan.parts import ComputeParts, Parts, cut
-from xploss._plan.programs import IN_FULL, Evaluate, SumRows, Zeros
+from xploss._plan.programs import (
+    IN_FULL,
+    REPEATS,
+    Evaluate,
+    SumRows,
+    TotalSampleWeight,
+    TotalWeight,
+    Zeros,
+)
 from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Program, Shape, Slot, Stage
 

@@ -3,18 +3,103 @@
 This is array API code like the formulas, and is traced into the same kernel with them.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from xploss._plan.batch import Batch, Traits, all_of
 from xploss._plan.definition import Definition
-from xploss._plan.denominators import as_divisor
 from xploss._plan.hooks import denominator, derive, evaluate
+from xploss._plan.layout import WEIGHT
 from xploss._plan.parts import Parts, run
 from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
-from xploss.typing import Array
+from xploss.typing import Array, Namespace
+
+REPEATS = "_repeats"
+"""How much each position of the weights counts, for the axes along which they do not vary."""
+
+_HEADROOM = 2.0**26
+"""Closer to underflow than this, the weighted losses lose their digits."""
+
+
+def as_divisor(xp: Namespace, total: Array) -> Array:
+    """A total weight to divide by. The mean of nothing is 0, and NaN for a total out of reach."""
+    tiny = xp.finfo(total.dtype).smallest_normal
+    # XLA divides by way of the reciprocal, which is 0 beyond 1 / tiny.
+    out_of_reach = (total > 1 / tiny) | (total < tiny * _HEADROOM)
+    return xp.where(total == 0, math.inf, xp.where(out_of_reach, math.nan, total))
+
+
+def _narrowed(xp: Namespace, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+    """With the weights in the working dtype. One too small for it must not pass for a 0."""
+    weight, dtype = operands.get(WEIGHT), operands[REPEATS].dtype
+    if weight is None or weight.dtype == dtype:
+        return operands
+    tiny = float(xp.finfo(dtype).smallest_normal)
+    weight = xp.where((weight > 0) & (weight < tiny), tiny, weight)
+    return {**operands, WEIGHT: xp.astype(weight, dtype)}
+
+
+def _product(xp: Namespace, weight: Array, share: Array) -> Array:
+    """A product of positive numbers that underflows must not pass for a 0 either."""
+    product = weight * share
+    tiny = float(xp.finfo(product.dtype).smallest_normal)
+    return xp.where((weight > 0) & (share > 0) & (product < tiny), tiny, product)
+
+
+@dataclass(frozen=True)
+class TotalWeight:
+    """The total weight of the units."""
+
+    traits: Traits
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, repeats = scope.xp, operands[REPEATS]
+        operands = _narrowed(xp, operands)
+        batch = Batch(
+            self.traits, scope, operands, repeats.dtype, by_rows=True, checks_parameters=False
+        )
+        count = xp.ones_like(repeats) if batch.weight is None else batch.weight
+        if self.traits.counted is not None:
+            loss, inputs, _ = batch.arguments(batch.active)
+            share = denominator(loss, xp, *inputs)
+            if loss._masks_elements and not loss._has_rows:  # its hooks see one element
+                kept = batch.kept_elements
+                share = row_sum(xp, share if kept is None else xp.where(kept, share, 0.0))
+            if batch.active is not None:
+                share = xp.where(batch.active | xp.isfinite(share), share, 0.0)
+            count = count * share if batch.weight is None else _product(xp, count, share)
+        count = count if batch.unmasked is None else xp.where(batch.unmasked, count, 0.0)
+        return {TOTAL_WEIGHT: scope.total(batch.nan_if_invalid(count)) * repeats}
+
+
+@dataclass(frozen=True)
+class TotalSampleWeight:
+    """The total weight of the samples that have anything left. Each row is a whole sample."""
+
+    traits: Traits
+    weighs_samples: bool
+    """Whether there is a weight with one number for each sample."""
+
+    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
+        xp, repeats = scope.xp, operands[REPEATS]
+        operands = _narrowed(xp, operands)
+        batch = Batch(
+            self.traits, scope, operands, repeats.dtype, by_rows=False, checks_parameters=False
+        )
+        count, left = xp.ones_like(repeats), batch.unmasked
+        if self.weighs_samples:
+            count = xp.max(batch.weight, axis=-1, keepdims=True)  # of equal numbers
+        elif batch.weight is not None:
+            left = all_of([left, batch.weight != 0])
+        if left is not None:
+            count = xp.where(xp.any(left, axis=-1, keepdims=True), count, 0.0)
+        if batch.invalid is not None:
+            count = xp.where(xp.any(batch.invalid, axis=-1, keepdims=True), math.nan, count)
+        return {TOTAL_WEIGHT: scope.total(count) * repeats}
+
 
 IN_FULL = "_in_full"
 """Ends the name of a broadcast input's gradient before it is summed."""
@@ -71,9 +156,9 @@ class _Evaluation:
         x = self._evaluate(VALUE, self._loss, self._inputs, None)
         x = xp.broadcast_arrays(x, self._pred)[0] if self._sums_rows else x
         if weight is None:
-            x = self._masked(self._batch.spoil(x))
+            x = self._masked(self._batch.nan_if_invalid(x))
         else:
-            x = self._masked(self._batch.spoil(x, weight)) * self._masked(weight)
+            x = self._masked(self._batch.nan_if_invalid(x, weight)) * self._masked(weight)
         if self._spec.options["reduction"] == "none":
             return row_sum(xp, x) if self._sums_rows else x
         total = self._scope.total(x)
@@ -110,15 +195,15 @@ class _Evaluation:
         return run(roots, self._scope, self._operands, (loss, inputs, vector))[output]
 
     def _scale(self, derivative: Array) -> Array:
-        """The derivative of the result for each unit's loss. It is NaN for a spoiled unit."""
+        """The derivative of the result for each unit's loss. It is NaN for a invalid unit."""
         weight = self._batch.weight
         if self._divisor is not None:
             scale = (1 if weight is None else weight) / self._divisor
         elif weight is None:
-            scale = self._xp.ones_like(self._batch.spoiled, dtype=self._pred.dtype)
+            scale = self._xp.ones_like(self._batch.invalid, dtype=self._pred.dtype)
         else:
             scale = weight
-        scale = self._masked(self._batch.spoil(scale, derivative))
+        scale = self._masked(self._batch.nan_if_invalid(scale, derivative))
         upstream = self._operands.get(UPSTREAM)
         return scale if upstream is None else scale * self._masked(upstream)
 

@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from xploss._loss.fields import param
 from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import PROBABILITY
+from xploss._plan.declarations import PROBABILITY, Input
 from xploss.losses._links import event_probability
 from xploss.special import Logistic, row_sum, times, times_exp
 from xploss.typing import Array, Namespace, Param

@@ -5,8 +5,7 @@ from typing import ClassVar
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import PROBABILITY
+from xploss._plan.declarations import PROBABILITY, Input
 from xploss.special import Direction, relu, safe_factor, times
 from xploss.typing import Array, Namespace, Param
 

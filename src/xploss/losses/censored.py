@@ -6,8 +6,7 @@ from typing import ClassVar, Literal
 
 from xploss._loss.fields import option, param
 from xploss._loss.shapes import Pointwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import NON_NEGATIVE, POSITIVE
+from xploss._plan.declarations import NON_NEGATIVE, POSITIVE, Input
 from xploss.losses._deviance import overflowed
 from xploss.losses._series import less_log1p
 from xploss.special import inverse_mills, log_ndtr, log_ratio, primitive, sigmoid, softplus

@@ -5,9 +5,8 @@ from typing import ClassVar, Literal
 
 from xploss._loss.fields import option, param
 from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.components import Components
-from xploss._plan.declarations import Input
-from xploss._plan.domains import PROBABILITY
+from xploss._plan.arguments import Components
+from xploss._plan.declarations import PROBABILITY, Input
 from xploss.special import Logistic, relu, times
 from xploss.typing import Array, Namespace, Param, Reduction
 

@@ -4,9 +4,8 @@ import math
 from typing import ClassVar
 
 from xploss._loss.shapes import Rowwise
-from xploss._plan.components import Components
-from xploss._plan.declarations import Input
-from xploss._plan.domains import NON_NEGATIVE
+from xploss._plan.arguments import Components
+from xploss._plan.declarations import NON_NEGATIVE, Input
 from xploss.losses._deviance import overflowed
 from xploss.losses._series import Lorentzian, less_log1p, stirling_error
 from xploss.special import Logistic, clamp, erf, primitive, relu, times, times_exp

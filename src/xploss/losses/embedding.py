@@ -6,8 +6,7 @@ from typing import Any, ClassVar
 
 from xploss._loss.fields import option, param
 from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import BINARY_LABEL
+from xploss._plan.declarations import BINARY_LABEL, Input
 from xploss.losses._norms import norm_of
 from xploss.special import Direction, relu, row_sum, times
 from xploss.typing import Array, Namespace, Param

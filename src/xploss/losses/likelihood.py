@@ -6,8 +6,7 @@ from typing import Any, ClassVar, get_args
 
 from xploss._loss.fields import option, param
 from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import NON_NEGATIVE, POSITIVE, REAL, Domain
+from xploss._plan.declarations import NON_NEGATIVE, POSITIVE, REAL, Domain, Input
 from xploss.losses._deviance import Deviance, overflowed, products
 from xploss.special import log_ratio, row_sum, times, times_exp, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction

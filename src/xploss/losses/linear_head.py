@@ -10,7 +10,7 @@ from xploss._loss.loss import Loss
 from xploss._loss.one_pass import COEFFICIENT
 from xploss._loss.products import OfProducts, differentiated
 from xploss._loss.sums import Sum, share_a_denominator, terms_of
-from xploss._plan.class_target import ClassTarget
+from xploss._plan.arguments import ClassTarget
 from xploss._plan.declarations import Input, Parameter
 from xploss._plan.layout import MASK, WEIGHT
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Request

@@ -8,9 +8,8 @@ import numpy as np
 from xploss._graph.ordered import places, previous, running_sum, sort
 from xploss._loss.fields import param
 from xploss._loss.shapes import Multiclass
-from xploss._plan.class_target import ClassTarget
-from xploss._plan.declarations import Input
-from xploss._plan.domains import PROBABILITY
+from xploss._plan.arguments import ClassTarget
+from xploss._plan.declarations import PROBABILITY, Input
 from xploss.losses._links import class_probabilities
 from xploss.special import Softmax, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param

@@ -4,8 +4,7 @@ import math
 from typing import ClassVar
 
 from xploss._loss.shapes import Rowwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import BINARY_LABEL
+from xploss._plan.declarations import BINARY_LABEL, Input
 from xploss.special import Logistic, row_sum, softplus
 from xploss.typing import Array, Namespace
 

@@ -7,8 +7,7 @@ from typing import ClassVar
 
 from xploss._loss.fields import integer, option, param
 from xploss._loss.shapes import Pooled
-from xploss._plan.declarations import Input
-from xploss._plan.domains import PROBABILITY
+from xploss._plan.declarations import PROBABILITY, Input
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace, Param
 

@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from xploss._loss.fields import param
 from xploss._loss.shapes import Multiclass
-from xploss._plan.class_target import ClassTarget
+from xploss._plan.arguments import ClassTarget
 from xploss._plan.declarations import Input
 from xploss._plan.layout import WEIGHT
 from xploss.losses._pairs import AllPairs, Comparison, Pairs

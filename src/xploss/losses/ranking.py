@@ -7,8 +7,7 @@ from typing import ClassVar
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import Input
-from xploss._plan.domains import BINARY_LABEL, NON_NEGATIVE
+from xploss._plan.declarations import BINARY_LABEL, NON_NEGATIVE, Input
 from xploss.special import Softmax, row_sum, times, times_exp
 from xploss.typing import Array, Namespace, Param
 

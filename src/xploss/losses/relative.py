@@ -5,8 +5,7 @@ from typing import ClassVar
 
 from xploss._loss.fields import param
 from xploss._loss.shapes import Pointwise, Pooled
-from xploss._plan.declarations import Input
-from xploss._plan.domains import POSITIVE, Domain
+from xploss._plan.declarations import POSITIVE, Domain, Input
 from xploss.special import Direction, log_ratio, row_sum, times
 from xploss.typing import Array, Namespace, Param
 

@@ -6,9 +6,8 @@ from typing import Any, ClassVar, Self, cast
 from xploss._loss.fields import clean, integer, option, optional_integer, param
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pooled
-from xploss._plan.declarations import Input, Parameter
+from xploss._plan.declarations import PROBABILITY, Input, Parameter
 from xploss._plan.definition import Definition
-from xploss._plan.domains import PROBABILITY
 from xploss._plan.hooks import evaluate
 from xploss._plan.request import HESSIAN, VALUE, gradient_of
 from xploss._plan.spec import Spec

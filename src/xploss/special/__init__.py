@@ -4,8 +4,7 @@ Row functions work along the last axis, and keep it with length 1 in a per-row r
 is fused in kernels, and is safe to differentiate to any order.
 """
 
-from xploss._graph.composites import sum_of_others
-from xploss._graph.primitives import primitive
+from xploss._graph.primitives import primitive, sum_of_others
 from xploss.special._elementwise import (
     Logistic,
     clamp,

@@ -4,8 +4,7 @@ import copy
 import math
 from typing import NamedTuple, Self
 
-from xploss._graph.composites import sum_of_others
-from xploss._graph.primitives import primitive
+from xploss._graph.primitives import primitive, sum_of_others
 from xploss.typing import Array, Namespace
 
 

@@ -7,7 +7,7 @@ docstring becomes a note in the module's.
 from xploss import losses
 from xploss._loss.fields import param
 from xploss._loss.loss import Loss
-from xploss._plan.class_target import ClassTarget
+from xploss._plan.arguments import ClassTarget
 from xploss.typing import Array, Namespace, Param
 
 

@@ -4,8 +4,8 @@ import math
 from collections.abc import Mapping, Sequence
 
 from xploss._backends.blocks.loop import Arrays, Job, Library, Names, Product, Term, dtype_name
-from xploss._plan.denominators import as_divisor
 from xploss._plan.layout import Layout
+from xploss._plan.programs import as_divisor
 from xploss._plan.request import TOTAL_WEIGHT
 from xploss._plan.spec import Spec
 from xploss._plan.stage import SCALAR, ArrayInfo, Shape

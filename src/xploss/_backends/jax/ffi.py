@@ -18,7 +18,7 @@ from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.cpu.ir import Function, Value, Words
 from xploss._kernels.cpu.jit import Code
 from xploss._kernels.executable import Unfused
-from xploss._kernels.failures import giving_way
+from xploss._kernels.switch import giving_way
 from xploss._locking import lock, once
 from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
@@ -108,7 +108,7 @@ def _register(name: str, kernels: int, minor: int) -> None:
 
 @once
 def _shared() -> Code:
-    return Code([_handle(), _recruit(), _task()])
+    return Code([_handle(), _start_helpers(), _task()])
 
 
 @once
@@ -165,7 +165,7 @@ def _handle() -> Function:
             return Words(Words(buffers["buffers"])[index], _BUFFER)["data"]
 
         call = Words(f.stack(operands + outputs + len(runtime.CALL)).base, runtime.CALL)
-        start: list[Value | int] = [kernels, f.address_of("recruit", 3), frame.base, 1]
+        start: list[Value | int] = [kernels, f.address_of("start_helpers", 3), frame.base, 1]
         for name, value in zip(runtime.CALL, start, strict=True):
             call.put(name, value)
         _ask(frame, _COUNT_THREADS, call.address("threads"))
@@ -176,8 +176,8 @@ def _handle() -> Function:
     return f.finish()
 
 
-def _recruit() -> Function:
-    f = Function("recruit", ["frame", "job", "threads"])
+def _start_helpers() -> Function:
+    f = Function("start_helpers", ["frame", "job", "threads"])
     frame, job, threads = Words(f.arguments[0], _FRAME), *f.arguments[1:]
 
     def schedule(_: Value) -> None:

@@ -10,13 +10,11 @@ import torch
 from torch import Tensor
 
 from xploss._backends.fused import Allocate, Call, Memory
-from xploss._backends.gpu import check_same_gpu, is_constant, resident
-from xploss._backends.gpu_trial import tried
+from xploss._backends.gpu import check_same_gpu, is_constant, resident, tried
 from xploss._backends.torch.memory import TensorMemory, holds_data
 from xploss._internals import torch as internals
-from xploss._kernels.cuda.executable import executable_on
-from xploss._kernels.cuda.loading import Kernel
-from xploss._kernels.executable import Unfused, Word
+from xploss._kernels.cuda.executable import Kernel, executable_on
+from xploss._kernels.executable import Argument, Unfused
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec
 from xploss._plan.stage import ITEM_SIZES, SCALAR, ArrayInfo
@@ -39,15 +37,15 @@ class _CudaMemory(TensorMemory):
 
     def prepare(
         self, spec: Spec, request: Request, operands: Operands
-    ) -> tuple[Call | Unfused, list[Word]]:
-        call, words = super().prepare(spec, request, operands)
+    ) -> tuple[Call | Unfused, list[Argument]]:
+        call, arguments = super().prepare(spec, request, operands)
         if isinstance(call, Unfused):
             for name, x in zip(spec.operand_names, operands, strict=False):
                 if isinstance(x, Tensor) and x.is_cuda:
                     check_same_gpu(spec, name, x.get_device(), self._gpu)
-        return call, words
+        return call, arguments
 
-    def locate(self, x: Tensor) -> tuple[Hashable, Word] | None:
+    def locate(self, x: Tensor) -> tuple[Hashable, Argument] | None:
         if not holds_data(x) or x.is_neg():
             return None
         if x.is_cuda and x.get_device() == self._gpu:

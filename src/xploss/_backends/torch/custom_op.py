@@ -253,8 +253,8 @@ def _compute(spec: Spec, request: Request, operands: list[Array]) -> tuple[Tenso
             number = float(x.item())
             if math.isfinite(number) and not declared.domain.outside(number):
                 operands[index] = None if number == declared.neutral else number
-    call, words = execution.prepare(spec, request, tuple(operands))
-    if isinstance(call, Call) and (results := call.run(words, checked=False)):
+    call, arguments = execution.prepare(spec, request, tuple(operands))
+    if isinstance(call, Call) and (results := call.run(arguments, checked=False)):
         return results
     return execution.run_plain(spec, request, tuple(operands), differentiable=False, raises=False)
 
@@ -263,12 +263,12 @@ def _map_examples(spec: Spec, request: Request, operands: list[Array]) -> tuple[
     count, memory = len(operands[0]), execution.memory_for(operands[0])
     if count and isinstance(memory, TensorMemory):
         first = tuple([x[0] if isinstance(x, Tensor) else x for x in operands])
-        call, words = memory.prepare(spec, request, first)
+        call, arguments = memory.prepare(spec, request, first)
         if isinstance(call, Call) and isinstance(call.executable, CpuExecutable):
             given = [x for x in operands if x is not None]
             steps = [0 if type(x) is float else x.stride(0) * x.itemsize for x in given]
             repeated = Call(call.executable.repeated(count, steps), memory)
-            return repeated.run(words, checked=False) or ()
+            return repeated.run(arguments, checked=False) or ()
 
     def example(*operands: Array) -> tuple[Tensor, ...]:
         return execution.run_plain(spec, request, operands, differentiable=False)

@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from xploss._backends.formulas import plan_for
 from xploss._backends.torch import autograd, execution
 from xploss._graph.nodes import Level
-from xploss._plan.denominators import as_divisor
+from xploss._plan.programs import as_divisor
 from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
 from xploss._plan.stage import Plan, Slot
 from xploss.typing import Array

@@ -12,7 +12,7 @@ from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
 from xploss._backends.torch.memory import cpu_memory, holds_data, is_traced, name_of
 from xploss._backends.torch.namespace import eager_xp, on_device, xp
-from xploss._kernels.executable import Unfused, Word
+from xploss._kernels.executable import Argument, Unfused
 from xploss._plan.request import Operands, Request
 from xploss._plan.spec import Spec, named
 from xploss.typing import Array
@@ -54,17 +54,19 @@ def memory_for(pred: Tensor) -> Memory | Unfused:
     return Unfused(f"there are no kernels for the device {pred.device.type}")
 
 
-def prepare(spec: Spec, request: Request, operands: Operands) -> tuple[Call | Unfused, list[Word]]:
-    """The compiled call for tensors that nothing traces, and their words."""
+def prepare(
+    spec: Spec, request: Request, operands: Operands
+) -> tuple[Call | Unfused, list[Argument]]:
+    """The compiled call for tensors that nothing traces, and their arguments."""
     memory = memory_for(operands[0])
     return (memory, []) if isinstance(memory, Unfused) else memory.prepare(spec, request, operands)
 
 
 def compute(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     """The outputs for tensors that nothing traces, with no graph for autograd."""
-    call, words = prepare(spec, request, operands)
+    call, arguments = prepare(spec, request, operands)
     # If a kernel met a bad value, plain code says which it was.
-    results = None if isinstance(call, Unfused) else call.run(words)
+    results = None if isinstance(call, Unfused) else call.run(arguments)
     return results or run_plain(spec, request, operands, differentiable=False)
 
 

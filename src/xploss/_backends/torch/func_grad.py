@@ -26,8 +26,8 @@ def value(spec: Spec, operands: Operands) -> Tensor | None:
         return None
     if not (within := _within(operands, level)):
         return None
-    call, words = execution.prepare(spec, (VALUE, *early), within)
-    if not (isinstance(call, Call) and (results := call.run(words, checked=False))):
+    call, arguments = execution.prepare(spec, (VALUE, *early), within)
+    if not (isinstance(call, Call) and (results := call.run(arguments, checked=False))):
         return None
     return _apply(_Value, (spec, operands, wanted, early, level), results, operands, wanted)
 

@@ -45,8 +45,8 @@ def backward(
 
 
 def _run(spec: Spec, request: Request, operands: Operands) -> Sequence[Tensor] | None:
-    call, words = prepare(spec, request, operands)
-    return call.run(words) if isinstance(call, Call) else None
+    call, arguments = prepare(spec, request, operands)
+    return call.run(arguments) if isinstance(call, Call) else None
 
 
 def _describe_saved(spec: Spec, gradients: Request, operands: Operands) -> str:
@@ -66,9 +66,9 @@ def _saving(
     spec: Spec, gradients: Request, operands: Operands, declared: list[tuple[tuple[int, ...], str]]
 ) -> tuple[Call, list[int | float]] | None:
     """The forward half, unless these sizes have it save other tensors than the traced sizes did."""
-    call, words = prepare(spec, (FORWARD, VALUE, *gradients), (*operands[:-1], None))
+    call, arguments = prepare(spec, (FORWARD, VALUE, *gradients), (*operands[:-1], None))
     if isinstance(call, Call) and [x[:2] for x in call.executable.outputs[1:]] == declared:
-        return call, words
+        return call, arguments
     return None
 
 

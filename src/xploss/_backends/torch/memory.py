@@ -23,8 +23,8 @@ from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.cpu.ir import Function, Words
 from xploss._kernels.cpu.jit import Code
 from xploss._kernels.cpu.threads import ALONE, Threads
-from xploss._kernels.executable import Executable, Word
-from xploss._kernels.failures import giving_way
+from xploss._kernels.executable import Argument, Executable
+from xploss._kernels.switch import giving_way
 from xploss._locking import once
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo
 
@@ -65,7 +65,7 @@ class TensorMemory(Memory):
     def __init__(self, default_float: torch.dtype) -> None:
         self.default_float = name_of(default_float)
 
-    def locate(self, x: Tensor) -> tuple[Hashable, Word] | None:
+    def locate(self, x: Tensor) -> tuple[Hashable, Argument] | None:
         if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg():
             return None
         try:
@@ -97,21 +97,21 @@ cpu_memory = cache(TensorMemory)
 
 def _torch_threads(wanted: int) -> tuple[int, int, int]:
     """After any operation torch's threads spin for a while, and would starve threads of ours."""
-    recruit = _recruit()
-    return (recruit, 0, min(wanted, torch.get_num_threads())) if recruit else ALONE
+    start_helpers = _start_helpers()
+    return (start_helpers, 0, min(wanted, torch.get_num_threads())) if start_helpers else ALONE
 
 
 @once
-def _recruit() -> int | None:
-    """The address of the runtime's `recruit` for torch's threads, if they can be had."""
+def _start_helpers() -> int | None:
+    """The address of the runtime's `start_helpers` for torch's threads, if they can be had."""
     try:
         with giving_way("CPU kernels", "cannot use torch's threads"):
-            return _compile_recruit()["recruit"]
+            return _compile_start_helpers()["start_helpers"]
     except NotFusableError:
         return None
 
 
-def _compile_recruit() -> Code:
+def _compile_start_helpers() -> Code:
     # The function is part of torch's stable C interface. Windows looks for it only in the library
     # that is named, and other systems also in those which that library needs.
     library = "torch_cpu.dll" if sys.platform == "win32" else EXTENSION_PATH
@@ -122,7 +122,7 @@ def _compile_recruit() -> Code:
     job, threads = Words(shared)[0], Words(shared)[1]
     part.invoke(runtime.code()["work"], job, begin, threads)
 
-    f = Function("recruit", ["context", "job", "threads"])
+    f = Function("start_helpers", ["context", "job", "threads"])
     _, job, threads = f.arguments
     address = ctypes.cast(parallel_for, ctypes.c_void_p).value or 0
     f.invoke(address, 0, threads, 1, f.address_of("part", 3), f.words([job, threads]).base)

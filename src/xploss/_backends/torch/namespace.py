@@ -61,8 +61,8 @@ def _any(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tenso
 
 def _below_peak(x: Tensor, peak: Tensor, out: Tensor | None = None) -> Tensor:
     """A difference is NaN only beside a peak that is not finite, and stays so unless that is ∞."""
-    spoiled = peak.clamp(max=0) * 0
-    return torch.sub(x, peak, out=out).nan_to_num_(0, torch.inf, -torch.inf).add_(spoiled)
+    invalid = peak.clamp(max=0) * 0
+    return torch.sub(x, peak, out=out).nan_to_num_(0, torch.inf, -torch.inf).add_(invalid)
 
 
 def _without_trained_tensors(

@@ -10,13 +10,12 @@ from collections.abc import Callable
 from functools import reduce
 
 from xploss._kernels.cpu.frame import Frame
-from xploss._kernels.cpu.held import HeldRows, buffers_of
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
-from xploss._kernels.cpu.parking import plan_parking
+from xploss._kernels.cpu.materialised import MaterialisedRows, buffers_of
 from xploss._kernels.cpu.reductions import Reductions
-from xploss._kernels.cpu.rows import UnitGroup
+from xploss._kernels.cpu.rows import UnitGroup, group_size
 from xploss._kernels.cpu.signature import Signature
-from xploss._kernels.cpu.walks import group_size
+from xploss._kernels.cpu.spilling import plan_spills
 
 KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")
@@ -31,7 +30,7 @@ def emit(signature: Signature, vector_bytes: int, *, has_float16: bool = False) 
     chunks = frame.words[frame.block.chunks]
     with function.only_if(chunk < chunks):
         if signature.extents:
-            _emit_held_chunk(frame, chunk, worker)
+            _emit_materialised_chunk(frame, chunk, worker)
         else:
             _emit_chunk(frame, chunk)
     with function.only_if(chunk >= chunks):
@@ -54,7 +53,7 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
     start = chunk * frame.words[frame.block.chunk_size]
     stop = (start + frame.words[frame.block.chunk_size]).at_most(count)
     totals = Reductions(function, schedule.totals, frame.lanes, lanes_apart=False)
-    parking = plan_parking(frame.signature)
+    spills = plan_spills(frame.signature)
 
     def emit_line(line: Value, state: Carried) -> Carried:
         indices, rest = [], line
@@ -65,7 +64,7 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
 
         def emit_units(index: Value, count: Value | None, state: Carried) -> Carried:
             group = UnitGroup(frame, origins, index, count)
-            return totals.add(state, group.emit(parking), group.mask)
+            return totals.add(state, group.emit(spills), group.mask)
 
         begin = (start - line * line_size).at_least(0)
         end = (stop - line * line_size).at_most(line_size)
@@ -78,10 +77,13 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
         function.fence()
 
 
-def _emit_held_chunk(frame: Frame, chunk: Value, worker: Value) -> None:
+def _emit_materialised_chunk(frame: Frame, chunk: Value, worker: Value) -> None:
     function, words, block = frame.function, frame.words, frame.block
     workspace = words[block.workspace] + worker * words[block.workspace_size]
-    held, size = HeldRows(frame, workspace, buffers_of(frame.signature)), words[block.chunk_size]
+    rows, size = (
+        MaterialisedRows(frame, workspace, buffers_of(frame.signature)),
+        words[block.chunk_size],
+    )
     totals = Reductions(function, frame.signature.schedule.totals, lanes=0, lanes_apart=True)
 
     def emit_unit(unit: Value, state: Carried) -> Carried:
@@ -89,14 +91,14 @@ def _emit_held_chunk(frame: Frame, chunk: Value, worker: Value) -> None:
         for count in reversed(frame.unit_sizes[1:]):
             indices.append(unit % count)
             unit //= count
-        terms = held.emit_unit(frame.advance(frame.origins, [unit, *indices[::-1]], first_loop=0))
+        terms = rows.emit_unit(frame.advance(frame.origins, [unit, *indices[::-1]], first_loop=0))
         return totals.add(
             state, [x.lane(0).to("float64" if x.type.is_float else "bool") for x in terms], None
         )
 
     stop = ((chunk + 1) * size).at_most(reduce(operator.mul, frame.unit_sizes))
     state = function.loop(chunk * size, stop, totals.start, emit_unit)
-    assert held.taken == buffers_of(frame.signature), "the workspace would be overrun"
+    assert rows.taken == buffers_of(frame.signature), "the workspace would be overrun"
     for index, share in enumerate(totals.per_lane(state)):
         function.store(share.to("float64"), _share(frame, chunk, index))
 

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
-from xploss._kernels.cpu import held, runtime
+from xploss._kernels.cpu import materialised, runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
 from xploss._kernels.cpu.jit import Kernel, compile_kernel
 from xploss._kernels.cpu.signature import WIDEST_VECTOR, Block, Signature
 from xploss._kernels.cpu.threads import Threads
-from xploss._kernels.executable import Executable, Word
+from xploss._kernels.executable import Argument, Executable
 from xploss._kernels.geometry import Sweep
-from xploss._kernels.merging import merge_totals
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._plan.stage import FAULT, ITEM_SIZES, SCALAR, ArrayInfo, Plan
 
@@ -23,7 +22,7 @@ _SMALLEST_CHUNK = 2**13
 """In elements. Less work than this is not worth claiming apart."""
 _SMALLEST_SHARE = 2**14
 """Nor is less than this worth a thread."""
-_WORK_IF_HELD = 32
+_WORK_IF_MATERIALISED = 32
 """An element that is sorted or scanned takes about as long as so many others."""
 _MOST_CHUNKS = 256
 _MOST_WORKERS = os.cpu_count() or 1
@@ -63,7 +62,7 @@ class CpuExecutable(Executable):
 
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], Executable]:
-        sweeps = plan_sweeps(merge_totals(plan, given), given, gathers_slowly=True)
+        sweeps = plan_sweeps(plan, given, gathers_slowly=True)
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         finals = [name for sweep in sweeps for name in sweep.schedule.final_results]
         cells = [FAULT, *(name for name in finals if name not in (FAULT, *plan.outputs))]
@@ -77,7 +76,7 @@ class CpuExecutable(Executable):
         order = [*given, *plan.outputs, *scratch, *cells]
         index = {name: position for position, name in enumerate(order)}
 
-        launches: list[Word] = []
+        launches: list[Argument] = []
         formats, threads = "", max(split.threads for split in splits)
         for sweep, signature, split in zip(sweeps, signatures, splits, strict=True):
             chunks, size, wanted = split
@@ -116,7 +115,7 @@ class CpuExecutable(Executable):
         program: _Program,
         outputs: tuple[ArrayInfo, ...],
         scratch: tuple[ArrayInfo, ...],
-        table: Sequence[Word],
+        table: Sequence[Argument],
         threads: int,
         elements: int,
     ) -> None:
@@ -150,7 +149,7 @@ class CpuExecutable(Executable):
         threads = max(wanted, self._threads)
         return type(self)(self.program, outputs, scratch, table, threads, count * self._elements)
 
-    def run(self, words: Sequence[Word], context: Threads) -> bool:
+    def run(self, words: Sequence[Argument], context: Threads) -> bool:
         if self._threads == 1:
             return self._enter(self.table, self._pack(0, 0, 1, *words)) != 0
         return self._enter(self.table, self._pack(*context(self._threads), *words)) != 0
@@ -173,11 +172,15 @@ def _steps_and_sizes(steps: Sequence[int], buffers: Sequence[ArrayInfo]) -> list
 
 def _work(sweep: Sweep) -> int:
     elements = sweep.units.count * (sweep.row.count if sweep.schedule.passes else 1)
-    return elements * _WORK_IF_HELD if sweep.extents else elements
+    return elements * _WORK_IF_MATERIALISED if sweep.extents else elements
 
 
 def _workspace_bytes(sweep: Sweep, signature: Signature) -> int:
-    return held.offsets(held.buffers_of(signature), sweep.row.sizes)[-1] if sweep.extents else 0
+    return (
+        materialised.offsets(materialised.buffers_of(signature), sweep.row.sizes)[-1]
+        if sweep.extents
+        else 0
+    )
 
 
 class _Split(NamedTuple):

@@ -9,8 +9,8 @@ from typing import Self
 
 from xploss._graph.nodes import Node, ancestry
 from xploss._kernels.cpu import operations
+from xploss._kernels.cpu.fast_paths import find_fast_path
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value, Words
-from xploss._kernels.cpu.shortcuts import find_shortcut
 from xploss._kernels.cpu.signature import Block, Signature
 from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES, SCALAR
@@ -119,15 +119,15 @@ class Frame:
 
     def evaluate_body(self, roots: Sequence[Node], known: Known, read: Read) -> Carried:
         """As `evaluate`, for the body of a hot loop. It may take a shortcut, and adds no result."""
-        if (shortcut := find_shortcut(roots, known)) is None:
+        if (fast_path := find_fast_path(roots, known)) is None:
             return self.evaluate(roots, known, read)
         checked = zip(
-            self.evaluate(shortcut.bounds, known, read), shortcut.bounds.values(), strict=True
+            self.evaluate(fast_path.bounds, known, read), fast_path.bounds.values(), strict=True
         )
         ordinary = reduce(operator.and_, (abs(x) <= bound for x, bound in checked)).all()
         return self.function.choose_many(
             ordinary,
-            lambda: self.evaluate(shortcut.roots, dict(known), read),
+            lambda: self.evaluate(fast_path.roots, dict(known), read),
             lambda: self.evaluate(roots, dict(known), read),
         )
 

@@ -17,7 +17,7 @@ from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cpu.emit import emit
 from xploss._kernels.cpu.ir import Function, module_text
 from xploss._kernels.cpu.signature import Signature
-from xploss._kernels.failures import giving_way
+from xploss._kernels.switch import giving_way
 from xploss._locking import load, lock, may_be_cut_off, once
 from xploss._plan.stage import ITEM_SIZES, POSITION
 

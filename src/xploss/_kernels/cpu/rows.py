@@ -1,17 +1,199 @@
 """Writes the code for the units that one vector holds: their row passes and their results."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from xploss._graph.nodes import Level, Node, ancestry
 from xploss._kernels.cpu.frame import Addresses, Frame, Known
-from xploss._kernels.cpu.ir import Value
-from xploss._kernels.cpu.parking import Parking, Spot
-from xploss._kernels.cpu.signature import SHELF_ELEMENTS
+from xploss._kernels.cpu.ir import Carried, Type, Value
+from xploss._kernels.cpu.reductions import Reductions
+from xploss._kernels.cpu.signature import STACK_BUFFER_ELEMENTS, element_arrays
+from xploss._kernels.cpu.spilling import Spills, SpillSlot
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.cpu.tiles import Tile
-from xploss._kernels.cpu.walks import Position, Units, walk_across, walk_along
 from xploss._kernels.schedule import RowPass
-from xploss._plan.stage import ITEM_SIZES
+from xploss._plan.stage import ITEM_SIZES, POSITION
+
+_GROUP_ELEMENTS = STACK_BUFFER_ELEMENTS // 2
+_LONGEST_PREFETCHED_ROW = 2**15
+_VECTORS_AHEAD = 4
+
+
+class Position(NamedTuple):
+    """One step of a walk."""
+
+    frame: Frame
+    invariants: Known
+    locate: Callable[[str], Place]
+    """Where an array's lanes are."""
+    offset: Value
+    """How many lanes the steps before it had, in a row of one axis."""
+    is_rest: bool
+    """Whether it is for what whole vectors leave over."""
+
+
+Visit = Callable[[Position], Sequence[Value]]
+"""Emits a pass's work at one position, and returns what that adds to each reduction."""
+
+
+@dataclass(frozen=True)
+class Units:
+    """The units from `index` on in the innermost loop: `count` of them, or a full vector."""
+
+    frame: Frame
+    origins: Addresses
+    index: Value
+    count: Value | None
+    mask: Value | None
+
+    def place(self, name: str, addresses: Addresses) -> Place:
+        """Where an array's lanes are, if each is one unit's."""
+        frame, access = self.frame, self.frame.access[name]
+        stride = frame.strides[name][frame.unit_loop]
+        return Place(access.storage, addresses[name], access.across, stride, frame.lanes, self.mask)
+
+    def prefetch(self, name: str, addresses: Addresses) -> None:
+        """Asks for an array's elements of some later units."""
+        place = self.place(name, addresses)
+        if place.step == "dense":
+            place.prefetch(place.stride * (_VECTORS_AHEAD * place.lanes))
+
+
+def walk_across(
+    units: Units, tiles: Mapping[str, Tile], row_pass: RowPass, known: Known, visit: Visit
+) -> Carried:
+    """All rows at once, each in its own lane. Returns the result of each reduction."""
+    frame = units.frame
+    is_tiled = frame.signature.lanes == "tiled"
+    is_rest = not is_tiled and units.mask is not None
+    steps = frame.signature.loop_size if is_tiled else 0
+    reductions = Reductions(
+        frame.function, row_pass.reductions, frame.lanes, lanes_apart=True, steps=steps
+    )
+
+    def step(origins: Addresses, index: Value, state: Carried) -> Carried:
+        addresses = frame.advance(origins, [index], frame.element_loop)
+        for tile in tiles.values() if row_pass is frame.signature.schedule.passes[0] else ():
+            tile.prefetch_next(index)
+        for name in () if is_tiled else _prefetched(frame, row_pass):
+            units.prefetch(name, addresses)
+
+        def locate(name: str) -> Place:
+            return tiles[name].column(index) if name in tiles else units.place(name, addresses)
+
+        terms = visit(Position(frame, known, locate, index * frame.lanes, is_rest))
+        return reductions.add(state, terms, None)
+
+    def emit_run(origins: Addresses, state: Carried) -> Carried:
+        return frame.function.loop(0, frame.row_sizes[-1], state, partial(step, origins))
+
+    return reductions.per_lane(_for_each_run(frame, units.origins, reductions.start, emit_run))
+
+
+def walk_along(units: Units, row_pass: RowPass, known: Known, visit: Visit) -> Carried:
+    """One row after another. Returns the result of each reduction, with a lane for each row.
+
+    No row waits for the one before it, and what comes between two passes is done once for all.
+    """
+    group, count = units.frame, units.count
+    assert count is not None
+    frame, function = group.with_lanes(group.row_lanes), group.function
+    reductions = Reductions(function, row_pass.reductions, frame.lanes, lanes_apart=False)
+    is_near = (_padded_row(frame) <= _LONGEST_PREFETCHED_ROW).to("int64")
+    ahead = {
+        name: frame.strides[name][frame.unit_loop] * count * is_near
+        for name in _prefetched(frame, row_pass)
+    }
+
+    def emit_row(row: Value, results: Carried) -> Carried:
+        invariants = {
+            node: known[node].lane(row if node.level == Level.UNIT else 0).splat(frame.lanes)
+            for node in row_pass.invariants
+            if node.op != "constant"
+        }
+        is_last = (units.index + row).compare("eq", frame.unit_sizes[-1] - 1)
+        size = is_last.select(frame.words[frame.block.last_row_size], frame.row_sizes[-1])
+        offset = row * _padded_row(frame)
+
+        def step(origins: Addresses, index: Value, count: Value | None, state: Carried) -> Carried:
+            addresses = frame.advance(origins, [index], frame.element_loop)
+            mask = None if count is None else frame.first_lanes(count, frame.lanes)
+
+            def locate(name: str) -> Place:
+                access, stride = frame.access[name], frame.strides[name][-1]
+                return Place(
+                    access.storage, addresses[name], access.along, stride, frame.lanes, mask
+                )
+
+            for name, distance in ahead.items():
+                locate(name).prefetch(distance)
+            terms = visit(Position(frame, invariants, locate, offset + index, mask is not None))
+            return reductions.add(state, terms, mask)
+
+        def emit_run(origins: Addresses, state: Carried) -> Carried:
+            return frame.vector_loop(size.like(0), size, state, partial(step, origins))
+
+        origins = frame.advance(units.origins, [row], frame.unit_loop)
+        found = reductions.over_lanes(_for_each_run(frame, origins, reductions.start, emit_run))
+        done = frame.first_lanes(row, group.lanes)  # idle lanes repeat the last row
+        return [
+            done.select(old, new.to(old.type.dtype).splat(group.lanes))
+            for old, new in zip(results, found, strict=True)
+        ]
+
+    start = [function.constant(Type(node.dtype, group.lanes), 0) for node in row_pass.reductions]
+    return function.loop(0, count, start, emit_row)
+
+
+def group_size(frame: Frame) -> Value:
+    """How many rows `walk_along` takes: as many as stay in the nearest caches between passes."""
+    row = _padded_row(frame)
+    return (row.like(_GROUP_ELEMENTS) // row).at_least(1).at_most(frame.lanes)
+
+
+def _padded_row(frame: Frame) -> Value:
+    """The lanes of all the steps along one row."""
+    *outer, size = frame.row_sizes
+    size += (0 - size) & (frame.row_lanes - 1)
+    for length in outer:
+        size *= length
+    return size
+
+
+def _prefetched(frame: Frame, row_pass: RowPass) -> list[str]:
+    """The arrays whose next rows are fetched during this pass.
+
+    The first pass is short and busy reading this row, so the operands wait for the second.
+    """
+    schedule = frame.signature.schedule
+    second = schedule.passes[:2][-1]
+    return [
+        name
+        for name in element_arrays(schedule)
+        if row_pass is (second if name in schedule.operands else schedule.passes[0])
+        and "dense" in (frame.access[name].along, frame.access[name].across)
+        and frame.access[name].storage != POSITION
+    ]
+
+
+def _for_each_run(
+    frame: Frame,
+    origins: Addresses,
+    state: Carried,
+    body: Callable[[Addresses, Carried], Carried],
+    axis: int = 0,
+) -> Carried:
+    """Loops over all of a row's axes but the innermost."""
+    if axis == len(frame.row_sizes) - 1:
+        return body(origins, state)
+
+    def step(index: Value, state: Carried) -> Carried:
+        moved = frame.advance(origins, [index], frame.unit_loop + 1 + axis)
+        return _for_each_run(frame, moved, state, body, axis + 1)
+
+    return frame.function.loop(0, frame.row_sizes[axis], state, step)
 
 
 class UnitGroup:
@@ -26,7 +208,7 @@ class UnitGroup:
         self.mask = None if count is None else frame.first_lanes(count, frame.lanes)
         self._units = Units(frame, self._origins, index, count, self.mask)
 
-    def emit(self, parking: Sequence[Parking]) -> list[Value]:
+    def emit(self, spills: Sequence[Spills]) -> list[Value]:
         """Emits all the work for these units, and returns what they add to each total."""
         schedule = self._schedule
         stored = [name for row_pass in schedule.passes for name in row_pass.stores]
@@ -35,8 +217,8 @@ class UnitGroup:
             for name in schedule.operands:
                 if name not in self._tiles:  # a CPU's own prefetcher may not follow masked loads
                     self._units.prefetch(name, self._origins)
-        for row_pass, parked in zip(schedule.passes, parking, strict=True):
-            self._emit_pass(row_pass, parked)
+        for row_pass, spilled in zip(schedule.passes, spills, strict=True):
+            self._emit_pass(row_pass, spilled)
         for name in stored:
             if name in self._tiles:
                 self._tiles[name].unload()
@@ -90,30 +272,30 @@ class UnitGroup:
                 if name not in stored:
                     self._tiles[name].load()
 
-    def _emit_pass(self, row_pass: RowPass, parking: Parking) -> None:
+    def _emit_pass(self, row_pass: RowPass, spills: Spills) -> None:
         dtype = self._schedule.dtype
         self._evaluate(row_pass.invariants)
 
         def visit(at: Position) -> list[Value]:
-            def locate(spot: Spot) -> Place:
-                if isinstance(spot, str):
-                    return at.locate(spot)
-                shelf = at.frame.function.allocate(
-                    SHELF_ELEMENTS * ITEM_SIZES[dtype], f"shelf{spot}"
+            def locate(slot: SpillSlot) -> Place:
+                if isinstance(slot, str):
+                    return at.locate(slot)
+                buffer = at.frame.function.allocate(
+                    STACK_BUFFER_ELEMENTS * ITEM_SIZES[dtype], f"spill{slot}"
                 )
-                address = shelf + at.offset * ITEM_SIZES[dtype]
+                address = buffer + at.offset * ITEM_SIZES[dtype]
                 return Place(dtype, address, "dense", address, at.frame.lanes)
 
             def read(node: Node) -> Value:
                 return at.locate(node.detail).read(node.dtype)
 
-            known = at.invariants | {n: locate(x).read(dtype) for n, x in parking.fetches.items()}
-            writes = [*parking.leaves.items(), *row_pass.stores.items()]
+            known = at.invariants | {n: locate(x).read(dtype) for n, x in spills.reloaded.items()}
+            writes = [*spills.spilled.items(), *row_pass.stores.items()]
             terms = [node.args[0] for node in row_pass.reductions]
             evaluate = at.frame.evaluate if at.is_rest else at.frame.evaluate_body
             values = evaluate([*(node for _, node in writes), *terms], known, read)
-            for (spot, _), value in zip(writes, values, strict=False):
-                locate(spot).write(value)
+            for (slot, _), value in zip(writes, values, strict=False):
+                locate(slot).write(value)
             return list(values[len(writes) :])
 
         if self._frame.signature.lanes == "along":

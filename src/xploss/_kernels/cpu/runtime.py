@@ -7,7 +7,7 @@ A kernel is `kernel(block, chunk, worker)`. No two threads that are in a call at
 the same `worker`, which counts from 0, so it tells each which part of the scratch is its own.
 
 Threads come from whichever library made the call, so that two pools never fight for the cores.
-`recruit(context, job, threads)` has that library's threads call `work`, or `help` if it does not
+`start_helpers(context, job, threads)` has that library's threads call `work`, or `help` if it does not
 wait for them. The caller never waits for a helper to start: it takes whatever chunks are left.
 """
 
@@ -20,7 +20,7 @@ from xploss._kernels.cpu.ir import Function, Value, Words
 from xploss._kernels.cpu.jit import Code
 from xploss._locking import once
 
-CALL = ("kernels", "recruit", "context", "threads")
+CALL = ("kernels", "start_helpers", "context", "threads")
 """`kernels` is the address of each launch's kernel, and `threads` the most that may be used."""
 
 TABLE = ("words", "cells", "launches", "examples", "example_chunk", "example_threads")
@@ -49,7 +49,7 @@ _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
 @once
 def code() -> Code:
-    """The runtime. Its `work`, `help` and `leave` are for a `recruit` to call."""
+    """The runtime. Its `work`, `help` and `leave` are for a `start_helpers` to call."""
     return Code([write() for write in _FUNCTIONS])
 
 
@@ -60,7 +60,7 @@ def entry() -> Callable[[bytes, bytes], int]:
 
 
 def add_user(job: Value) -> None:
-    """Writes what a `recruit` must do before it hands a job to `help`."""
+    """Writes what a `start_helpers` must do before it hands a job to `help`."""
     job.function.atomic("add", Words(job, _JOB).address("users"), 1)
 
 
@@ -145,7 +145,7 @@ def _share() -> Function:
         start: list[Value | int] = [1, 1, 0, kernel, block, chunks, threads]
         for name, value in zip(_JOB, start, strict=True):
             job.put(name, value)
-        f.invoke(call["recruit"], call["context"], address, threads)
+        f.invoke(call["start_helpers"], call["context"], address, threads)
         f.invoke("work", address, 0, 1)
 
         def wait(looks: Sequence[Value]) -> list[Value]:

@@ -13,7 +13,7 @@ units. `tiled` is `across` for short rows, which are first transposed into a til
 
 LONGEST_TILED_ROW = 64
 WIDEST_VECTOR = 32
-SHELF_ELEMENTS = 4096
+STACK_BUFFER_ELEMENTS = 4096
 """A *shelf* is memory on the stack, with a value for each element of a group's rows."""
 _SHORT_LOOPS = (4, 8, 127)
 _NARROW_TILES = (4, 7, 8, 15, 16)
@@ -36,7 +36,7 @@ class Signature(NamedTuple):
     lanes: Lanes
     loop_size: int
     """A bound on the size of the innermost axis, if that is short whatever the batch; else 0."""
-    has_shelves: bool
+    has_stack_buffers: bool
     """Whether the rows are short enough for them."""
     unit_rank: int
     row_rank: int
@@ -47,8 +47,10 @@ class Signature(NamedTuple):
     def of(cls, sweep: Sweep) -> "Signature":
         ranks = len(sweep.units.sizes), len(sweep.row.sizes)
         if sweep.extents:
-            held = tuple(Access(k, x.dtype, "strided", "strided") for k, x in sweep.arrays.items())
-            return cls(sweep.schedule, "along", 0, False, *ranks, held, sweep.extents)
+            arrays = tuple(
+                Access(k, x.dtype, "strided", "strided") for k, x in sweep.arrays.items()
+            )
+            return cls(sweep.schedule, "along", 0, False, *ranks, arrays, sweep.extents)
         lanes: Lanes = "across"
         if sweep.rows_are_innermost:
             whole = sweep.row.count == sweep.row.sizes[-1] == sweep.last_row_size
@@ -64,8 +66,8 @@ class Signature(NamedTuple):
             for name, array in sweep.arrays.items()
         )
         smallest_group = sweep.row.count * (1 if lanes == "along" else WIDEST_VECTOR)
-        shelves = ranks[1] == 1 and smallest_group <= SHELF_ELEMENTS
-        return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), shelves, *ranks, arrays)
+        fits_stack = ranks[1] == 1 and smallest_group <= STACK_BUFFER_ELEMENTS
+        return cls(sweep.schedule, lanes, _loop_size(sweep, lanes), fits_stack, *ranks, arrays)
 
     @property
     def walked(self) -> list[Access]:

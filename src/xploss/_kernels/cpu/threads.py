@@ -17,7 +17,7 @@ from xploss._kernels.cpu.jit import Code
 from xploss._locking import lock, once
 
 Threads = Callable[[int], tuple[int, int, int]]
-"""Given how many threads a call could use, gives its `recruit`, `context` and `threads`."""
+"""Given how many threads a call could use, gives its `start_helpers`, `context` and `threads`."""
 
 ALONE = (0, 0, 1)
 """What `Threads` gives for a call with no helper."""
@@ -53,7 +53,7 @@ class _Pool:
             return ALONE
         if self._size < threads - 1:
             self._grow_to(threads - 1, code["serve"])
-        return code["recruit"], self._mailboxes, threads
+        return code["start_helpers"], self._mailboxes, threads
 
     def _grow_to(self, size: int, serve: int) -> None:
         """A helper that cannot start is not missed, because the caller takes what is left."""
@@ -88,7 +88,7 @@ def openmp_limit() -> int:
 def _code() -> Code | None:
     acquire, release = (ctypes.cast(f, ctypes.c_void_p).value or 0 for f in (_acquire, _release))
 
-    recruit = f = Function("recruit", ["mailboxes", "job", "threads"])
+    start_helpers = f = Function("start_helpers", ["mailboxes", "job", "threads"])
     mailboxes, job, threads = f.arguments
 
     def post(helper: Value) -> None:
@@ -120,6 +120,6 @@ def _code() -> Code | None:
 
     f.repeat([], lambda _: mailbox.base.compare("ne", 0), take)
     try:
-        return Code([recruit, serve.finish()])
+        return Code([start_helpers, serve.finish()])
     except NotFusableError:
         return None

@@ -8,7 +8,7 @@ from typing import Any
 from cuda.bindings import driver, nvrtc
 
 from xploss._kernels.cuda.emit import OPTIONS
-from xploss._kernels.cuda.loading import Kernel
+from xploss._kernels.cuda.executable import Kernel
 
 # The handle 0 would mean a stream of each thread's own if the bindings were set to say so.
 _DEFAULT_STREAM = driver.CU_STREAM_LEGACY

@@ -5,18 +5,24 @@ second kernel of one block adds those in order, so no result depends on which bl
 of one block does that itself, and saves the launch.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from importlib.resources import files
 
 from xploss._cache import cached
-from xploss._graph.nodes import Level, ancestry
-from xploss._kernels.cuda import arguments
-from xploss._kernels.cuda.body import Body, Known
-from xploss._kernels.cuda.expressions import TYPES, identifier
-from xploss._kernels.cuda.held import write_held_units
+from xploss._graph.nodes import Level, NotFusableError, ancestry
+from xploss._kernels.cuda.body import STORED_TYPES, TYPES, Body, Known, identifier
+from xploss._kernels.cuda.materialised import write_materialised_units
 from xploss._kernels.cuda.rows import Unit
-from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature
+from xploss._kernels.cuda.signature import (
+    LARGEST_FINISHING_BLOCK,
+    Access,
+    Signature,
+    row_of,
+    trimmed,
+)
+from xploss._kernels.geometry import Sweep
+from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, Shape
 
 OPTIONS = ("--std=c++17", "--fmad=false")
 """For NVRTC. A fused multiply-add would leave a rounding error where `a*b - a*b` must be 0."""
@@ -63,7 +69,7 @@ def _kernels(signature: Signature) -> str:
     )
     body.line()
     with body.braces(f"struct {name}_arguments", ";"):
-        for member in arguments.declaration(signature):
+        for member in _declaration(signature):
             body.line(member)
     body.line()
     if finish:
@@ -104,7 +110,7 @@ def _write_units(body: Body) -> None:
             for total in schedule.totals:
                 body.line(f"add_all(total{total.order}, {packs[total.args[0]]});")
     elif body.signature.extents:
-        write_held_units(body, known)
+        write_materialised_units(body, known)
     else:
         loop = f"for (Index unit = {team}::index(); unit < a.unit_count; unit += {team}::count())"
         with body.braces(loop):
@@ -125,3 +131,58 @@ def _write_finals(body: Body) -> None:
     values = body.evaluate(schedule.final_results.values(), known)
     for name, value in zip(schedule.final_results, values, strict=True):
         body.line(f"if (threadIdx.x == 0) put(*a.{identifier(name)}_data, {value});")
+
+
+# Every member is made of 8-byte words, so the struct has no padding. What changes from call to
+# call comes first: the arrays, and then the memory for the blocks' shares of the totals.
+
+
+def _declaration(signature: Signature) -> list[str]:
+    """The members of the struct."""
+    members = [f"{_type(signature, a)} {identifier(a.name)}_data;" for a in signature.arrays]
+    members += [
+        "double* shares;",
+        "Index blocks, unit_count, row_count, last_row_count, length;",
+        f"Point<{signature.unit_rank}> unit_sizes;",
+        f"Point<{signature.row_rank}> row_sizes;",
+    ]
+    ranks = {"unit": signature.unit_rank, "row": signature.row_rank}
+    return members + [
+        f"Point<{ranks[loops]}> {identifier(access.name)}_{loops}_strides;"
+        for access, loops in _strided(signature)
+    ]
+
+
+def changing_format(signature: Signature) -> str:
+    """The `struct` format of the words that change from call to call."""
+    return "".join("d" if a.storage == SCALAR else "Q" for a in signature.arrays) + "Q"
+
+
+def fixed_words(signature: Signature, sweep: Sweep, blocks: int) -> Shape:
+    """The words after those."""
+    units, row = trimmed(sweep.units), row_of(sweep)
+    words: Shape = (blocks, units.count, row.count, sweep.last_row_size, sweep.length)
+    words += units.sizes + row.sizes
+    for access, loops in _strided(signature):
+        size = ITEM_SIZES[access.storage]
+        strides = (units if loops == "unit" else row).strides[access.name]
+        if any(stride % size for stride in strides):
+            raise NotFusableError(f"the strides of {access.name} are not whole elements")
+        words += tuple(stride // size for stride in strides)
+    return words
+
+
+def _type(signature: Signature, access: Access) -> str:
+    if access.storage in (SCALAR, POSITION):
+        return "double" if access.storage == SCALAR else "Position"
+    written = access.name in signature.schedule.results
+    return f"{'' if written else 'const '}{STORED_TYPES[access.storage]}*"
+
+
+def _strided(signature: Signature) -> Iterator[tuple[Access, str]]:
+    """Each array with each kind of loop that it moves along."""
+    for access in signature.arrays:
+        if access.storage != SCALAR and access.level in (Level.UNIT, Level.ELEMENT):
+            yield access, "unit"
+            if access.level == Level.ELEMENT:
+                yield access, "row"

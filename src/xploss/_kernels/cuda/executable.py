@@ -1,19 +1,44 @@
 """A call on a GPU, whose grids and arguments are planned, so that launching takes little Python."""
 
+import hashlib
 import struct
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from operator import itemgetter
 from typing import ClassVar, NamedTuple
 
-from xploss._kernels.cuda import arguments, emit, held, loading
-from xploss._kernels.cuda.loading import Kernel, Loader
+from xploss._graph.nodes import NotFusableError
+from xploss._kernels.cuda import emit, materialised
 from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature, whole_warps
-from xploss._kernels.executable import Executable, Word
-from xploss._kernels.merging import merge_totals
+from xploss._kernels.executable import Argument, Executable
 from xploss._kernels.sweeps import plan_sweeps
+from xploss._kernels.switch import giving_way
 from xploss._locking import once
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Plan, Shape
+
+Kernel = Callable[[int, int, bytes, int], None]
+"""Queues a kernel, given its blocks, the threads in each, its struct of arguments and a stream."""
+
+Loader = Callable[[str, Sequence[str], int], list[Kernel]]
+"""Compiles source, and gives the kernels of these names on the GPU of this number."""
+
+# Never emptied: a CUDA graph may hold a kernel long after the last call that launched it.
+_loaded: dict[tuple[Loader, bytes, int], list[Kernel] | str] = {}
+
+
+def _load(loader: Loader, source: str, names: Sequence[str], device: int) -> list[Kernel]:
+    """What `loader` gives. Raises `NotFusableError` if it fails."""
+    key = loader, hashlib.sha256(source.encode()).digest(), device
+    if key not in _loaded:
+        try:
+            with giving_way("CUDA kernels", "cannot be compiled or loaded"):
+                _loaded.setdefault(key, loader(source, names, device))
+        except NotFusableError as error:
+            _loaded.setdefault(key, str(error))
+    if isinstance(found := _loaded[key], str):
+        raise NotFusableError(found)
+    return found
+
 
 _NOWHERE = "_nowhere"
 """The word 0, for a position and for the shares of a sweep that has no totals."""
@@ -22,7 +47,7 @@ _NOWHERE = "_nowhere"
 class _Launch(NamedTuple):
     """One sweep."""
 
-    select: Callable[[Sequence[Word]], tuple[Word, ...]]
+    select: Callable[[Sequence[Argument]], tuple[Argument, ...]]
     """Takes its own words from those of the call."""
     arguments: struct.Struct
     fixed: Shape
@@ -39,13 +64,13 @@ class CudaExecutable(Executable):
 
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
-        sweeps = plan_sweeps(merge_totals(plan, given), given)
-        held.check_worthwhile(sweeps)
+        sweeps = plan_sweeps(plan, given)
+        materialised.check_worthwhile(sweeps)
         signatures = [Signature.of(sweep) for sweep in sweeps]
         grids = [signature.grid(sweep) for sweep, signature in zip(sweeps, signatures, strict=True)]
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         for number, (sweep, (blocks, _)) in enumerate(zip(sweeps, grids, strict=True)):
-            if words := len(sweep.schedule.totals) + held.words(signatures[number], sweep):
+            if words := len(sweep.schedule.totals) + materialised.words(signatures[number], sweep):
                 shares = ArrayInfo((words * blocks,), "float64", (ITEM_SIZES["float64"],))
                 made[f"_shares_{number}"] = shares
         scratch = [name for name in made if name not in plan.outputs]
@@ -56,12 +81,12 @@ class CudaExecutable(Executable):
             names = [*(access.name for access in signature.arrays), f"_shares_{number}"]
             select = itemgetter(*(order.index(x if x in order else _NOWHERE) for x in names))
             (blocks, threads), source = grids[number], emit.source([signature])
-            main, *finish = loading.load(cls.loader, source, emit.kernel_names(signature), cls.gpu)
+            main, *finish = _load(cls.loader, source, emit.kernel_names(signature), cls.gpu)
             kernels = [(main, blocks, threads)]
             if finish and blocks > 1:
                 kernels.append((finish[0], 1, whole_warps(blocks, LARGEST_FINISHING_BLOCK)))
-            fixed = arguments.fixed_words(signature, sweep, blocks)
-            layout = struct.Struct(arguments.changing_format(signature) + "q" * len(fixed))
+            fixed = emit.fixed_words(signature, sweep, blocks)
+            layout = struct.Struct(emit.changing_format(signature) + "q" * len(fixed))
             launches.append(_Launch(select, layout, fixed, kernels))
 
         widest = max(signatures, key=lambda signature: len(signature.schedule.nodes))
@@ -76,13 +101,13 @@ class CudaExecutable(Executable):
         outputs: tuple[ArrayInfo, ...],
         scratch: tuple[ArrayInfo, ...],
         launches: list[_Launch],
-        constants: list[Word],
+        constants: list[Argument],
         summary: str,
     ) -> None:
         self.outputs, self.scratch = outputs, scratch
         self._launches, self._constants, self.summary = launches, constants, summary
 
-    def run(self, words: Sequence[Word], context: int) -> bool:
+    def run(self, words: Sequence[Argument], context: int) -> bool:
         # The caller frees the scratch at once. A pool gives it only to later work on this stream.
         words = [*words, *self._constants]
         for select, layout, fixed, kernels in self._launches:

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 
 from xploss._graph.nodes import Level, Node, ancestry
-from xploss._kernels.cuda.body import Body, Known
-from xploss._kernels.cuda.expressions import TYPES, identifier, variable
-from xploss._kernels.cuda.online import SOFTMAX_TERM
+from xploss._kernels.cuda.body import TYPES, Body, Known, identifier, variable
+from xploss._kernels.cuda.signature import SOFTMAX_TERM
 from xploss._kernels.schedule import RowPass
 from xploss._plan.stage import SCALAR
 

@@ -3,8 +3,9 @@
 import math
 from typing import Literal, NamedTuple
 
-from xploss._graph.nodes import Level
-from xploss._kernels.cuda.online import with_online_softmax
+from xploss._cache import cached
+from xploss._graph.nodes import Graph, Level, Node
+from xploss._graph.primitives import expand
 from xploss._kernels.geometry import Loops, Sweep
 from xploss._kernels.schedule import Schedule
 from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR
@@ -56,9 +57,9 @@ class Signature(NamedTuple):
         levels = {name: node.level for name, node in schedule.operands.items()}
         levels |= schedule.levels
         if sweep.extents:
-            held = tuple(Access(k, x.dtype, levels[k], False) for k, x in sweep.arrays.items())
+            strided = tuple(Access(k, x.dtype, levels[k], False) for k, x in sweep.arrays.items())
             ranks = len(units.sizes), len(row.sizes)
-            return cls(schedule, "Block", *ranks, False, 1, held, sweep.extents)
+            return cls(schedule, "Block", *ranks, False, 1, strided, sweep.extents)
         arrays = []
         for name, array in sweep.arrays.items():
             walked = levels[name] == shared_level and array.dtype not in (SCALAR, POSITION)
@@ -156,3 +157,25 @@ def _width(walked: list[Access]) -> int:
         return 1
     sizes = [ITEM_SIZES[a.storage] for a in walked if a.contiguous and "float" in a.storage]
     return _LOAD_BYTES // min(sizes, default=ITEM_SIZES["float32"])
+
+
+SOFTMAX_TERM = "softmax_term"
+"""An element, as `OnlineSoftmax` takes it. Only a `sum` reads it, whose `detail` names a result."""
+
+
+@cached(lambda schedule: schedule.size)
+def with_online_softmax(schedule: Schedule) -> Schedule:
+    """A schedule with the same results, in which each softmax's statistics take one pass, not two.
+
+    The sum of exponentials is kept beside a running maximum, and rescaled whenever that rises.
+    """
+    results = expand(schedule.traced, {"_softmax_statistics": _statistics})
+    return Schedule(results, schedule.levels, schedule.dtype)
+
+
+def _statistics(graph: Graph, x: Node) -> list[Node] | None:
+    if x.level != Level.ELEMENT:
+        return None
+    term = graph.node(SOFTMAX_TERM, (x,), x.dtype, Level.ELEMENT)
+    sums = [graph.node("sum", (term,), x.dtype, Level.UNIT, name) for name in ("total", "rest")]
+    return [graph.node("max", (x,), x.dtype, Level.UNIT), *sums]

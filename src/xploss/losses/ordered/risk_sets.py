@@ -15,8 +15,7 @@ from xploss._graph.ordered import (
 )
 from xploss._loss.fields import option
 from xploss._loss.shapes import Pooled
-from xploss._plan.declarations import Input
-from xploss._plan.domains import FLAG
+from xploss._plan.declarations import FLAG, Input
 from xploss.losses.ranking import lone_items
 from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace

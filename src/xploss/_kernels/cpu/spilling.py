@@ -8,34 +8,34 @@ from xploss._kernels.cpu.operations import cost
 from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.schedule import RowPass
 
-Spot = str | int
+SpillSlot = str | int
 """A result that is yet to be written, by its name, or a shelf on the stack, by its number."""
 
-_SHELVES_BY_DTYPE = {"float32": 4, "float64": 2}
+_STACK_BUFFERS_BY_DTYPE = {"float32": 4, "float64": 2}
 _COST_OF_A_STORE, _COST_OF_A_GATHER = 1.5, 20
 
 
-class Parking(NamedTuple):
-    """What one pass does with the spots."""
+class Spills(NamedTuple):
+    """What one pass does with the slots."""
 
-    fetches: Mapping[Node, Spot]
-    leaves: Mapping[Spot, Node]
+    reloaded: Mapping[Node, SpillSlot]
+    spilled: Mapping[SpillSlot, Node]
     body: list[Node]
     """What it still computes."""
 
 
-def plan_parking(signature: Signature) -> list[Parking]:
-    """For each pass. Each spot in turn goes to the value that saves most."""
+def plan_spills(signature: Signature) -> list[Spills]:
+    """For each pass. Each slot in turn goes to the value that saves most."""
     schedule = signature.schedule
     passes, access = schedule.passes, {x.name: x for x in signature.arrays}
-    last_pass: dict[Spot, int] = {
+    last_pass: dict[SpillSlot, int] = {
         name: index
         for index, row_pass in enumerate(passes)
         for name in row_pass.stores
         if access[name].storage == schedule.dtype
     }
-    if signature.has_shelves:
-        last_pass = dict.fromkeys(range(_SHELVES_BY_DTYPE[schedule.dtype]), len(passes))
+    if signature.has_stack_buffers:
+        last_pass = dict.fromkeys(range(_STACK_BUFFERS_BY_DTYPE[schedule.dtype]), len(passes))
 
     def price(node: Node) -> float:
         if node.op != "operand" or signature.lanes == "tiled":
@@ -44,39 +44,39 @@ def plan_parking(signature: Signature) -> list[Parking]:
         is_gathered = "strided" in (array.along, array.across)
         return _COST_OF_A_GATHER * is_gathered + 2 * (array.storage != node.dtype) + 1
 
-    def work(plan: list[Parking]) -> float:
+    def work(plan: list[Spills]) -> float:
         return sum(
-            len(x.fetches) + len(x.leaves) * _COST_OF_A_STORE + sum(map(price, x.body))
+            len(x.reloaded) + len(x.spilled) * _COST_OF_A_STORE + sum(map(price, x.body))
             for x in plan
         )
 
-    spots: dict[Node, Spot] = {}
-    best = _with_spots(passes, spots)
-    for spot, last in last_pass.items():
+    slots: dict[Node, SpillSlot] = {}
+    best = _with_slots(passes, slots)
+    for slot, last in last_pass.items():
         candidates = [node for node in _handed_on(best) if node.dtype == schedule.dtype]
-        plans = [(spots, best)]
-        for more in (spots | {node: spot} for node in candidates if node not in spots):
-            plan = _with_spots(passes, more)
-            if not any(spot in x.fetches.values() for x in plan[last + 1 :]):
+        plans = [(slots, best)]
+        for more in (slots | {node: slot} for node in candidates if node not in slots):
+            plan = _with_slots(passes, more)
+            if not any(slot in x.reloaded.values() for x in plan[last + 1 :]):
                 plans.append((more, plan))
-        spots, best = min(plans, key=lambda pair: work(pair[1]))
+        slots, best = min(plans, key=lambda pair: work(pair[1]))
     return best
 
 
-def _with_spots(passes: list[RowPass], spots: Mapping[Node, Spot]) -> list[Parking]:
+def _with_slots(passes: list[RowPass], slots: Mapping[Node, SpillSlot]) -> list[Spills]:
     plan = []
-    parked: dict[Node, Spot] = {}
+    spilled: dict[Node, SpillSlot] = {}
     for row_pass in passes:
         roots = [*(node.args[0] for node in row_pass.reductions), *row_pass.stores.values()]
-        body = ancestry(roots, {*row_pass.invariants, *parked})
+        body = ancestry(roots, {*row_pass.invariants, *spilled})
         used = {*roots, *(arg for node in body for arg in node.args)}
-        leaves = {spots[node]: node for node in body if node in spots}
-        plan.append(Parking({n: x for n, x in parked.items() if n in used}, leaves, body))
-        parked |= {node: spot for spot, node in leaves.items()}
+        leaves = {slots[node]: node for node in body if node in slots}
+        plan.append(Spills({n: x for n, x in spilled.items() if n in used}, leaves, body))
+        spilled |= {node: slot for slot, node in leaves.items()}
     return plan
 
 
-def _handed_on(plan: list[Parking]) -> list[Node]:
+def _handed_on(plan: list[Spills]) -> list[Node]:
     """The values that a pass computes again, and then does something new with."""
     found: dict[Node, None] = {}
     seen: set[Node] = set()

@@ -23,13 +23,13 @@ def results_and_shortcuts(loss, inputs, find):
         return found[-1]
 
     _cache.clear()
-    with mock.patch.object(frame, "find_shortcut", spy):
+    with mock.patch.object(frame, "find_fast_path", spy):
         results = loss.value_and_grad(*inputs)
     return results, [x for x in found if x]
 
 
 def assert_same_bits(loss, inputs):
-    got, shortcuts = results_and_shortcuts(loss, inputs, frame.find_shortcut)
+    got, shortcuts = results_and_shortcuts(loss, inputs, frame.find_fast_path)
     if shortcuts:
         want, _ = results_and_shortcuts(loss, inputs, lambda *_: None)
         _cache.clear()

@@ -7,11 +7,10 @@ from contextlib import contextmanager
 
 from xploss._cache import cached
 from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Level, Node, NotFusableError
-from xploss._kernels.cuda.body import Body, Known
-from xploss._kernels.cuda.expressions import TYPES, expression, identifier, literal, variable
+from xploss._kernels.cuda.body import TYPES, Body, Known, expression, identifier, literal, variable
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.geometry import Sweep
-from xploss._kernels.held import Extent, Extents, Scan, Scope
+from xploss._kernels.waves import Extent, Extents, Scan, Scope
 from xploss._plan.stage import ITEM_SIZES
 
 _LONGEST_SORTED, _LONGEST_BESIDE_A_SCAN = 256, 4096
@@ -37,7 +36,7 @@ def words(signature: Signature, sweep: Sweep) -> int:
     return sum(math.ceil(_count(sweep, x) * ITEM_SIZES[dtype] / 8) for x, dtype in buffers)
 
 
-def write_held_units(body: Body, uniforms: Known) -> None:
+def write_materialised_units(body: Body, uniforms: Known) -> None:
     """Writes the loop over the units, which adds each to the totals."""
     buffers, totals = _buffers(body.signature), len(body.signature.schedule.totals)
     size = " + ".join(f"({_length(x)} * {ITEM_SIZES[dtype]} + 7) / 8" for x, dtype in buffers)

@@ -17,7 +17,7 @@ from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.cpu.sorting import Buffer
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.geometry import Step
-from xploss._kernels.held import Extent, Extents, Scan, Scope
+from xploss._kernels.waves import Extent, Extents, Scan, Scope
 from xploss._plan.stage import ITEM_SIZES
 
 _MARGIN = 320
@@ -33,9 +33,9 @@ def buffers_of(signature: Signature) -> Buffers:
     function = Function("trial", ["block"])
     frame = Frame(function, signature, function.arguments[0], vector_bytes=32)
     frame.load_arguments()
-    held = HeldRows(frame, frame.words.base, ())
-    held.emit_unit(frame.origins)
-    return held.taken
+    unit = MaterialisedRows(frame, frame.words.base, ())
+    unit.emit_unit(frame.origins)
+    return unit.taken
 
 
 def offsets(buffers: Buffers, row_sizes: Sequence[Any]) -> list[Any]:
@@ -50,7 +50,7 @@ def offsets(buffers: Buffers, row_sizes: Sequence[Any]) -> list[Any]:
     return found
 
 
-class HeldRows(Extents):
+class MaterialisedRows(Extents):
     """One worker's buffers, and what is known of the graph before any unit is visited."""
 
     def __init__(self, frame: Frame, workspace: Value, buffers: Buffers) -> None:
@@ -129,19 +129,19 @@ class HeldRows(Extents):
 class _Scope(Scope[Value, Buffer]):
     """Each value is a vector."""
 
-    def __init__(self, held: HeldRows) -> None:
-        self._held, self._function, self._lanes = held, held.frame.function, held.frame.lanes
-        super().__init__(held, held.frame.uniforms)
+    def __init__(self, unit: MaterialisedRows) -> None:
+        self._unit, self._function, self._lanes = unit, unit.frame.function, unit.frame.lanes
+        super().__init__(unit, unit.frame.uniforms)
 
     def _load(self, buffer: Buffer, index: Value) -> Value:
         return buffer.load(index, self._lanes)
 
     def _compute(self, node: Node, known: dict[Node, Value], index: Value | None) -> Value:
-        held, lanes, op, args = self._held, self._lanes, node.op, node.args
+        unit, lanes, op, args = self._unit, self._lanes, node.op, node.args
         if op == "constant":
             return self._function.constant(Type(node.dtype, lanes), node.detail)
         if op == "count":
-            return reduce(operator.floordiv, map(held.length, map(held.of, args))).splat(lanes)
+            return reduce(operator.floordiv, map(unit.length, map(unit.of, args))).splat(lanes)
         if op in ("take", "pick"):
             return self.rows[args[0]].load(self._within(known[args[1]], args[0]))
         if op not in WHOLE_ROW:
@@ -150,19 +150,19 @@ class _Scope(Scope[Value, Buffer]):
         place = index.to("int32").splat(lanes) + list(range(lanes))
         if op == "places":
             return place
-        edge = (held.length(held.of(node)) - 1).to("int32").splat(lanes) if node.detail else 0
+        edge = (unit.length(unit.of(node)) - 1).to("int32").splat(lanes) if node.detail else 0
         neighbour = self.rows[args[0]].load(index + (1 if node.detail else -1), lanes)
         return place.compare("eq", edge).select(known[args[1]], neighbour)
 
     def _within(self, index: Value, row: Node) -> Value:
         """Whatever the graph computed, no address leaves the row."""
-        last = (self._held.length(self._held.of(row)) - 1).to(index.type.dtype)
+        last = (self._unit.length(self._unit.of(row)) - 1).to(index.type.dtype)
         return index.at_least(0).at_most(last.splat(self._lanes) if index.type.lanes else last)
 
     def _loop(self, extent: Extent, made: Sequence[Node]) -> None:
-        frame, length = self._held.frame, self._held.length(extent)
+        frame, length = self._unit.frame, self._unit.length(extent)
         reduced = [node for node in made if node.op in ROW_REDUCTIONS]
-        buffers = {x: self._held.new(extent, x.dtype) for x in made if x not in reduced}
+        buffers = {x: self._unit.new(extent, x.dtype) for x in made if x not in reduced}
         reductions = Reductions(self._function, reduced, self._lanes, lanes_apart=False)
 
         def vector(index: Value, state: Carried) -> Carried:
@@ -178,12 +178,12 @@ class _Scope(Scope[Value, Buffer]):
             self.values[node] = value.to(node.dtype).splat(self._lanes)
 
     def _routine(self, node: Node) -> Buffer:
-        held, function, lanes, op = self._held, self._function, self._lanes, node.op
+        unit, function, lanes, op = self._unit, self._function, self._lanes, node.op
         x, *others = (self.rows[arg] for arg in node.args[:2])
-        extent = held.of(node.args[0])
-        length = held.length(extent)
+        extent = unit.of(node.args[0])
+        length = unit.length(extent)
         if op == "rank":
-            keys = held.new(extent, x.dtype.replace("float", "int"))
+            keys = unit.new(extent, x.dtype.replace("float", "int"))
 
             def encode(index: Value, _: Carried) -> Carried:
                 value = x.load(index, lanes)
@@ -191,9 +191,9 @@ class _Scope(Scope[Value, Buffer]):
                 return []
 
             function.loop(0, length, [], encode, step=lanes)
-            return sorting.rank(keys, length, lanes, lambda dtype: held.new(extent, dtype))
+            return sorting.rank(keys, length, lanes, lambda dtype: unit.new(extent, dtype))
 
-        result = held.new(held.of(node), node.dtype)
+        result = unit.new(unit.of(node), node.dtype)
 
         def move(i: Value) -> None:
             place = self._within(others[0].load(i), node)
@@ -212,7 +212,7 @@ class _Scope(Scope[Value, Buffer]):
             return [value]
 
         if op == "add_at":
-            size = held.length(held.of(node)) * ITEM_SIZES[node.dtype]
+            size = unit.length(unit.of(node)) * ITEM_SIZES[node.dtype]
             function.invoke("memset", result.address, 0, size)
         if op in ("put", "add_at"):
             function.each(length, move)
@@ -224,8 +224,8 @@ class _Scope(Scope[Value, Buffer]):
         return result
 
     def _scan(self, scan: Scan) -> dict[Node, Buffer]:
-        held, function, (reverse, index, parts, carried, stacked) = self._held, self._function, scan
-        rows = {x: held.new(held.of(x), x.dtype) for x in [*carried, *stacked]}
+        unit, function, (reverse, index, parts, carried, stacked) = self._unit, self._function, scan
+        rows = {x: unit.new(unit.of(x), x.dtype) for x in [*carried, *stacked]}
 
         def fill(
             scope: _Scope, buffer: Buffer, at: Value, node: Node, extent: Extent | None
@@ -236,30 +236,30 @@ class _Scope(Scope[Value, Buffer]):
                 return
 
             def vector(index: Value, count: Value | None, _: Carried) -> Carried:
-                mask = count and held.frame.first_lanes(count, self._lanes)
+                mask = count and unit.frame.first_lanes(count, self._lanes)
                 (value,) = scope.elements([node], index)
                 function.store(value.to(buffer.stored), buffer.at(at + index), mask)
                 return []
 
-            held.frame.vector_loop(at.like(0), held.length(extent), [], vector)
+            unit.frame.vector_loop(at.like(0), unit.length(extent), [], vector)
 
         def step(t: Value) -> None:
             counter = {index: t.to("int32").splat(self._lanes)}
             scope = self.within(counter, {x: rows[x] for x in carried})
             for part in parts:
-                address = self.rows[part.args[0]].at(t * held.length(held.of(part)))
+                address = self.rows[part.args[0]].at(t * unit.length(unit.of(part)))
                 scope.rows[part] = Buffer(address, part.dtype)
             scope.prepare(list(stacked.values()), carried.values())
             for node, output in stacked.items():
-                extent = held.extent(output)
-                fill(scope, rows[node], t * held.length(extent) if extent else t, output, extent)
+                extent = unit.extent(output)
+                fill(scope, rows[node], t * unit.length(extent) if extent else t, output, extent)
             for node, following in carried.items():
-                size = held.length(held.of(node)) * ITEM_SIZES[rows[node].stored]
+                size = unit.length(unit.of(node)) * ITEM_SIZES[rows[node].stored]
                 function.invoke("memmove", rows[node].address, scope.rows[following].address, size)
 
-        steps = held.length(held.of(index.args[0]))
+        steps = unit.length(unit.of(index.args[0]))
         for node in carried:
-            fill(self, rows[node], steps.like(0), node.args[0], held.of(node))
+            fill(self, rows[node], steps.like(0), node.args[0], unit.of(node))
 
         def step_if_needed(number: Value) -> None:
             t = steps - 1 - number if reverse else number

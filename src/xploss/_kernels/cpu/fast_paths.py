@@ -1,17 +1,58 @@
-"""Simplifies a graph for operands of ordinary size, where guards against overflow decide nothing.
+"""Chooses a loop body's fast path: a simpler graph, for vectors of numbers of ordinary size.
 
-Within the bounds that it was given, the simpler graph has the same results, bit for bit.
+For such numbers the guards against overflow decide nothing. Interval arithmetic finds those guards
+and removes them, so the fast path has the same results, bit for bit.
 """
 
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from xploss._graph.nodes import Level, Node
+from xploss._graph.nodes import Level, Node, ancestry
+from xploss._kernels.cpu.operations import cost
+
+_BOUNDS = (2.0**16, 28.0)
+"""The second is for a number of which an exponential is taken, and the first for any other."""
+_COST_OF_A_CHECK, _COST_OF_THE_BRANCH = 2, 2
+_LEAST_SAVING = 0.12
+"""A smaller share is not worth compiling the body twice."""
+
+
+class FastPath(NamedTuple):
+    bounds: Mapping[Node, float]
+    """The largest size of each of these nodes for which it is right."""
+    roots: list[Node]
+
+
+def find_fast_path(roots: Sequence[Node], known: Container[Node]) -> FastPath | None:
+    """Starts from the tightest bound on all that the body reads, and drops what does not pay."""
+    body = ancestry(roots, known)
+    read = [arg for node in body for arg in node.args if arg in known or arg.op == "operand"]
+    floats = [node for node in read if node.dtype.startswith("float") and node.op != "constant"]
+
+    def work(roots: Sequence[Node]) -> int:
+        return sum(cost(node) for node in ancestry(roots, known) if node.args)
+
+    def price(bounds: Mapping[Node, float]) -> int:
+        checks = _COST_OF_THE_BRANCH + _COST_OF_A_CHECK * sum(x not in known for x in bounds)
+        return checks + work(simplified(body, roots, bounds))
+
+    bounds = dict.fromkeys(floats, _BOUNDS[-1])
+    least, limit = price(bounds), (1 - _LEAST_SAVING) * work(roots)
+    if least - _COST_OF_A_CHECK * len(bounds) > limit:
+        return None
+    for node in list(bounds):
+        others = {x: bound for x, bound in bounds.items() if x is not node}
+        for looser in (others, others | {node: _BOUNDS[0]}):
+            if (found := price(looser)) <= least:
+                bounds, least = looser, found
+                break
+    return FastPath(bounds, simplified(body, roots, bounds)) if bounds and least <= limit else None
+
 
 _SLACK = 1e-5
 """Far more than the relative error of any operation."""
