@@ -11,11 +11,15 @@ import pytest
 from tests.cases import CASES, FIRST_CASES
 from tests.support import xla
 from tests.support.backends import BACKENDS, Backend
+from tests.support.case import ABILITIES
 
 
 def pytest_addoption(parser):
     parser.addoption(
         "--matrix", action="store_true", help="run every case on every backend, in every dtype"
+    )
+    parser.addoption(
+        "--tier", default="1", choices=["1", "2", "both"], help="the quick tests, or the slow ones"
     )
     parser.addoption(
         "--quick-xla", action="store_true", help="let XLA optimise only for the jax-jit backend"
@@ -30,6 +34,9 @@ def pytest_configure(config):
         "markers", "matrix(unless=None): run only under --matrix, unless `unless(**parameters)`"
     )
     config.addinivalue_line("markers", "every_route: run on every route to a kernel by default too")
+    config.addinivalue_line("markers", "second_tier: too slow for the README's command")
+    config.addinivalue_line("markers", "tier(of): `of(**parameters)` is 1, 2, or 3 for --matrix")
+    config.addinivalue_line("markers", "needs(*abilities): skip a case that lacks one of them")
     if config.getoption("quick_xla"):
         os.environ["XLA_FLAGS"] = xla.as_flags(xla.QUICK)
     # JAX would take 75% of a GPU's memory in each worker, and in each process that a test starts.
@@ -39,14 +46,33 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     def wanted(item):
-        return config.getoption("matrix") or _runs_by_default(item)
+        tiers = {"1": [1], "2": [2], "both": [1, 2]}[config.getoption("tier")]
+        return config.getoption("matrix") or _tier(item) in tiers
 
     config.hook.pytest_deselected(items=[item for item in items if not wanted(item)])
     items[:] = filter(wanted, items)
 
 
+def pytest_runtest_setup(item):
+    params = _params(item)
+    needed = [ability for mark in item.iter_markers("needs") for ability in mark.args]
+    for ability in (*needed, *getattr(params.get("xp"), "needs", ())):
+        if (case := params.get("case")) in CASES and not case.can(ability):
+            pytest.skip(f"{case} cannot {ABILITIES[ability]}: {case.cannot[ability]}")
+
+
+def _params(item):
+    return item.callspec.params if hasattr(item, "callspec") else {}
+
+
+def _tier(item):
+    if mark := item.get_closest_marker("tier"):
+        return mark.kwargs["of"](**_params(item))
+    return 3 if not _runs_by_default(item) else 2 if item.get_closest_marker("second_tier") else 1
+
+
 def _runs_by_default(item):
-    params = item.callspec.params if hasattr(item, "callspec") else {}
+    params = _params(item)
     for mark in item.iter_markers("matrix"):
         if "unless" not in mark.kwargs or not mark.kwargs["unless"](**params):
             return False

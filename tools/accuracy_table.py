@@ -31,6 +31,7 @@ from tests.support.sweep import hard_oracle, outputs_of
 from tools.pages import paragraph, table
 from tools.rivals import Rival, rivals
 
+SWEPT = [case for case in CASES if case.can("bound", "adapter")]
 PAGE = Path(__file__).parents[1] / "docs" / "accuracy.md"
 BATCHES = 16
 WORKERS = 2
@@ -103,7 +104,7 @@ class Job(NamedTuple):
 
 def jobs(names):
     """Every case of these losses, and the copies with other settings that a peer needs."""
-    found = {(case.loss, case.labels, case.variant): Job(case, []) for case in CASES}
+    found = {(case.loss, case.labels, case.variant): Job(case, []) for case in SWEPT}
     for rival in rivals():
         case = rival.case
         found.setdefault((case.loss, case.labels, case.variant), Job(case, [])).rivals.append(rival)
@@ -195,7 +196,7 @@ def errors_table(worst, names, dtype):
 def label_of_relieved(cls):
     """Its name, with the settings that bring the second bound if it does not always have that."""
     changed = {True: set(), False: set()}
-    cases = [case for case in CASES if type(case.loss) is cls]
+    cases = [case for case in SWEPT if type(case.loss) is cls]
     for case, field in itertools.product(cases, dataclasses.fields(cls)):
         if not np.array_equal(getattr(case.loss, field.name), field.default):
             changed[bool(case.terms)].add(f"`{field.name}`")
@@ -206,13 +207,13 @@ def label_of_relieved(cls):
 def bounds_table():
     plain, either = f"{BOUND} (1 + κ) eps", f"That, or {BOUND} eps of the largest term"
     by_value = {plain: set(), either: set()}
-    for case in (case for case in CASES if case.terms):
+    for case in (case for case in SWEPT if case.terms):
         inputs = case.sample()
         value = either if Oracle(case, inputs, inputs[0]).relieves("value") else plain
         by_value[value].add(label_of_relieved(type(case.loss)))
     rows = [("Any built-in loss that is not named here", plain, plain)]
     rows += [(", ".join(sorted(names)), value, either) for value, names in by_value.items()]
-    swept = {type(case.loss) for case in CASES}
+    swept = {type(case.loss) for case in SWEPT}
     others = sorted(
         f"`{name}`"
         for name in xploss.__all__
@@ -250,7 +251,7 @@ def page(worst, skipped, names, batches):
 
 
 def main():
-    every = sorted(xploss.losses.__all__)
+    every = sorted({type(case.loss).__name__ for case in SWEPT})
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--batches", type=int, default=BATCHES, help="seeded batches per case")
     parser.add_argument(

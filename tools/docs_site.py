@@ -18,6 +18,8 @@ FORMULA = re.compile(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>',
 FUNCTION_NAME = re.compile(r"<mi>(log|exp|cosh|cos|tanh)</mi>")
 """The converter sets these with no space around them."""
 
+PLOTTED = [x for x in xploss.losses.__all__ if not any(i.axes for i in getattr(xploss, x).inputs)]
+
 
 def _curve(cls):
     picture = io.BytesIO()
@@ -29,9 +31,7 @@ def _curve(cls):
 
 def on_files(files, config):
     pages = {"index.md": README.read_text("utf-8").replace("](docs/", "](")}
-    pages |= {
-        f"gallery/{name}.png": _curve(getattr(xploss, name)) for name in xploss.losses.__all__
-    }
+    pages |= {f"gallery/{name}.png": _curve(getattr(xploss, name)) for name in PLOTTED}
     for path, content in pages.items():
         files.append(File.generated(config, path, content=content))
     return files
@@ -41,7 +41,7 @@ def on_page_markdown(markdown, page, **_):
     def with_curve(entry):
         name = entry[1]
         curve = f"![The curves of {name}](gallery/{name}.png)\n\n"
-        return entry[0] + curve * (name in xploss.losses.__all__)
+        return entry[0] + curve * (name in PLOTTED)
 
     if page.file.src_uri != "gallery.md":
         return markdown

@@ -17,15 +17,14 @@ from types import ModuleType
 import xploss
 from xploss._loss import fields
 from xploss._plan.declarations import Parameter as Declared
-from xploss.losses import ordered, pairs
 
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
-NAMES = sorted(xploss.losses.__all__ + ordered.__all__ + pairs.__all__)
+NAMES = sorted(xploss.losses.__all__)
 LOSSES = [getattr(xploss, name) for name in NAMES]
 
 # The classes that `torch.nn` has too. For each: its constructor's arguments, less the deprecated
 # ones and with a default where that is not the loss's, and its inputs where it has other names.
-# tests/test_drop_ins.py holds this against torch itself.
+# tests/frameworks/test_drop_ins.py holds this against torch itself.
 DROP_INS = {
     "BCELoss": ("weight, reduction", ""),
     "BCEWithLogitsLoss": ("weight, reduction, pos_weight", ""),
@@ -75,6 +74,12 @@ FUNCTIONS = {
 }
 # highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
+# The function names that do not follow from where the capital letters are.
+SPELLED = {
+    "BoxIoULoss": "box_iou_loss",
+    "SigLIPLoss": "siglip_loss",
+    "StudentTNLLLoss": "student_t_nll_loss",
+}
 TORCH_BUFFERS = ("weight", "pos_weight")
 
 HEADER = '"""Written by tools/generate_adapters.py from the loss classes. Do not edit."""\n\n'
@@ -89,6 +94,8 @@ def load_conventions():
 
 
 def snake_case(name):
+    if name in SPELLED:
+        return SPELLED[name]
     return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
@@ -191,8 +198,6 @@ def torch_class(public, conventions):
     lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in declared]
     others = "".join(f"{item}: Array, " for item in inputs[1:])
     given = f"({', '.join(inputs)}{',' * (len(inputs) == 1)})"
-    if "_all_inputs" in vars(cls):
-        given = f"self._loss_class._all_inputs({given}, {{}})"
     lines += [
         f"    def __init__(self, {', '.join(arguments)}) -> None:",
         f"        super().__init__({', '.join(f'{p.name}={p.name}' for p, _ in settings)})",
@@ -278,10 +283,12 @@ def functional_source():
             "from xploss import losses",
             "from xploss.torch._function import both_weights, evaluate, reduction_of",
             "from xploss.torch._head import linear_cross_entropy",
+            "from xploss._former_names import resolve_former_names",
             "from xploss._loss.loss import Loss",
             "from xploss.typing import Array, Param, Reduction",
             f"__all__ = {[*names, 'linear_cross_entropy']}",
             *(torch_function(cls, conventions) for cls in LOSSES),
+            "resolve_former_names(globals())",
         ]
     )
 

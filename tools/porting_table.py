@@ -1,4 +1,4 @@
-"""Writes docs/porting.md from the rows in tests/porting, which tests/test_porting.py runs.
+"""Writes docs/porting.md from the rows in tests/porting, each of which is also a test.
 
 Run it from the repository's root, as `python -m tools.porting_table`.
 """
@@ -18,7 +18,7 @@ INTRO = textwrap.dedent("""\
     # Porting from other libraries
 
     For each loss of another library, the xploss call that gives the same number.
-    `tests/test_porting.py` runs both sides of every row. The rows of a
+    `tests/integrations/test_porting.py` runs both sides of every row. The rows of a
     section that is marked **not run** come from reading that library's source.
 
     xploss takes the prediction first, and returns the mean by default. Keras and scikit-learn pass

@@ -17,9 +17,11 @@ METHODS = {
     "xploss.Loss": "__call__ grad value_and_grad grad_and_hessian hvp sum_and_weight explain "
     "replace domains denominator",
     "xploss.LinearHead": "statistics",
+    "xploss.Pointwise": "elementwise",
+    "xploss.Pairs": "masked padded losses",
     "xploss.ClassTarget": "expect total",
     "xploss.special.Direction": "along across",
-    "xploss.special.Softmax": "at centered",
+    "xploss.special.Softmax": "at centered of_others",
     "xploss.special.primitive": "rule",
 }
 API = {
@@ -28,8 +30,9 @@ API = {
     "keras.loss sklearn.scorer cupy.kernel_source",
     "Boosting": "boosting.LGBMRegressor boosting.LGBMClassifier boosting.XGBRegressor "
     "boosting.XGBClassifier boosting.lightgbm boosting.xgboost",
-    "Writing a loss": "Residual Agreement Pointwise Rowwise Multiclass Pooled ClassTarget param "
-    "option Input Domain testing.check_loss plot",
+    "Writing a loss": "Residual Agreement Pointwise Rowwise Multiclass Pooled ClassTarget "
+    "Components AllPairs Pairs Comparison param option nested Input Domain "
+    "testing.check_loss plot",
     "Stable functions for formulas": " ".join(f"special.{x}" for x in xploss.special.__all__),
 }
 
@@ -66,7 +69,7 @@ def _families():
     """Each module of losses, and the names of those in it."""
     for found in pkgutil.iter_modules(xploss.losses.__path__):
         module = sys.modules[f"xploss.losses.{found.name}"]
-        if not found.name.startswith("_") and module is not xploss.losses.linear_head:
+        if hasattr(module, "__all__"):
             yield found.name.replace("_", " ").capitalize(), module
 
 

@@ -111,7 +111,9 @@ def rivals():
 def _rival(peer, row):
     """On a case of the suite if the peer can express its settings, or else on a copy of one."""
     labels, cls = "labels" in row.inputs, getattr(xploss, row.class_name)
-    cases = [case for case in CASES if type(case.loss) is cls and _is_plain(case)]
+    cases = [
+        case for case in CASES if type(case.loss) is cls and case.can("bound") and _is_plain(case)
+    ]
     copies = []
     for case in sorted(cases, key=lambda case: case.labels != labels):
         own = {name: getattr(case.loss, name, None) for name in SETTINGS}

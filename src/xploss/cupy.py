@@ -8,12 +8,9 @@ from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.materialised import check_worthwhile
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
-from xploss._loss.loss import Loss
-from xploss._loss.products import refuse_products
-from xploss._loss.sums import Sum, operands_of
-from xploss._plan.request import VALUE
-from xploss._plan.spec import named
-from xploss._plan.stage import SCALAR, ArrayInfo
+from xploss._loss import Loss
+from xploss._loss.tools import require_loss
+from xploss._plan import SCALAR, VALUE, ArrayInfo
 from xploss.typing import Array
 
 __all__ = ["kernel_source"]
@@ -47,21 +44,13 @@ def kernel_source(
         >>> "a warp per row" in source
         True
     """
-    if not isinstance(loss, Loss):
-        raise TypeError(f"kernel_source needs a loss such as xploss.MSELoss(), not {loss!r}.")
-    refuse_products("kernel_source", loss)
-    operands = loss._operands(inputs, named_inputs, sample_weight, where)
-    if isinstance(loss, Sum):
-        if len(loss._passes) > 1 or len(loss.terms) == 1:
-            raise ValueError("Sum combines the results of its terms' kernels. Ask for each term.")
-        loss = loss._passes[0][1]
-        operands = operands_of(loss, operands)
-    spec: Any = loss._spec
-    given = {
-        name: _describe(x, f"{spec.name}: {name}") for name, x in named(spec, operands).items()
-    }
-    plan = spec.plan((VALUE, *spec.first_gradient), given, "float64", flag_faults=False)
+    require_loss("kernel_source", loss)
+    spec, operands = loss._spec, loss._operands(inputs, named_inputs, sample_weight, where)
+    if spec.passes:
+        raise ValueError("Sum combines the results of its terms' kernels. Ask for each term.")
+    given = {k: _describe(x, f"{spec.name}: {k}") for k, x in spec.named(operands).items()}
     try:
+        plan = spec.plan((VALUE, *spec.first_gradient), given, "float64", flag_faults=False)
         check_worthwhile(sweeps := plan_sweeps(plan, given))
         return emit.source(map(Signature.of, sweeps))
     except NotFusableError as error:

@@ -10,10 +10,8 @@ from typing import Any
 import numpy as np
 
 from xploss._extras import require
-from xploss._loss.columns import columns_for
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Pooled
-from xploss._loss.sums import terms_of
+from xploss._loss import Loss
+from xploss._loss.tools import columns_for, require_loss
 from xploss.typing import Array
 
 require("keras", extra="keras")
@@ -31,8 +29,7 @@ class KerasLoss(keras.losses.Loss):  # type: ignore[misc]
     """A loss in the form that Keras calls. `loss(loss)` makes one."""
 
     def __init__(self, loss: Loss, name: str | None = None, **kwargs: Any) -> None:
-        if not isinstance(loss, Loss):
-            raise TypeError(f"xploss.keras.loss needs a loss such as MSELoss(), not {loss!r}.")
+        require_loss("xploss.keras.loss", loss)
         if keras.backend.backend() not in ("jax", "torch"):
             raise RuntimeError("xploss needs Keras's JAX or torch backend. Set KERAS_BACKEND.")
         own = loss.reduction if loss.reduction in ("sum", "none") else "sum_over_batch_size"
@@ -59,9 +56,9 @@ class KerasLoss(keras.losses.Loss):  # type: ignore[misc]
             return value
         # Keras divides by the count, and not by the total weight.
         totals = [
-            terms_of(loss)[0].sum_and_weight(pred, *targets, sample_weight=x, where=mask)[1]
+            loss._summed_losses[0].sum_and_weight(pred, *targets, sample_weight=x, where=mask)[1]
             for x in (weight, None)
-            if not _pools_the_batch(loss)
+            if not loss._summed_losses[0]._pools_the_batch
         ]
         return value * ops.divide_no_nan(*totals) if totals else value
 
@@ -82,7 +79,7 @@ class KerasLoss(keras.losses.Loss):  # type: ignore[misc]
     def _inputs(self, y_true: Array, y_pred: Array) -> tuple[Array, tuple[Array, ...]]:
         """Labels stay integers. An axis of length 1 that only one array has is evened out."""
         pred, y = ops.convert_to_tensor(y_pred, self.dtype), ops.convert_to_tensor(y_true)
-        term, declared = terms_of(self.loss)[0], self.loss.inputs[1]
+        term, declared = self.loss._summed_losses[0], self.loss.inputs[1]
         targets = columns_for(self.loss, y) if len(self.loss.inputs) > 2 else (y,)
         shape = tuple(targets[0].shape)
         if declared.per_row or declared.classes or declared.broadcasts:
@@ -107,11 +104,6 @@ def loss(loss: Loss, **kwargs: Any) -> KerasLoss:
     return KerasLoss(loss, **kwargs)
 
 
-def _pools_the_batch(loss: Loss) -> bool:
-    term = terms_of(loss)[0]
-    return isinstance(term, Pooled) and term.pools_samples and term.axis is None
-
-
 def _described(x: Any) -> Any:
     """In JSON's types."""
     if isinstance(x, Loss):
@@ -134,4 +126,6 @@ def _rebuilt(x: Any) -> Any:
         raise TypeError(
             f"The loss {name} is not one of xploss's. Give its class in custom_objects."
         )
-    return cls(**{key: _rebuilt(value) for key, value in x["settings"].items()})
+    loss = object.__new__(cls)
+    loss.__setstate__({key: _rebuilt(value) for key, value in x["settings"].items()})
+    return loss

@@ -1,7 +1,6 @@
 """Draws a loss and its derivative along one path through its inputs."""
 
 import dataclasses
-import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,11 +10,8 @@ import numpy as np
 from xploss import losses as builtin
 from xploss._backends import backend_of
 from xploss._extras import require
-from xploss._loss.loss import Loss
-from xploss._loss.products import refuse_products
-from xploss._loss.shapes import Agreement, Multiclass, Pooled, Residual, refuse_frames
-from xploss._loss.sums import Sum, terms_of
-from xploss._plan.declarations import Domain
+from xploss._loss import Agreement, Domain, Loss, Multiclass, Pooled, Residual, Sum
+from xploss._loss.tools import require_plain_inputs
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -60,14 +56,11 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
         >>> [axes.get_ylabel() for axes in figure.axes]
         ['loss', 'derivative']
     """
-    if not losses or not all(isinstance(loss, Loss) for loss in losses):
-        given = ", ".join(map(repr, losses)) or "nothing"
-        raise TypeError(f"plot needs losses such as xploss.MSELoss(), but was given {given}.")
-    refuse_products("plot", *losses)
-    refuse_frames("plot", *losses)
+    for loss in losses or [None]:
+        require_plain_inputs("plot", loss)
     groups: dict[str, list[tuple[Loss, _Path, str]]] = {}
     for index, loss in enumerate(single for each in losses for single in _with_scalars(each)):
-        path = _path(terms_of(loss)[0])
+        path = _path(loss._summed_losses[0])
         groups.setdefault(path.label, []).append((loss, path, f"C{index}"))
 
     figure: Figure = require("matplotlib.figure", extra="plot").Figure(
@@ -92,18 +85,14 @@ def plot(*losses: Loss, limits: tuple[float, float] | None = None) -> "Figure":
 
 def _with_scalars(loss: Loss) -> Iterator[Loss]:
     """The loss once for each element of its array parameters. Class weights stay whole."""
-    if isinstance(loss, Sum):
-        for terms in itertools.product(*map(_with_scalars, loss.terms)):
-            yield Sum(terms, [float(x) for x in loss.coefficients])
-        return
-    arrays: dict[str, Any] = {}
-    whole: dict[str, Any] = {}
+    scalars, sweeps = [], []
     for (name, declared), x in zip(loss._spec.parameters.items(), loss._parameters, strict=True):
-        if hasattr(x, "shape"):
-            numbers = backend_of(x).to_numpy(x, name)
-            (whole if declared.per_class else arrays)[name] = x if numbers is None else numbers
-    for values in np.broadcast(0, *arrays.values()):
-        yield loss.replace(**whole, **dict(zip(arrays, np.atleast_1d(values)[1:], strict=True)))
+        numbers = backend_of(x).to_numpy(x, name) if hasattr(x, "shape") else None
+        scalars.append(x if numbers is None else numbers.astype(float))
+        sweeps += [len(scalars) - 1] if numbers is not None and not declared.per_class else []
+    for _, *values in np.broadcast(0, 0, *(scalars[index] for index in sweeps)):
+        changed = dict(zip(sweeps, map(float, values[1:]), strict=True))
+        yield loss._spec.bind(changed.get(index, x) for index, x in enumerate(scalars))
 
 
 def _title(loss: Loss) -> str:
@@ -133,7 +122,7 @@ def _trace(loss: Loss, path: _Path, others: Sequence[Any], x: np.ndarray) -> tup
         return np.stack(np.broadcast_arrays(*path.pred(x)), axis=-1)
 
     inputs = [pred_at(x), *(np.broadcast_to(unit, (len(x), *np.shape(unit))) for unit in others)]
-    terms = terms_of(loss)
+    terms = loss._summed_losses
     options: dict[str, Any] = {"axis": -1} if terms[0]._has_rows else {}
     if isinstance(terms[0], Multiclass):
         options["ignore_index"] = None
@@ -181,6 +170,9 @@ def _path_by_meaning(loss: Loss, width: int) -> _Path | None:
     if isinstance(loss, builtin.BoxIoULoss):
         label, square = "shift of a unit square, beside a box of 1 by 2", [0.0, 0.0, 1.0, 2.0]
         return _Path(label, (_OFF_THE_BOUND, _SPAN), lambda x: [x, 0, x + 1, 1], {"": [square]})
+    if isinstance(loss, builtin.PairwiseLogisticLoss):
+        label = "score of the more relevant item, with the other at 0"
+        return _Path(label, (-_SPAN, _SPAN), lambda x: [x, 0], {"": [[1.0, 0.0]]})
     if isinstance(loss, builtin.NLLLoss):
         label, rest = "log-probability of the true class", [-1.0] * (width - 1)
         return _Path(label, (-_SPAN, 0), lambda x: [x, *rest], {"": [0]})

@@ -9,10 +9,8 @@ import numpy as np
 
 from xploss._backends.host import as_numpy
 from xploss._extras import require
-from xploss._loss.columns import columns_for
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Agreement, Rowwise
-from xploss._loss.sums import terms_of
+from xploss._loss import Agreement, Loss, Rowwise
+from xploss._loss.tools import columns_for, require_loss
 from xploss.losses import NLLLoss
 from xploss.typing import Array
 
@@ -29,8 +27,7 @@ class Scorer:
     """The negated loss of an estimator's predictions. `scorer(loss)` makes one."""
 
     def __init__(self, loss: Loss) -> None:
-        if not isinstance(loss, Loss):
-            raise TypeError(f"scorer needs a loss such as xploss.MSELoss(), not {loss!r}.")
+        require_loss("scorer", loss)
         if loss.reduction == "none":
             raise ValueError('A score is one number, so it cannot have reduction="none".')
         self.loss = loss
@@ -46,7 +43,7 @@ class Scorer:
             targets = (_indices(estimator.classes_, y) if is_classifier(estimator) else y,)
         targets = tuple(np.asarray(as_numpy(x, "y")) for x in targets)
         pred = (_classified if is_classifier(estimator) else _regressed)(loss, estimator, X)
-        if pred.size == targets[0].size and not isinstance(terms_of(loss)[0], Rowwise):
+        if pred.size == targets[0].size and not isinstance(loss._summed_losses[0], Rowwise):
             pred = pred.reshape(targets[0].shape)  # either may be a column
         return -float(loss(pred, *targets, sample_weight=sample_weight))
 
@@ -103,7 +100,7 @@ def _was_fitted_with(estimator: Any, loss: Loss) -> bool:
 
 def _classified(loss: Loss, estimator: Any, X: Array) -> Array:
     """A classifier's response, in the form that the loss takes."""
-    term = terms_of(loss)[0]
+    term = loss._summed_losses[0]
     by_row, (low, high) = isinstance(term, Rowwise), loss.inputs[0].domain.bounds
     linked = hasattr(term, "inverse_link")
     of_logs = isinstance(term, NLLLoss)
@@ -130,7 +127,7 @@ def _classified(loss: Loss, estimator: Any, X: Array) -> Array:
 
 def _regressed(loss: Loss, estimator: Any, X: Array) -> Array:
     """The raw scores for which the loss's link gives a regressor's predictions."""
-    pred, term = np.asarray(estimator.predict(X), np.float64), terms_of(loss)[0]
+    pred, term = np.asarray(estimator.predict(X), np.float64), loss._summed_losses[0]
     if not hasattr(term, "inverse_link"):
         return pred
     # Bisects over all floats, whose bits are in their order. A link rises with each score.

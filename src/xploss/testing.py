@@ -13,13 +13,8 @@ from xploss._backends import backend_of
 from xploss._backends.host import as_numpy
 from xploss._kernels.switch import use_kernels
 from xploss._loss.loss import Loss
-from xploss._loss.products import refuse_products
-from xploss._loss.shapes import refuse_frames
-from xploss._loss.sums import Sum
-from xploss._plan.declarations import Domain
-from xploss._plan.layout import Layout
-from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
-from xploss._plan.stage import ArrayInfo, Shape
+from xploss._loss.tools import require_plain_inputs
+from xploss._plan import HESSIAN, HVP, VALUE, ArrayInfo, Domain, Layout, Request, Shape, gradient_of
 from xploss.typing import Array
 
 __all__ = ["check_loss"]
@@ -54,15 +49,13 @@ def check_loss(loss: Loss, *inputs: Array) -> None:
         >>> from xploss.testing import check_loss
         >>> check_loss(xploss.HuberLoss(delta=0.5))
     """
-    if not isinstance(loss, Loss):
-        raise TypeError(f"check_loss needs a loss such as xploss.MSELoss(), not {loss!r}.")
-    refuse_products("check_loss", loss)
-    refuse_frames("check_loss", loss)
-    if isinstance(loss, Sum):
-        for term in loss.terms:
-            check_loss(term, *inputs)
-        return
-    loss = loss.replace(reduction="none", **_host_parameters(loss))
+    require_plain_inputs("check_loss", loss)
+    for term in loss._summed_losses:
+        on_host = map(_host_parameters(term).get, term._spec.parameters, term._parameters)
+        _check_term(term._spec.bind(on_host).replace(reduction="none"), inputs)
+
+
+def _check_term(loss: Loss, inputs: Sequence[Array]) -> None:
     rng = np.random.default_rng(0)
     with np.errstate(all="ignore"), use_kernels(False):
         series = [[inputs]] if inputs else _draw_series(loss, rng)
@@ -142,7 +135,7 @@ def _draw(
     inputs = []
     for index, item in enumerate(loss.inputs):
         size = [n for axis, n in enumerate(shape) if not (item.per_row and axis in rows)]
-        class_axis = rows[0] if loss._takes_class_target else -1
+        class_axis = rows[0] if item.as_class_target else -1
         if item.classes and labels:
             count = size.pop(class_axis)
             inputs.append(rng.integers(count, size=size))
@@ -154,7 +147,7 @@ def _draw(
             inputs.append(rng.choice(np.array(item.domain.among or near, int), size))
             continue
         x = _draw_from(item.domain, size, scale, rng)
-        if item.classes and loss._takes_class_target:
+        if item.as_class_target:
             x /= x.sum(axis=class_axis, keepdims=True)
         elif index == 1 and not item.predicted:
             # Real targets often lie on a bound: a count of 0, a probability of 1.
@@ -394,9 +387,7 @@ class _Sample:
             for name, x in (self._inputs | (changes or {})).items()
         )
         vector = runner.asarray(self._vector) if HVP in request else None
-        results = self._loss._run(
-            request, self._loss._operands(inputs, {}, None, None, vector), None
-        )
+        results = self._loss._run(request, self._loss._operands(inputs, {}, None, None, vector))
         return {
             output: self._expand(runner.to_numpy(x), self._axes[output])
             for output, x in zip(request, results, strict=True)

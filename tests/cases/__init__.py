@@ -25,6 +25,11 @@ def over(cases, *, by_default=lambda case: True):
     return pytest.mark.parametrize("case", params)
 
 
+def needs(*abilities):
+    """Skips the cases that lack one of `Case`'s abilities, with the reason that they give."""
+    return pytest.mark.needs(*abilities)
+
+
 every_case = over(CASES)
 typical_cases = over(case for case in CASES if case.typical)
 # These two are `every_case` under `pytest --matrix`.

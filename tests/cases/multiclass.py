@@ -90,7 +90,13 @@ CASES = [
         "labels",
         labels=True,
         landmarks=EDGES_OF_SUPPORT,
-        fused=False,
+        cannot={"derive": "it sorts"},
     ),
-    Case(xploss.SparsemaxLoss(), sparsemax, "dense", landmarks=EDGES_OF_SUPPORT, fused=False),
+    Case(
+        xploss.SparsemaxLoss(),
+        sparsemax,
+        "dense",
+        landmarks=EDGES_OF_SUPPORT,
+        cannot={"derive": "it sorts"},
+    ),
 ]

@@ -74,5 +74,6 @@ CASES = [
         xploss.PeriodicLoss(period=2.5),
         lambda s, p, t: 1 - mpmath.cospi(2 * (p - t) / s.period),
         landmarks=errors_of(0.625, 1.25, 7.5),
+        cannot={"limit": "an infinite error has no phase"},
     ),
 ]

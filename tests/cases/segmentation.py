@@ -28,7 +28,9 @@ def mean_overlap(s, overlap, settings, x, t):
 
 
 def segmentation(s, x, t):
-    return mean_overlap(s, OVERLAPS[type(s.overlap)], s.overlap, x, t)
+    both = 1 * s.overlap
+    pairs = zip(both.coefficients, both.terms, strict=True)
+    return sum(mean_overlap(s, OVERLAPS[type(term)], term, x, t) * factor for factor, term in pairs)
 
 
 def dice_term(s, x, t):
@@ -69,6 +71,10 @@ CASES = [
         "generalized",
         adjust=distinct_volumes,
     ),
+    case(
+        xploss.Segmentation(xploss.DiceLoss(0.25) + 0.5 * xploss.TverskyLoss()), segmentation, "sum"
+    ),
     case(xploss.DiceCELoss(smooth=0.25, lambda_ce=0.5, include_background=False), dice_ce),
+    case(xploss.DiceCELoss(smooth=0.5), dice_ce, "labels", labels=True, unusual=True),
     case(xploss.DiceFocalLoss(jaccard=True, smooth=0.5, gamma=1.5), dice_focal),
 ]

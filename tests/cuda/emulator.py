@@ -107,6 +107,9 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
     def get(self):
         return self._host.copy(order="K")
 
+    def astype(self, dtype):
+        return wrap(self._host.astype(dtype))
+
     def __getitem__(self, index):
         return _on_host(np.ndarray.__getitem__)(self, index)
 

@@ -21,6 +21,8 @@ from tests.cuda.posing import posing
 from xploss._backends.torch import cuda
 from xploss._kernels import switch
 
+pytestmark = pytest.mark.second_tier
+
 # A test that needs a GPU on which nothing is loaded yet has one of its own.
 HOPPER, AMPERE, FUTURE, ANCIENT, REFUSING, UNBOUND = range(6)
 ARCHITECTURES = [90, 80, 990, 35, 90, 90]

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import xploss
-from tests.cases import CASES, over
+from tests.cases import CASES, needs, over
 from tests.cuda.layouts import (
     BLOCK,
     CE,
@@ -42,12 +42,13 @@ def test_layout(xp, layout):
 
 
 @pytest.mark.parametrize("case", CASES, ids=str)
+@needs("kernel")
 def test_every_loss_runs_on_a_kernel(xp, case):
     assert "fused CUDA kernel" in case.loss.explain(*map(xp.asarray, case.sample()))
 
 
 @over(
-    [c for c in CASES if c.fused and c.loss._has_rows and not c.has_components],
+    [c for c in CASES if c.can("bound", "derive") and c.loss._has_rows and not c.has_components],
     by_default=lambda case: case.typical,
 )
 def test_every_row_loss_when_threads_share_a_row(xp, case):

@@ -30,7 +30,6 @@ from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
-from xploss._plan.spec import named
 from xploss.cupy import _describe, kernel_source
 
 every_arch = pytest.mark.parametrize(
@@ -41,7 +40,7 @@ every_arch = pytest.mark.parametrize(
 def sources_of_every_method(loss, inputs, real_inputs):
     spec = loss._spec
     operands = loss._operands(tuple(inputs), {}, None, None, vector=inputs[0])
-    operands = named(spec, operands)
+    operands = spec.named(operands)
     given = {name: _describe(x, name) for name, x in operands.items()}
     requests = [(VALUE, *map(gradient_of, real_inputs)), (*spec.first_gradient, HESSIAN), (HVP,)]
     plans = [spec.plan(request, given, "float64", flag_faults=False) for request in requests]
@@ -49,7 +48,10 @@ def sources_of_every_method(loss, inputs, real_inputs):
 
 
 @every_arch
-@over([case for case in CASES if case.fused], by_default=lambda case: case.typical)
+@over(
+    [case for case in CASES if case.can("derive", "kernel", "bound")],
+    by_default=lambda case: case.typical,
+)
 def test_every_loss_compiles_without_spills(case, arch):
     """With a block per row, where a thread holds the most elements and has the fewest registers."""
     for source in sources_of_every_method(*with_long_rows(case, 2100), case.real_inputs):

@@ -12,6 +12,8 @@ from tests.cuda.layouts import CE, LAYOUTS, MSE, ONE_OF_EACH_SHAPE, LogSumSquare
 from tests.cuda.toolchain import SHIM, build
 from xploss._kernels.cuda.emit import prelude
 
+pytestmark = pytest.mark.second_tier
+
 MEMORY, THREAD = "address,alignment", "thread"
 
 

@@ -28,11 +28,12 @@ def main():
     faulthandler.enable()
     warnings.simplefilter("ignore")
 
-    order = np.random.default_rng(arguments.seed).permutation(len(CASES))
+    cases = [case for case in CASES if case.can("any shape", "adapter")]
+    order = np.random.default_rng(arguments.seed).permutation(len(cases))
     counts, failed = collections.Counter(), []
     for number in range(arguments.first, arguments.first + arguments.calls):
         rng = np.random.default_rng([arguments.seed, number])
-        call = Draw(rng, CASES[order[number % len(CASES)]], arguments.special).call()
+        call = Draw(rng, cases[order[number % len(cases)]], arguments.special).call()
         if call is None:
             continue
         print(number, call, flush=True)  # first, in case it crashes

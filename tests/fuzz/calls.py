@@ -76,10 +76,12 @@ class Draw:
             self.shape = tuple(
                 count if axis in self.rows else n for axis, n in enumerate(self.shape)
             )
-        by_row = self.rows[0] if loss._takes_class_target else -1
+        by_row = self.rows[0] if isinstance(loss, xploss.Multiclass) else -1
         self.class_axis = getattr(loss, "class_axis", by_row)
         self.units = tuple(n for axis, n in enumerate(self.shape) if axis not in self.rows)
-        loss = loss.replace(**dict(self._parameters(loss)))
+        settings = loss._replaceable_settings()
+        own = {path.rpartition(".")[2]: x for path, x in self._parameters(loss)}
+        loss = loss.replace(**{name: x for name, x in own.items() if name in settings})
 
         inputs = [self._input(loss, item) for item in loss.inputs]
         arrays, method, options = dict(self._weights(loss)), self.pick(METHODS), {}
@@ -129,7 +131,7 @@ class Draw:
                     declared.domain, self.shape[getattr(loss, "class_axis", self.rows[0])]
                 )
                 yield name, weights if self.chance(0.5) else None
-            elif self.chance(0.7) or isinstance(getattr(loss, name), np.ndarray):
+            elif self.chance(0.7) or isinstance(getattr(loss, name, None), np.ndarray):
                 space = self.units if loss._has_rows else self.shape
                 size = space[self.rng.integers(len(space) + 1) :] if self.chance(0.4) else ()
                 yield name, self._numbers(declared.domain, self._thinned(size))

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import xploss
-from tests.cases import every_case, every_loss
+from tests.cases import every_case, every_loss, needs
 from tests.support.case import sample_domain
 
 GRID = np.arange(-8, 9) / 4
@@ -42,6 +42,7 @@ def on_the_grid(domain, rng, size):
 
 
 @every_case
+@needs("bound")
 def test_the_gradient_is_the_slope_of_the_value(case):
     rng, loss = np.random.default_rng(0), case.loss.replace(reduction="none")
     inputs = many(case, at_any_scale, rng)
@@ -68,6 +69,7 @@ class Model(torch.nn.Module):
 
 
 @every_loss
+@needs("bound")
 def test_an_exported_loss_takes_the_same_side_of_each_kink(case):
     """There autograd differentiates the formula, and never sees the closed form."""
     loss, names = case.loss.replace(reduction="sum"), case.real_inputs
@@ -91,9 +93,8 @@ def test_an_exported_loss_takes_the_same_side_of_each_kink(case):
 
 @every_case
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
+@needs("limit", "any shape")
 def test_an_infinite_input_gives_no_nan(case, dtype):
-    if isinstance(case.loss, xploss.PeriodicLoss):
-        pytest.skip("an infinite error has no phase")
     loss = case.loss.replace(reduction="none")
     for index, item in enumerate(loss.inputs):
         for bound in filter(np.isinf, item.domain.bounds):

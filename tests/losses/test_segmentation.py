@@ -2,7 +2,6 @@
 
 import pickle
 
-import dask.array as da
 import jax
 import numpy as np
 import pytest
@@ -137,7 +136,9 @@ def test_labels_with_every_setting():
 
 
 @plainly
-def test_every_form_of_target_and_mask_agrees():
+def test_every_form_of_target_and_mask_agrees(
+    da,
+):
     want, loss = EVERYTHING.value_and_grad(LOGITS, IGNORED), EVERYTHING.replace(ignore_index=None)
     kept, one_hot = IGNORED != 255, np.arange(3)[:, None, None] == LABELS
     for labels in IGNORED[:, 0], IGNORED.astype("uint8"), IGNORED.astype("float32"):
@@ -218,7 +219,7 @@ def test_it_compiles_whole_and_takes_a_new_overlap():
     ("call", "cause"),
     [
         (lambda: Segmentation(xploss.MSELoss()), "must be a DiceLoss"),
-        (lambda: Segmentation(DiceLoss), "must be a DiceLoss"),
+        (lambda: Segmentation(DiceLoss), "overlap must be a loss"),
         (lambda: Segmentation(DiceLoss(reduction="sum")), "give reduction to Segmentation"),
         (lambda: Segmentation(xploss.GeneralizedDiceLoss(), class_weight=[1, 2]), "its own"),
         (lambda: DiceCELoss()(LOGITS, LABELS), "set class_axis=1"),
@@ -227,7 +228,7 @@ def test_it_compiles_whole_and_takes_a_new_overlap():
         (lambda: DiceCELoss(class_axis=1)(LOGITS[:, :1], MASKS[:, :1]), "use sigmoid=True"),
         (lambda: DiceCELoss(class_axis=1)(LOGITS[:, :1], MASKS[:, 0]), "use sigmoid=True"),
         (lambda: DiceCELoss(class_axis=1, sigmoid=True)(LOGITS[:, :1], MASKS[:, 0]), "class axis"),
-        (lambda: EVERYTHING(LOGITS, MASKS), "needs integer labels"),
+        (lambda: EVERYTHING.replace(ignore_index=1)(LOGITS, MASKS), "needs integer labels"),
         (lambda: EVERYTHING.replace(class_weight=[1, 2])(LOGITS, LABELS), r"in shape \(3,\)"),
     ],
 )
@@ -235,3 +236,41 @@ def test_it_compiles_whole_and_takes_a_new_overlap():
 def test_an_error_names_its_cause(call, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         call()
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_a_sample_without_a_pixel_axis_is_one_pixel(kernels):
+    logits, labels = np.random.default_rng(0).normal(size=(5, 3)), np.array([0, 1, 2, 1, 0])
+    loss = DiceCELoss(class_axis=1, ignore_index=1)
+    with xploss.use_kernels(kernels):
+        value, grad = loss.value_and_grad(logits[..., None], labels[:, None])
+        assert_close(loss.value_and_grad(logits, labels), (value, grad[..., 0]))
+
+
+@pytest.mark.every_route
+@pytest.mark.matrix(unless=lambda xp, batch: not batch or xp.name == "numpy")
+@pytest.mark.parametrize("batch", [False, True])
+def test_labels_with_every_setting_on_every_route(xp, batch):
+    loss, logits = EVERYTHING.replace(batch=batch), np.where(IGNORED == 255, np.nan, LOGITS)
+    with xploss.use_kernels(False):
+        want = loss.value_and_grad(logits.astype("float32").astype(float), IGNORED)
+    assert np.isfinite(want[1]).all()
+    assert_close(xp.run(loss, "value_and_grad", logits.astype("float32"), IGNORED), want)
+
+
+def test_the_cross_entropy_of_a_confident_pixel_keeps_its_digits(xp):
+    logits, labels = np.float32([[[21, 1, -2]]]), np.array([[0]])
+    got = xp.run(DiceCELoss(lambda_dice=0), "value_and_grad", logits, labels)
+    rest = np.exp([-20.0, -23.0])
+    np.testing.assert_allclose(np.append(*got), [rest.sum(), -rest.sum(), *rest], rtol=1e-5)
+
+
+@pytest.mark.parametrize("cls", [Segmentation, DiceCELoss, DiceFocalLoss, xploss.LovaszSoftmaxLoss])
+@pytest.mark.parametrize(("kind", "ignored"), [("uint8", 255), ("float32", -1)])
+def test_a_mask_for_each_class_may_hold_the_ignored_label(cls, kind, ignored):
+    mask = np.where(IGNORED == 255, ignored, MASKS[:, :1]).astype(kind)
+    mask[1] = ignored
+    loss = cls(sigmoid=True, class_axis=1)
+    with xploss.use_kernels(False):
+        want = loss.value_and_grad(LOGITS[:, :1], MASKS[:, :1], where=mask != ignored)
+    assert_close(loss.replace(ignore_index=ignored).value_and_grad(LOGITS[:, :1], mask), want)

@@ -25,7 +25,7 @@ SURVIVAL = "tensor(x[:, 0]), tensor(bits[:, 0] == 1), tensor(grades[:, 0])"
 ROWS = [
     Row(
         "lovasz_softmax_loss(tensor(images), tensor(masks), tensor(class_weight))",
-        "LovaszSoftmaxLoss(class_weight)",
+        "LovaszSoftmaxLoss(class_weight, class_axis=1)",
         "images, masks",
     ),
     Row("crps_ensemble(y[:, 0], x).mean()", "EnsembleCRPSLoss()", "x, y[:, 0]"),

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 import xploss.torch
-from tests.support.calls import every_loss
+from tests.cases import FIRST_CASES
 from xploss._backends.torch import namespace
 
 _setup_privateuseone_for_python_backend("standin")
@@ -82,9 +82,9 @@ def check(criterion, inputs, **keywords):
 
 if __name__ == "__main__":
     np.testing.assert_raises(TypeError, torch.ones(1).to(DEVICE).double)
-    for loss, inputs in every_loss():
-        print(loss, flush=True)
-        check(xploss.torch.module(loss), inputs)
+    for case in FIRST_CASES:
+        print(case, flush=True)
+        check(xploss.torch.module(case.loss), case.sample())
 
     logits, labels, weight = np.eye(3, dtype="float32"), np.arange(3), [0.1, 0.2, 0.7]
     check(xploss.torch.CrossEntropyLoss(weight), [logits, labels], sample_weight=weight)

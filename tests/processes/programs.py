@@ -197,10 +197,10 @@ def threads_of_gevent():
 
 @other
 def threads_with_small_stacks():
-    from tests.support.calls import every_loss
+    from tests.cases import FIRST_CASES
 
     threading.stack_size(256 * 1024)
-    together(lambda call: call[0].value_and_grad(*call[1]), every_loss()[::8])
+    together(lambda case: case.loss.value_and_grad(*case.sample()), FIRST_CASES[::8])
     first_calls(by_method, np.ones)
 
 

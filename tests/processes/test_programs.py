@@ -9,6 +9,8 @@ import pytest
 
 from tests.processes.programs import OTHERS, RACES
 
+pytestmark = pytest.mark.second_tier
+
 
 def run_module(*arguments):
     """In a fresh process, without the limits on threads and on XLA that the suite sets."""

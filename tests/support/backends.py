@@ -33,6 +33,8 @@ class Backend:
     """Whether a new loss costs it so much that the default run gives it only some cases."""
     is_route = False
     """Whether it is another way to the kernels of a backend that the default run tests fully."""
+    needs = ()
+    """The abilities that a case must have to run here."""
 
     def __init__(self, name, *, kernels):
         self.name = name
@@ -77,7 +79,28 @@ class Strict(Backend):
         return np.from_dlpack(result)
 
 
+class Dask(Backend):
+    """Each array is cut along its first axis."""
+
+    raises_on_bad_values = False
+    needs = ("dask",)
+
+    def asarray(self, array):
+        chunks = (2, *array.shape[1:])[: array.ndim]
+        return importlib.import_module("dask.array").from_array(array, chunks, name=False)
+
+    def to_numpy(self, result):
+        return np.asarray(result.compute(scheduler="synchronous"))
+
+
 class Torch(Backend):
+    def gradients(self, function, loss, *inputs, of, **keywords):
+        """Those of `function(loss, *inputs)` for the inputs at the indices `of`, by autodiff."""
+        tensors = [self.asarray(x).requires_grad_(i in of) for i, x in enumerate(inputs)]
+        arrays = {name: self.asarray(x) for name, x in keywords.items()}
+        value = self.invoke(loss, function, tensors, arrays, {})
+        return [*map(self.to_numpy, torch.autograd.grad(value, [tensors[i] for i in of]))]
+
     def asarray(self, array):
         if array.dtype == ml_dtypes.bfloat16:
             return self.asarray(array.view(np.int16)).view(torch.bfloat16)
@@ -93,8 +116,17 @@ class Torch(Backend):
 _traced_apart = jax.make_user_context()
 
 
+def _transformed(loss, *inputs, transform, function, of, **keywords):
+    return transform(lambda *inputs: _call(loss, function, *inputs, **keywords), of)(*inputs)
+
+
 class Jax(Backend):
     slow = True
+
+    def gradients(self, function, loss, *inputs, **keywords):
+        return self.run(
+            loss, _transformed, *inputs, transform=jax.grad, function=function, **keywords
+        )
 
     @contextlib.contextmanager
     def activate(self, *, float64):
@@ -151,16 +183,8 @@ class _Route:
             yield
 
 
-def _grad(loss, *inputs, transform, count):
-    """The gradients of the first `count` inputs, by a framework's autodiff."""
-    return transform(loss, tuple(range(count)))(*inputs)
-
-
 class JaxKernels(_Route, JittedJax):
     """Kernels within a jitted program."""
-
-    def differentiate(self, loss, *inputs, count):
-        return self.run(loss, _grad, *inputs, transform=jax.grad, count=count)
 
 
 class MappedTorch(_Route, Torch):
@@ -175,8 +199,11 @@ class MappedTorch(_Route, Torch):
         )
         return jax.tree.map(lambda x: x[1], results)
 
-    def differentiate(self, loss, *inputs, count):
-        return self.run(loss, _grad, *inputs, transform=torch.func.grad, count=count)
+    def gradients(self, function, loss, *inputs, **keywords):
+        transform = torch.func.grad
+        return self.run(
+            loss, _transformed, *inputs, transform=transform, function=function, **keywords
+        )
 
 
 class CompiledTorch(_Route, Torch):
@@ -186,11 +213,6 @@ class CompiledTorch(_Route, Torch):
         torch.compiler.reset()
         compiled = torch.compile(_call, backend="aot_eager", fullgraph=True)
         return compiled(loss, method, *args, **arrays, **options)
-
-    def differentiate(self, loss, *inputs, count):
-        tensors = [self.asarray(x).requires_grad_(i < count) for i, x in enumerate(inputs)]
-        value = self.invoke(loss, "__call__", tensors, {}, {})
-        return map(self.to_numpy, torch.autograd.grad(value, tensors[:count]))
 
 
 def _span(array):
@@ -304,6 +326,9 @@ BACKENDS = [
 
 COMPILED_TORCH = CompiledTorch("torch-compiled", kernels=True)
 """Tracing each call of the whole suite would double its time, so tests ask for this one."""
+
+ROUTES = [*BACKENDS, COMPILED_TORCH, Dask("dask", kernels=True)]
+"""Every way to run a loss, for the tests of the conventions."""
 
 needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="torch 2.16 removed it")
 

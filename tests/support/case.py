@@ -7,6 +7,21 @@ import numpy as np
 
 import xploss
 
+ABILITIES = {
+    "bound": "be within 8 (1 + κ) eps of mpmath",
+    "hessian": "give second derivatives in closed form",
+    "derive": "have its derivatives derived from its formula",
+    "any shape": "take inputs of any shape that are made up from its declarations",
+    "kernel": "run as one plan of kernels",
+    "dask": "take Dask arrays",
+    "independence": "give each sample a loss that does not depend on the others",
+    "adapter": "have a torch class and functions with its name and fields",
+    "one rounding": "round its gradient to half precision only once",
+    "limit": "give the limit for an infinite input",
+    "one weight": "give `sum_and_weight`",
+}
+"""What a test may need of a case. A case lists those that it lacks, each with the reason."""
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Case:
@@ -14,10 +29,13 @@ class Case:
     `reference(settings, *inputs)` is the loss of one unit in mpmath, written from the textbook and
     not from the source. An input or a parameter is a list if it runs along the unit's row and a
     number otherwise. Labels reach it as a one-hot target.
+
+    A loss that is promised no bound in eps has a `definition(loss, *tensors)` instead, which gives
+    the loss of every unit in plain torch.
     """
 
     loss: xploss.Loss
-    reference: Callable
+    reference: Callable | None
     variant: str = ""
     labels: bool = False
     """Whether the class target is given as integer labels."""
@@ -34,16 +52,33 @@ class Case:
     """Whether it has a second derivative where a whole sample's prediction is 0."""
     steep: bool = False
     """Whether ordinary inputs can give results of very different sizes, as exp(−exp(x)) does."""
-    fused: bool = True
-    """False if it sorts, so that nothing is derived from it, and long rows have no CUDA kernel."""
     typical: bool = False
     """Whether it stands for its shape of loss in the tests of the core."""
+    unusual: bool = False
+    """Whether it runs so unlike those that it too meets the conventions on every route."""
+    definition: Callable | None = None
+    make: Callable | None = None
+    """Maps `(rng, shape)` to all the inputs, where those do not follow from the first's shape."""
+    shared: tuple[str, ...] = ()
+    """The inputs that all samples share."""
+    constant: tuple[str, ...] = ()
+    """The real inputs that have no gradient."""
+    cannot: dict[str, str] = dataclasses.field(default_factory=dict)
+    """For each of `ABILITIES` that it lacks, the reason."""
+
+    def __post_init__(self):
+        assert self.cannot.keys() <= ABILITIES.keys()
+        assert (self.reference is None) == ("bound" in self.cannot) == bool(self.definition)
+
+    def can(self, *abilities):
+        assert {*abilities} <= ABILITIES.keys()
+        return self.cannot.keys().isdisjoint(abilities)
 
     def __str__(self):
         return "-".join(filter(None, [type(self.loss).__name__, self.variant]))
 
     def row_axes(self, ndim):
-        return self.loss._row_axes(ndim) or ()
+        return tuple(axis for axis in range(ndim) if axis not in self.loss._spec.unit_axes(ndim))
 
     def unit_shape(self, shape=None):
         shape = shape or self.shape
@@ -51,7 +86,8 @@ class Case:
 
     def class_axis(self, ndim):
         """Its position in the dense target."""
-        return self.row_axes(ndim)[0] if isinstance(self.loss, xploss.Multiclass) else -1
+        of_row = self.row_axes(ndim)[0] if self.loss.inputs[1].as_class_target else -1
+        return getattr(self.loss, "class_axis", of_row)
 
     @property
     def has_components(self):
@@ -60,7 +96,22 @@ class Case:
     @property
     def real_inputs(self):
         """The names of the inputs that have a gradient."""
-        return tuple(item.name for item in self.loss.inputs if not (item.classes and self.labels))
+        labels = [x.name for x in self.inputs if x.integer or (x.classes and self.labels)]
+        return tuple(x.name for x in self.inputs if x.name not in (*labels, *self.constant))
+
+    @property
+    def inputs(self):
+        """The declarations of the inputs that it gives."""
+        return [x for x in self.loss.inputs if not x.optional or x.name in self.shared]
+
+    @property
+    def real_indices(self):
+        return tuple(i for i, x in enumerate(self.inputs) if x.name in self.real_inputs)
+
+    def of_samples(self, change, arrays, names=None):
+        """The inputs, or arrays for those of these names, with each that has samples changed."""
+        pairs = zip(names or [x.name for x in self.inputs], arrays, strict=True)
+        return [x if name in self.shared else change(x) for name, x in pairs]
 
     def sample(self, dtype="float32", shape=None, seed=0):
         """Ordinary inputs. They hold the same numbers in float32 and in float64."""
@@ -68,6 +119,8 @@ class Case:
         return [x.astype("float32").astype(dtype) if x.dtype.kind == "f" else x for x in inputs]
 
     def draw(self, sampler, rng, shape):
+        if self.make:
+            return list(self.make(rng, shape))
         inputs = []
         for item in self.loss.inputs:
             size = list(self.unit_shape(shape) if item.per_row else shape)

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 from mpmath import mp, mpf
 
-from tests.support.stored import stored
+from tests.support.recorded import recorded
 from xploss._loss.fields import declarations
 from xploss._plan.declarations import Parameter
 
@@ -200,7 +200,7 @@ class _Unit:
                     values[i] *= 1 + _CONDITION_STEP
                 return self._output(self.numbers | ({moved: values} if moved else {}), name, index)
 
-            return stored((self._long_key, name, index, moved, group), compute)
+            return recorded((self._long_key, name, index, moved, group), compute, bits=160)
 
         with mp.workprec(5 * _STEP_BITS):
             value = output()
@@ -255,15 +255,21 @@ class _Unit:
         bits = 5 * _STEP_BITS + (3 * spread + 2 * info.maxexp if wide else 0)
         if bits not in self._exact:
             with mp.workprec(bits):
-                self._exact[bits] = stored(self._key(), self._with_conditions)
+                self._exact[bits] = recorded(self._key(), self._with_conditions, bits=80)
         return self._exact[bits]
 
     def _key(self):
         """The value tells apart two definitions that one source makes from other constants."""
-        value = self._value(self.numbers)._mpf_  # in binary, since its exponent can be vast
+        value = self._value(self.numbers)
+        with mp.workprec(80):  # in binary, since its exponent can be vast
+            value = [*map(int, (+value)._mpf_)]
         definition = str(self.case), _sources(self.case.reference), value
         roles = self.names, self.case.real_inputs, sorted(self.lists), sorted(self.labels)
-        return mp.prec, definition, roles, self.options, self.numbers
+        numbers = {name: [*map(float, x)] for name, x in self.numbers.items()}
+        shifts = [
+            float(x - float(x)) for x in self.numbers[self.names[0]] + self.numbers[self.names[1]]
+        ]
+        return mp.prec, definition, roles, self.options, numbers, shifts
 
     def _with_conditions(self):
         outputs = self._outputs(self.numbers)
@@ -348,11 +354,10 @@ class _Unit:
 
 @functools.cache
 def _sources(reference):
-    """A digest of the oracle, of a definition, and of all that a definition may call."""
-    tests = Path(__file__).parents[1]
-    files = [*sorted(tests.glob("support/*.py")), *sorted(tests.glob("cases/*.py"))]
+    """A digest of the oracle, of a definition's file, and of the functions that it is built of."""
+    files = [Path(__file__).with_name(f"{name}.py") for name in ("oracle", "terms", "textbook")]
     files.append(Path(inspect.getfile(reference)))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return hashlib.sha256("".join(path.read_text("utf-8") for path in files).encode()).hexdigest()
 
 
 def _moved(numbers, name, index, change):

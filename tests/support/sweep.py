@@ -15,12 +15,17 @@ def vector_for(pred):
 def _every_method(loss, *inputs, vector, wrt):
     """In one function, which a jitting backend compiles once."""
     first = loss.value_and_grad(*inputs, wrt=wrt)
+    if vector is None:
+        return first
     return *first, *loss.grad_and_hessian(*inputs), loss.hvp(*inputs, vector=vector)
 
 
 def outputs_of(xp, case, inputs, vector=None):
     """What a backend computes, as (name, array) pairs with an oracle's names."""
     loss = case.loss.replace(reduction="none")
+    if not case.can("hessian"):
+        value, grads = xp.run(loss, _every_method, *inputs, vector=None, wrt=case.real_inputs)
+        return [("value", value), *zip(case.real_inputs, grads, strict=True)]
     vector = vector_for(inputs[0]) if vector is None else vector
     value, grads, grad, hessian, hvp = xp.run(
         loss, _every_method, *inputs, vector=vector, wrt=case.real_inputs

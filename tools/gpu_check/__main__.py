@@ -50,7 +50,7 @@ def test_files():
     takes_backend = re.compile(rb"def test_\w+\([^)]*\bxp\b").search
     found = {path for path in ROOT.glob("tests/**/test_*.py") if takes_backend(path.read_bytes())}
     found.add(ROOT / "tests/cuda/test_on_gpu.py")
-    found.remove(ROOT / "tests/test_labelled.py")  # it needs polars and Dask
+    found.remove(ROOT / "tests/contract/test_labelled.py")  # it needs polars and Dask
     return sorted(map(str, found))
 
 

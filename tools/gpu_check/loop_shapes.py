@@ -4,8 +4,8 @@ import os
 
 import numpy as np
 
+from tests.cases import FIRST_CASES, ordered
 from tests.cuda.layouts import LAYOUTS, classes, weighted
-from tests.support.calls import sorts_and_scans
 from tools.gpu_check import REHEARSAL
 from tools.gpu_check.device import CUPY, TORCH
 
@@ -17,8 +17,8 @@ def calls():
     for length in (3,) if REHEARSAL else (3, 301, 2051):
         (logits, _), _ = classes(3, length)
         yield weighted(length), [logits, np.array([-1, length, 2**40])], {}  # which index nothing
-    for loss, inputs in sorts_and_scans(np.random.default_rng(0))[: 1 if REHEARSAL else None]:
-        yield loss, inputs, {}
+    for case in [x for x in ordered.CASES if x in FIRST_CASES][: 1 if REHEARSAL else None]:
+        yield case.loss, case.sample(), {}
 
 
 def whole_calls():

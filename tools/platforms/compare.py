@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 
 import xploss
-from tests.support.calls import every_loss, of_dtype
+from tests.cases import FIRST_CASES
 from tests.support.user_losses import EveryOperation
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss.losses import pairs
@@ -63,10 +63,10 @@ def other_loops():
 
 def checks(with_torch):
     for dtype in ("float32", "float64"):
-        for loss, inputs in every_loss():
-            yield derivatives, loss, of_dtype(inputs, dtype)
+        for case in FIRST_CASES:
+            yield derivatives, case.loss, case.sample(dtype)
             if with_torch and dtype == "float32":
-                yield by_autograd, loss, inputs
+                yield by_autograd, case.loss, case.sample()
         # This finds a function of the C library that has another name here.
         grid = np.meshgrid(np.array([0.125, 0.6875], dtype), np.arange(30, dtype=dtype))
         yield value, EveryOperation(reduction="none"), grid

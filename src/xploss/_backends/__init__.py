@@ -1,14 +1,28 @@
 """One module per array library: how a call runs there, and its bridge to autodiff."""
 
 import sys
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
 from xploss._backends import numpy as numpy_backend
-from xploss._backends.protocol import Backend
 from xploss._internals.dynamo import preload, torch_is_compiling
 from xploss._locking import load
+from xploss._plan import Definition, Operands, Request
+from xploss.typing import Array, Namespace
+
+
+class Backend(Protocol):
+    """A module that runs the calls whose prediction belongs to one array library."""
+
+    def run(self, loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
+        """The requested outputs. Of the loss it reads only `_spec` and `_scalars`."""
+
+    def explain(self, loss: Definition, request: Request, operands: Operands) -> str:
+        """How `run` would go about it, as the end of the sentence "The loss runs as ..."."""
+
+    def to_numpy(self, x: Array, label: str) -> np.ndarray | None:
+        """The numbers in an array, or None if it is being traced. `label` names it in errors."""
 
 
 def backend_of(x: Any) -> Backend:
@@ -36,6 +50,21 @@ def backend_of(x: Any) -> Backend:
 def _is_instance(x: Any, module: str, name: str) -> bool:
     """Another thread may still be importing the module, which then lacks the class."""
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
+
+
+def namespace_of(x: Array) -> Namespace:
+    """For a tensor this is torch itself, which `torch.compile` can follow."""
+    if hasattr(x, "is_cuda"):
+        import torch
+
+        return torch
+    return getattr(backend_of(x), "xp", None) or x.__array_namespace__()
+
+
+def as_integers(x: Array) -> Array:
+    """`x` in its library's default integer type."""
+    xp = namespace_of(x)
+    return x.long() if hasattr(x, "is_cuda") else xp.astype(x, xp.arange(0).dtype)
 
 
 def as_graph_inputs(scalars: list[Any]) -> list[Any]:

@@ -9,21 +9,20 @@ import array_api_compat.cupy as xp
 import cupy
 import numpy as np
 
-from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
-from xploss._backends.gpu import check_same_gpu, is_constant, resident, tried
-from xploss._backends.host import as_numpy
+from xploss._backends.gpu import check_same_gpu, resident, tried
+from xploss._backends.host import as_numpy, is_constant
 from xploss._backends.labelled import paired
+from xploss._backends.library import Library
 from xploss._kernels.cuda.emit import OPTIONS
 from xploss._kernels.cuda.executable import Kernel, executable_on
 from xploss._kernels.executable import Argument, Unfused
-from xploss._plan.definition import Definition
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec
-from xploss._plan.stage import ITEM_SIZES, ArrayInfo
+from xploss._plan import ITEM_SIZES, ArrayInfo, Definition, Operands, Request, Spec
 from xploss.typing import Array
 
-_LIBRARY = Library(xp, np.dtype, str, "float64", sums_in_memory_order=True)
+_LIBRARY = Library(
+    xp, on_gpu=True, in_place=True, fused=lambda spec, *call: run(spec.template, *call)
+)
 
 
 def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
@@ -31,13 +30,13 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
     with operands[0].device:
         operands, call, arguments = _prepare(loss._spec, request, operands)
         results = call.run(arguments) if isinstance(call, Call) else None
-        return results or run_formulas(loss._spec, request, operands, _LIBRARY)
+        return results or loss._spec.run(_LIBRARY, request, operands)
 
 
 def explain(loss: Definition, request: Request, operands: Operands) -> str:
     with operands[0].device:
         operands, call, _ = _prepare(loss._spec, request, operands)
-    plan_for(loss._spec, request, operands, _LIBRARY)
+    _LIBRARY.plan(loss._spec, request, operands)
     return describe(call, "CuPy")
 
 
@@ -114,15 +113,14 @@ def _prepare(
         operands = tuple(
             map(partial(_on_gpu, spec, gpu), spec.operand_names, paired(spec, operands))
         )
+        arrays = {k: x for k, x in spec.named(operands).items() if isinstance(x, cupy.ndarray)}
+        check_same_gpu(spec, {name: x.data.device_id for name, x in arrays.items()})
         call, arguments = prepare(operands)
     return operands, call, arguments
 
 
 def _on_gpu(spec: Spec, gpu: int, name: str, x: Any) -> Any:
-    if x is None or type(x) is float:
-        return x
-    if isinstance(x, cupy.ndarray):
-        check_same_gpu(spec, name, x.data.device_id, gpu)
+    if x is None or type(x) is float or isinstance(x, cupy.ndarray):
         return x
     if name in spec.parameters and is_constant(x):
         return resident(x, (cupy, gpu), partial(cupy.asarray, blocking=True))

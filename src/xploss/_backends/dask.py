@@ -12,10 +12,11 @@ import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
 
-from xploss._backends.formulas import Library, run_stages
+from xploss._backends.formulas import run_stages
 from xploss._backends.fused import SWITCHED_OFF, Call, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.labelled import paired
+from xploss._backends.labelled import converted
+from xploss._backends.library import Library
 from xploss._backends.numpy import NumpyMemory
 from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
 from xploss._kernels import switch
@@ -23,16 +24,13 @@ from xploss._kernels.cpu.threads import ALONE, Threads
 from xploss._kernels.executable import Unfused
 from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
 from xploss._kernels.schedule import Schedule, trace
-from xploss._plan.batch import CLASSES
+from xploss._plan import CLASSES, TOTAL_WEIGHT, VALUE, Operands, Request, Spec, gradient_of
 from xploss._plan.programs import as_divisor
-from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
-from xploss._plan.spec import named
 from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Scope, Shape, Slot, Stage
 from xploss.typing import Array
 
 Chunks = tuple[Shape, ...]
 
-_NUMPY = Library(np, np.dtype, str, "float64", sums_in_memory_order=True)
 _LENGTH = "_row_length"
 
 
@@ -86,36 +84,32 @@ def to_numpy(x: Array, label: str) -> None:
 
 
 class _Call(NamedTuple):
-    """What a worker needs to make the same plan, since neither a plan nor a spec pickles."""
+    """What a worker needs to make the same plan, since a plan does not pickle."""
 
-    spec_type: Any
-    loss_class: type
-    options: tuple[Any, ...]
+    spec: Spec
     request: Request
     given: tuple[tuple[str, ArrayInfo], ...]
     fused: bool
 
     def plan(self) -> Plan:
-        spec = self.spec_type.of(self.loss_class, self.options)
-        return spec.plan(self.request, dict(self.given), "float64", flag_faults=False)
+        return self.spec.plan(self.request, dict(self.given), "float64", flag_faults=False)
 
 
-def _prepare(spec: Any, request: Request, operands: Operands) -> tuple[dict[str, Any], _Call]:
-    def convert(name: str, x: Any) -> Any:
-        return _convert(x, f"{spec.name}: {name}")
-
+def _prepare(spec: Spec, request: Request, operands: Operands) -> tuple[dict[str, Any], _Call]:
+    if not spec.has_plan:
+        raise TypeError(
+            f"{spec.name} does not take a Dask array. Call its sum_and_weight on each chunk of "
+            "rows, and add up the results."
+        )
     # The lazy ones go first, so that a dataframe among them is refused and not computed.
-    pairs = zip(spec.operand_names, operands, strict=True)
-    operands = tuple(convert(name, x) if is_dask_collection(x) else x for name, x in pairs)
-    arrays = {name: convert(name, x) for name, x in named(spec, paired(spec, operands)).items()}
+    lazy = {k: x for k, x in spec.named(operands).items() if is_dask_collection(x)}
+    lazy = {name: _convert(x, f"{spec.name}: {name}") for name, x in lazy.items()}
+    arrays = spec.named(converted(spec, spec.replacing(operands, lazy), _convert))
     given = tuple((name, _describe(x)) for name, x in arrays.items())
-    options = tuple(spec.options.values())
-    return arrays, _Call(type(spec), spec.cls, options, request, given, switch.enabled)
+    return arrays, _Call(spec, request, given, switch.enabled)
 
 
 def _convert(x: Any, label: str) -> Any:
-    if type(x) is float:
-        return x
     if not is_dask_collection(x):
         return as_numpy(x, label)
     if not isinstance(x, da.Array):
@@ -192,7 +186,7 @@ def _map_step(step: "_Step", chunks: Chunks, arrays: Mapping[str, Any]) -> dict[
         partial(_run_chunk, step, numbers, [slot.name for slot in slots]),
         every_axis,
         *arguments,
-        name=f"{step.call.loss_class.__name__}-{token}",
+        name=f"{step.call.spec.name}-{token}",
         meta=np.empty((0,) * len(chunks), object),
         align_arrays=False,
         concatenate=True,  # along the axes of an operand's own row
@@ -329,7 +323,7 @@ def _run_chunk(
     compiled = _compile(plan, given) if step.call.fused else SWITCHED_OFF
     if isinstance(compiled, Unfused):
         with np.errstate(all="ignore"):  # from the unused branch of a `where`, or a masked unit
-            outputs = list(map(run_stages(plan, arrays, _NUMPY).__getitem__, plan.outputs))
+            outputs = list(map(run_stages(plan, arrays, Library()).__getitem__, plan.outputs))
     else:
         outputs = list(compiled.run([x.ctypes.data for x in arrays.values()]) or ())
     return [

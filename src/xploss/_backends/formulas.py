@@ -6,9 +6,8 @@ at all. A stage that cannot be traced runs its Python, as does every stage in `_
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,58 +15,17 @@ from xploss._cache import cached
 from xploss._graph.nodes import Level, NotFusableError
 from xploss._graph.primitives import STANDARD
 from xploss._graph.replay import Replay
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec, named
-from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Outline, Plan, Shape, Slot, Stage
-from xploss.typing import Array, Namespace
+from xploss._plan import FAULT, Outline, Plan, Shape, Slot, Stage
+from xploss.typing import Array
+
+if TYPE_CHECKING:
+    from xploss._backends.library import Library
 
 _STEPPED = ("numpy", "array_api_strict")
 """The libraries in which people step through a formula, or check it against the standard."""
 
 
-@dataclass(frozen=True)
-class Library:
-    """What plain code needs to know of the library it runs in."""
-
-    xp: Namespace
-    dtype_named: Callable[[str], Any]
-    name_of: Callable[[Any], str]
-    default_float: str
-    device: Any = None
-    concrete: bool = False
-    """Whether values can be read at no cost, so that a bad one can raise."""
-    detach: Callable[[Array], Array] | None = None
-    """Stops a gradient. None if the code will not be differentiated."""
-    sums_in_memory_order: bool = False
-    """Whether a sum is accurate only along the axis that is last in memory, as in NumPy."""
-
-
-def plan_for(
-    spec: Spec, request: Request, operands: Operands, library: Library, flag_faults: bool = False
-) -> Plan:
-    """Checks a call on this library's arrays, and plans it."""
-    given = {
-        name: ArrayInfo((), SCALAR)
-        if type(x) is float
-        else ArrayInfo(tuple(x.shape), library.name_of(x.dtype))
-        for name, x in named(spec, operands).items()
-    }
-    return spec.plan(request, given, library.default_float, flag_faults)
-
-
-def run_formulas(
-    spec: Spec, request: Request, operands: Operands, library: Library, flag_faults: bool = False
-) -> tuple[Array, ...]:
-    """The outputs. With `flag_faults`, one more says whether an input was outside its domain."""
-    plan = plan_for(spec, request, operands, library, flag_faults or library.concrete)
-    arrays = run_stages(plan, named(spec, operands), library)
-    outputs = tuple(arrays[name] for name in plan.outputs)
-    if not flag_faults:
-        return outputs
-    return (*outputs, arrays[FAULT] if FAULT in arrays else library.xp.asarray(False))
-
-
-def run_stages(plan: Plan, given: Mapping[str, Any], library: Library) -> dict[str, Any]:
+def run_stages(plan: Plan, given: Mapping[str, Any], library: "Library") -> dict[str, Any]:
     """The given arrays, and the results of every stage."""
     arrays = {**given, **plan.constants}
     for stage in plan.stages:
@@ -95,12 +53,17 @@ class _PlainScope:
     fused = False
 
     def __init__(
-        self, library: Library, stage: Stage, positions: tuple[str, ...], arrays: Mapping[str, Any]
+        self,
+        library: "Library",
+        stage: Stage,
+        positions: tuple[str, ...],
+        arrays: Mapping[str, Any],
     ) -> None:
         self.xp = xp = library.xp
         self.concrete = library.concrete
         self.detach = library.detach
         self.device = library.device
+        self.dtype_named = library.dtype_named
         standard = {name: getattr(xp, name) for name in STANDARD}
         self.natives: Mapping[str, Callable[..., Array]] = standard | getattr(xp, "natives", {})
         self._library = library
@@ -128,9 +91,6 @@ class _PlainScope:
         watch = getattr(self.xp, "without_trained_tensors", None)
         return watch(program, inputs) if watch else program(inputs)
 
-    def dtype_named(self, name: str) -> Any:
-        return self._library.dtype_named(name)
-
     def total(self, x: Array) -> Array:
         return self.xp.sum(self._in_c_order(self.xp.broadcast_to(x, self._seen_shape(Level.UNIT))))
 
@@ -156,7 +116,7 @@ class _PlainScope:
         return x if slot.level == Level.UNIFORM else self._align(slot, x)
 
     def write(self, slot: Slot, x: Array) -> Array:
-        xp, dtype = self.xp, self._library.dtype_named(slot.dtype)
+        xp, dtype = self.xp, self.dtype_named(slot.dtype)
         if slot.level == Level.FINAL:
             return xp.astype(x, dtype, copy=False)
         if 0 in self._space:

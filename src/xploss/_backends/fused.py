@@ -7,9 +7,7 @@ from typing import Any
 from xploss._cache import cached
 from xploss._kernels import switch
 from xploss._kernels.executable import Argument, Executable, Unfused, compile_call
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec
-from xploss._plan.stage import SCALAR, ArrayInfo
+from xploss._plan import SCALAR, ArrayInfo, Operands, Request, Spec
 from xploss.typing import Array
 
 Allocate = Callable[[], tuple[Array, int]]
@@ -47,7 +45,7 @@ class Memory(ABC):
     def prepare(
         self, spec: Spec, request: Request, operands: Operands
     ) -> tuple["Call | Unfused", list[Argument]]:
-        """The compiled call for these operands, and their arguments."""
+        """The compiled call, and its arguments: each array's address, and each scalar's value."""
         layouts: list[Hashable] = []
         arguments: list[Argument] = []
         for x in operands:

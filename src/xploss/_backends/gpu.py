@@ -4,35 +4,32 @@ import weakref
 from collections.abc import Callable, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
-from typing import Any, TypeGuard
+from typing import Any
 
 import numpy as np
 
-from xploss._backends.formulas import Library, run_stages
+from xploss._backends.formulas import run_stages
 from xploss._backends.fused import Call, Memory
+from xploss._backends.library import Library
 from xploss._graph.nodes import Level, NotFusableError
 from xploss._kernels.executable import Unfused
 from xploss._kernels.switch import giving_way
-from xploss._plan.spec import Spec
-from xploss._plan.stage import ArrayInfo, Plan, Scope, Slot, Stage
+from xploss._plan import ArrayInfo, Plan, Scope, Slot, Spec, Stage
 from xploss.special import Softmax, logsumexp
 from xploss.typing import Array
 
 _copies: dict[Hashable, Any] = {}
 
 
-def check_same_gpu(spec: Spec, name: str, gpu: int, first_gpu: int) -> None:
-    """Raises unless the operand of this name is on the prediction's GPU."""
-    if gpu != first_gpu:
-        raise ValueError(
-            f"{spec.name}: {spec.operand_names[0]} is on GPU {first_gpu} but {name} is on GPU "
-            f"{gpu}. They must be on one; move one of them."
-        )
-
-
-def is_constant(x: Any) -> TypeGuard[np.ndarray]:
-    """Whether a parameter is the read-only copy that a loss made of what it was given."""
-    return type(x) is np.ndarray and x.flags.owndata and not x.flags.writeable
+def check_same_gpu(spec: Spec, gpus: Mapping[str, int]) -> None:
+    """Raises unless each of the named operands is on the GPU of the first."""
+    (first, own), *others = gpus.items()
+    for name, gpu in others:
+        if gpu != own:
+            raise ValueError(
+                f"{spec.name}: {first} is on GPU {own} but {name} is on GPU {gpu}. They must be on "
+                "one; move one of them."
+            )
 
 
 def resident(x: np.ndarray, device: Hashable, upload: Callable[[np.ndarray], Any]) -> Any:
@@ -86,7 +83,7 @@ def tried(
             executable = memory.device.arrange(plan, {"x": ArrayInfo(_SHAPE, "float32", x.strides)})
             _kept_alive, address = upload(x)
             got = list(map(download, Call(executable(), memory).run([address]) or ()))
-        want = run_stages(plan, {"x": x}, Library(np, np.dtype, str, "float64"))
+        want = run_stages(plan, {"x": x}, Library())
         for name, result in zip(plan.outputs, got, strict=True):
             if not np.allclose(result, want[name], rtol=1e-4, atol=0):
                 raise ArithmeticError(f"a softmax's {name} came out wrong")

@@ -1,9 +1,12 @@
 """Turns data as users have it into NumPy arrays."""
 
 import sys
-from typing import Any
+from typing import Any, TypeGuard
+from weakref import WeakValueDictionary
 
 import numpy as np
+
+_constants: WeakValueDictionary[int, np.ndarray] = WeakValueDictionary()
 
 
 def as_numpy(x: Any, label: str) -> np.ndarray:
@@ -37,3 +40,14 @@ def as_numpy(x: Any, label: str) -> np.ndarray:
             "Encode text as numbers, and fill missing values or make them NaN."
         )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
+
+
+def make_constant(x: np.ndarray) -> None:
+    """Marks the copy that a loss made of a parameter. torch.compile would clear a mere flag."""
+    x.flags.writeable = False
+    _constants[id(x)] = x
+
+
+def is_constant(x: Any) -> TypeGuard[np.ndarray]:
+    """Whether a parameter is the copy that a loss made of a list or an array."""
+    return type(x) is np.ndarray and id(x) in _constants

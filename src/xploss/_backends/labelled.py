@@ -6,16 +6,14 @@ They are recognised by their attributes, so that none of those libraries is impo
 import copy
 import itertools
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from xploss._backends.host import as_numpy
-from xploss._plan.layout import Layout, frame_of
-from xploss._plan.request import Operands
-from xploss._plan.spec import Spec, named
-from xploss._plan.stage import SCALAR, ArrayInfo, Shape
+from xploss._plan import FRAMES, Operands, Shape, Spec, described
+from xploss._plan.layout import Layout, label_axes, spanned_axes
 
 _Axis = tuple[str, Any]
 """What its library calls the labels of an axis, and a pandas index, a list or None."""
@@ -56,6 +54,14 @@ def axes_of(x: Any) -> list[_Axis]:
     return [("index", None), ("column", list(columns))]
 
 
+def converted(spec: Spec, operands: Operands, convert: Callable[[Any, str], Any]) -> Operands:
+    """The operands, paired, with `convert(x, label)` in place of each but a Python float."""
+    return tuple(
+        x if x is None or type(x) is float else convert(x, f"{spec.name}: {name}")
+        for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
+    )
+
+
 def paired(spec: Spec, operands: Operands) -> Operands:
     """The operands, in a form that can be paired by position. A backend then converts them."""
     if not any(map(is_labelled, map(type, operands))):
@@ -63,10 +69,13 @@ def paired(spec: Spec, operands: Operands) -> Operands:
     # Only once a Dask dataframe has been computed is its index known.
     given = {
         name: x.compute() if is_labelled(type(x)) and hasattr(type(x), "npartitions") else x
-        for name, x in named(spec, operands).items()
+        for name, x in spec.named(operands).items()
     }
     sources = {name: found for name, x in given.items() if (found := source_of(x)) is not None}
-    first, takes_labels = spec.input_names[0], any(item.classes for item in spec.template.inputs)
+    first, takes_labels = spec.input_names[0], any(item.classes for item in spec.inputs)
+    if not spec.has_plan:
+        _check_samples(spec, sources)
+        sources = {}
     if len(sources) < 2 and not (first in sources and takes_labels):
         return tuple(map(given.get, spec.operand_names))
     arrays = {
@@ -78,12 +87,8 @@ def paired(spec: Spec, operands: Operands) -> Operands:
     dims = {name: tuple(x.dims) for name, x in sources.items() if hasattr(type(x), "dims")}
     placed = _place_by_name(spec, dims, arrays) if len(dims) > 1 else {}
 
-    infos = {
-        name: ArrayInfo((), SCALAR) if type(x) is float else ArrayInfo(tuple(x.shape), str(x.dtype))
-        for name, x in arrays.items()
-    }
-    layout = Layout(spec.template, infos)
-    axes = layout.axes | (placed if spec.cls._has_frames else {})
+    layout = Layout(spec.template, {name: described(x) for name, x in arrays.items()})
+    axes = layout.axes | (placed if FRAMES in spec.template._extra_arguments else {})
     for name, own in placed.items():
         if not set(own) <= set(axes[name]):
             raise ValueError(
@@ -101,6 +106,26 @@ def paired(spec: Spec, operands: Operands) -> Operands:
     return tuple(map(arrays.get, spec.operand_names))
 
 
+def _check_samples(spec: Spec, sources: Mapping[str, Any]) -> None:
+    """For a loss of a matrix product, whose operands share only their first axis."""
+    of_classes = [item.name for item in spec.inputs if item.axes[:1] == ("classes",)]
+    of_samples = [name for name in sources if name not in (*of_classes, *spec.parameters)]
+    for pair in itertools.combinations(of_samples, 2):
+        names, (a, b) = f"{spec.name}: {' and '.join(pair)}", map(sources.__getitem__, pair)
+        ours, theirs = (getattr(type(x), "dims", None) and x.dims for x in (a, b))
+        if ours and theirs and any(ours.index(x) != theirs.index(x) for x in {*ours} & {*theirs}):
+            raise ValueError(f"{names} have the dimensions {ours} and {theirs}. Transpose one.")
+        _check_order(names, *(dict(enumerate(axes_of(x)[:1])) for x in (a, b)))
+
+
+def _usual_axes(spec: Spec, name: str, rank: int) -> Shape:
+    """The axes of the prediction along which an operand runs, if it does not have them all."""
+    declared = next((item for item in spec.inputs if item.name == name and item.classes), None)
+    if declared:
+        return label_axes(spec.template, declared, rank)[0]
+    return spanned_axes(spec.template, spec.spans[name], rank)
+
+
 def _place_by_name(
     spec: Spec, dims: Mapping[str, tuple[Any, ...]], arrays: dict[str, Any]
 ) -> dict[str, Shape]:
@@ -110,8 +135,8 @@ def _place_by_name(
     # Beside a prediction without names, the operand that has the most stays where it is.
     others = (name for name in dims if name not in spec.parameters)
     lead = first if first in dims else max(others, key=lambda name: len(dims[name]))
-    frame = frame_of(loss, lead, rank, whole=len(dims[lead]) == rank)
-    axis_of = dict(zip(dims[lead], frame, strict=False))
+    spanned = tuple(range(rank)) if len(dims[lead]) == rank else _usual_axes(spec, lead, rank)
+    axis_of = dict(zip(dims[lead], spanned, strict=False))
 
     placed = {}
     for name, own in dims.items():
@@ -121,13 +146,13 @@ def _place_by_name(
                 "are matched by name, so rename them, or pass .values to pair them by position."
             )
         placed[name] = axes = tuple(axis_of[dim] for dim in own)
-        frame = frame_of(loss, name, rank, whole=False)
+        spanned = _usual_axes(spec, name, rank)
         if name in spec.input_names:  # its gradient is to have no more axes than it needs
             broadcasts = loss.inputs[spec.input_names.index(name)].broadcasts
-            frame = tuple(axis for axis in frame if broadcasts and axis < max(axes, default=0))
-        elif not set(axes) <= set(frame):
-            frame = tuple(range(rank))
-        lacking = [index for index, axis in enumerate(frame) if axis not in axes]
+            spanned = tuple(axis for axis in spanned if broadcasts and axis < max(axes, default=0))
+        elif not set(axes) <= set(spanned):
+            spanned = tuple(range(rank))
+        lacking = [index for index, axis in enumerate(spanned) if axis not in axes]
         arrays[name] = np.expand_dims(arrays[name].transpose(np.argsort(axes)), lacking)
     return placed
 

@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from xploss._backends.formulas import Library, run_formulas
 from xploss._backends.fused import Allocate, Call, Memory, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.labelled import paired
+from xploss._backends.labelled import converted
+from xploss._backends.library import Library
 from xploss._kernels.executable import Argument, Executable, Unfused
 from xploss._locking import load
-from xploss._plan.definition import Definition
-from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
-from xploss._plan.spec import Spec
-from xploss._plan.stage import ArrayInfo
+from xploss._plan import TOTAL_WEIGHT, VALUE, ArrayInfo, Definition, Operands, Request, Spec
 from xploss.typing import Array
 
 to_numpy = as_numpy
@@ -59,23 +56,19 @@ class NumpyMemory(Memory):
 _MEMORY = NumpyMemory()
 
 
-def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
-    return run_reusing(loss, request, operands, None)
-
-
-def run_reusing(
-    loss: Definition, request: Request, operands: Operands, out: Mapping[str, Any] | None
+def run(
+    loss: Definition, request: Request, operands: Operands, out: Mapping[str, Any] | None = None
 ) -> tuple[Array, ...]:
-    """As `run`, but a kernel writes into each array of `out` that is as good as a fresh one."""
+    """A kernel writes straight into each array of `out` that is as good as a fresh one."""
     call, arguments = _MEMORY.prepare(loss._spec, request, operands)
     if type(call) is not Call:
         operands = _convert(loss._spec, operands)
         call, arguments = _MEMORY.prepare(loss._spec, request, operands)
         if isinstance(call, Unfused):
-            return _run_plain(loss._spec, request, operands)
+            return run_plain(loss._spec, request, operands)
     results = call.run(arguments, _reusable(call, request, operands, out) if out else None)
     if results is None:  # the kernel met a bad value, and plain code says which it was
-        return _run_plain(loss._spec, request, operands)
+        return run_plain(loss._spec, request, operands)
     if request[0] in (VALUE, TOTAL_WEIGHT) and not results[0].ndim:
         return results[0][()], *results[1:]
     return results
@@ -102,15 +95,17 @@ def _reusable(
 
 
 def _convert(spec: Spec, operands: Operands) -> Operands:
-    arrays = tuple(
-        x if x is None or type(x) is float else as_numpy(x, f"{spec.name}: {name}")
-        for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
-    )
+    arrays = converted(spec, operands, as_numpy)
     _MEMORY._ready_dtypes.update(x.dtype for x in arrays if isinstance(x, np.ndarray))
     return arrays
 
 
-def _run_plain(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
-    library = Library(np, np.dtype, str, "float64", concrete=True, sums_in_memory_order=True)
+_LIBRARY = Library(
+    concrete=True, in_place=True, fused=lambda spec, *call: run(spec.template, *call)
+)
+
+
+def run_plain(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
+    """The outputs by array code, which names any value that is outside its domain."""
     with np.errstate(all="ignore"):  # from the unused branch of a `where`, or a masked unit
-        return run_formulas(spec, request, operands, library)
+        return spec.run(_LIBRARY, request, operands)

@@ -5,18 +5,13 @@ torch.compile traces this, so it uses only what torch itself shares with the arr
 
 from typing import Any
 
-from xploss._backends import backend_of
+from xploss._backends import as_integers, backend_of, namespace_of
 from xploss._backends.host import as_numpy
-from xploss.typing import Array, Namespace
+from xploss.typing import Array
 
 
 def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array, ...]:
     """The scores, a row of targets for each sample that ends in a spare place, and both lengths."""
-    if type(scores).__name__ == "Proxy":  # torch.fx has no shapes
-        call = scores.tracer.create_proxy(
-            "call_function", with_padded_targets, (owner, scores, *others), {}
-        )
-        return tuple(call[index] for index in range(4))
     scores = scores if hasattr(scores, "shape") else as_numpy(scores, f"{owner}: log_probs")
     targets, durations, lengths = (
         _as_array(x, scores, f"{owner}: {name}")
@@ -28,7 +23,7 @@ def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array,
         targets = targets[0, ...] if targets.shape[:-1] == (1,) else targets
         durations, lengths = (x[0] if x.shape == (1,) else x for x in (durations, lengths))
 
-    xp, _ = _library(targets)
+    xp = namespace_of(targets)
     spare = xp.sum(targets[..., :0], axis=-1, dtype=targets.dtype, keepdims=True)  # sharded alike
     targets = xp.concat([targets, spare], axis=-1)
     if (scores.ndim, targets.ndim, lengths.ndim) == (3, 1, 1):
@@ -40,7 +35,8 @@ def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array,
 
 def _split(owner: str, joined: Array, lengths: Array, most_frames: int) -> tuple[Array, Array]:
     """Rows from targets that lie end to end, and their lengths."""
-    (xp, where), total = _library(joined), joined.shape[0] - 1
+    xp, total = namespace_of(joined), joined.shape[0] - 1
+    where = {"device": joined.device} if hasattr(joined, "is_cuda") else {}
     known = backend_of(lengths).to_numpy(lengths, owner)
     if known is not None and known.sum() != total:
         raise ValueError(
@@ -50,24 +46,14 @@ def _split(owner: str, joined: Array, lengths: Array, most_frames: int) -> tuple
     # While tracing, a longer target is cut to one that still cannot fit.
     width = min(total, most_frames + 1) if known is None else int(known.max(initial=0))
     steps = xp.arange(width + 1, **where)
-    sizes = xp.asarray(lengths, **where)
-    # A sum of narrow integers would wrap around. Floats stay, so that the plan can refuse them.
-    if "float" not in str(sizes.dtype):
-        sizes = xp.asarray(sizes, dtype=steps.dtype)
+    lengths = xp.asarray(lengths, **where)
+    sizes = as_integers(lengths)  # a sum of narrow integers would wrap around
     ends = xp.cumsum(sizes, 0) if hasattr(xp, "cumsum") else xp.cumulative_sum(sizes)
     index = xp.clip((ends - sizes)[:, None] + steps, 0, total)
     rows = xp.reshape(xp.take(joined, xp.reshape(index, (-1,))), index.shape)
     # Lengths that a trace could not check become invalid if they do not add up, and so give NaN.
-    return rows, xp.where(xp.sum(sizes) == total, xp.clip(sizes, None, width), -1)
-
-
-def _library(x: Array) -> tuple[Namespace, dict[str, Any]]:
-    """The namespace of an array, and the keywords that create another beside it."""
-    if hasattr(x, "is_cuda"):
-        import torch
-
-        return torch, {"device": x.device}
-    return getattr(backend_of(x), "xp", None) or x.__array_namespace__(), {}
+    valid = (xp.sum(sizes) == total) & (sizes == lengths)
+    return rows, xp.where(valid, xp.clip(sizes, None, width), -1)
 
 
 def _as_array(x: Any, scores: Array, label: str) -> Array:

@@ -4,11 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.host import as_numpy
-from xploss._backends.labelled import paired
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec
+from xploss._backends.labelled import converted
+from xploss._backends.library import Library
+from xploss._plan import Definition, Operands, Request, Spec
 from xploss.typing import Array
 
 to_numpy = as_numpy
@@ -16,14 +15,15 @@ to_numpy = as_numpy
 _DLPACK_CPU = 1
 
 
-def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
-    with np.errstate(all="ignore"):  # for the libraries that compute with NumPy
-        return run_formulas(loss._spec, request, *_prepare(loss._spec, operands))
-
-
-def explain(loss: Any, request: Request, operands: Operands) -> str:
+def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
     operands, library = _prepare(loss._spec, operands)
-    plan_for(loss._spec, request, operands, library)
+    with np.errstate(all="ignore"):  # for the libraries that compute with NumPy
+        return loss._spec.run(library, request, operands)
+
+
+def explain(loss: Definition, request: Request, operands: Operands) -> str:
+    operands, library = _prepare(loss._spec, operands)
+    library.plan(loss._spec, request, operands)
     return f"plain {library.xp.__name__} code, because that library has no kernels"
 
 
@@ -35,20 +35,15 @@ def _prepare(spec: Spec, operands: Operands) -> tuple[Operands, Library]:
     names = {dtype: name for name, dtype in dtypes.items()}
     default_float = names[info.default_dtypes(device=device)["real floating"]]
 
-    def convert(name: str, x: Any) -> Any:
-        if x is None or type(x) is float or isinstance(x, type(pred)):
+    def convert(x: Any, label: str) -> Any:
+        if isinstance(x, type(pred)):
             return x
-        array = as_numpy(x, f"{spec.name}: {name}")
+        array = as_numpy(x, label)
         known = array.dtype.name in dtypes
         return xp.asarray(array if known else array.astype(default_float), device=device)
 
+    concrete = pred.__dlpack_device__()[0] == _DLPACK_CPU
     library = Library(
-        xp,
-        dtypes.__getitem__,
-        names.__getitem__,
-        default_float,
-        device,
-        concrete=pred.__dlpack_device__()[0] == _DLPACK_CPU,
-        sums_in_memory_order=True,
+        xp, default_float, dtypes.__getitem__, names.__getitem__, device, concrete=concrete
     )
-    return tuple(map(convert, spec.operand_names, paired(spec, operands))), library
+    return converted(spec, operands, convert), library

@@ -8,6 +8,7 @@ from functools import cache, reduce
 from typing import NamedTuple
 
 from xploss._graph.nodes import (
+    MAP_OVER,
     NAMED_REDUCTIONS,
     SORTS_OR_SCANS,
     Level,
@@ -39,7 +40,7 @@ def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
     pulls: dict[Node, Node] = {}
 
     def direct(y: Symbol, x: Symbol) -> Symbol:
-        slope = _or_zero(_own_part(along(y, x, seed, one_sided=one_sided, held=True), seed), y)
+        slope = _or_zero(_own_part(along(y, x, seed, one_sided=one_sided, frozen=True), seed), y)
         return Symbol(xp, copy_into(xp.graph, slope.node, {**pulls})) if pulls else slope
 
     # Named reductions are taken backward, each by adding a term that pulls on its argument.
@@ -55,9 +56,9 @@ def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
 
 
 def along(
-    y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False, held: bool = False
+    y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False, frozen: bool = False
 ) -> Symbol:
-    """The rate at which `y` changes as `x` moves in a direction, with named reductions `held`."""
+    """The rate at which `y` changes as `x` moves in a direction, with named reductions `frozen`."""
     if sorts_or_scans([y.node]):
         raise NotFusableError(SORTS_OR_SCANS)
     xp = x.xp
@@ -66,7 +67,8 @@ def along(
     def change_of(root: Node) -> Change:
         for node in ancestry([root], changes):
             given = [changes[arg] for arg in node.args]
-            still = not node.dtype.startswith("float") or (held and node.op in NAMED_REDUCTIONS)
+            still = not node.dtype.startswith("float") or node.op == MAP_OVER
+            still = still or (frozen and node.op in NAMED_REDUCTIONS)
             if still or all(t is None for t in given):
                 changes[node] = None
             elif node.op == "primitive" and (

@@ -9,6 +9,8 @@ from typing import Any
 ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
 NAMED_REDUCTIONS = {"sum_over": "sum", "max_over": "max"}
 """Each reduces over the axes of a row that its `detail` names, and fills them with the result."""
+MAP_OVER = "map_over"
+"""A function of whole rows along named axes. Its `detail` is the function and the axes' name."""
 WHOLE_ROW = frozenset(
     {"count", "places", "rank", "take", "put", "add_at", "previous"}
     | {"running_max", "recurrence", "scan", "looped"}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xploss._graph.nodes import Level
+from xploss._graph.nodes import MAP_OVER, Level
 from xploss._graph.symbolic import SymbolicNamespace
 from xploss.typing import Array, Namespace
 
@@ -115,6 +115,14 @@ def recurrence(xp: Namespace, factor: Array, x: Array, *, reverse: bool = False)
         x = x + factor * _shifted(xp, x, distance, 0.0, reverse)
         factor = factor * _shifted(xp, factor, distance, 0.0, reverse)
     return x
+
+
+def map_over(xp: Namespace, function: Callable[..., Array], name: str, *rows: Array) -> Array:
+    """`function(xp, *rows)`, with rows along one of a loss's `named_axes`. It may sort or scan.
+
+    Derivatives take the result for a constant, as they may if it depends on an order alone.
+    """
+    return _row(xp, MAP_OVER, rows, rows[0].dtype, (function, name))
 
 
 class Loop(NamedTuple):

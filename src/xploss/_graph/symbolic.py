@@ -329,6 +329,10 @@ class SymbolicNamespace:
         row = self._constant(1, self._float, Level.ELEMENT)
         return self.symbol(op, (row * x,), self._float, Level.ELEMENT, name)
 
+    def along(self, name: str) -> "_Along":
+        """This namespace, with a row being one of a loss's `named_axes`."""
+        return _Along(self, name)
+
     def broadcast_arrays(self, *arrays: Symbol) -> list[Symbol]:
         widest = max(arrays, key=lambda x: x.node.level)
         return [self.spread(x, widest) for x in arrays]
@@ -349,3 +353,17 @@ class SymbolicNamespace:
         if not x.dtype.startswith("float"):
             raise NotFusableError(f"the formula reduces {x.dtype} values")
         return x
+
+
+class _Along:
+    """A namespace whose `sum` and `max` reduce over named axes."""
+
+    record_primitive = None  # a recorded primitive would be taken to work along the whole row
+
+    def __init__(self, xp: SymbolicNamespace, name: str) -> None:
+        self._xp = xp
+        self.sum = lambda x, **_: xp.reduce_over("sum_over", x, name)
+        self.max = lambda x, **_: xp.reduce_over("max_over", x, name)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._xp, name)

@@ -10,9 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 from xploss import _cache
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels import halves, sizes
-from xploss._plan.request import Request
-from xploss._plan.spec import Spec, named
-from xploss._plan.stage import ArrayInfo, Plan
+from xploss._plan import ArrayInfo, Plan, Request, Spec
 
 Argument = int | float
 """The address of an array, or the value of an operand that is a Python float."""
@@ -83,12 +81,10 @@ def compile_call(
 
         remaining = iter(numbers)
         arrays, count = [x and like(x) for x in operands], len(spec.operand_names)
-        given: Mapping[str, ArrayInfo] = named(spec, arrays[:count])
+        given: Mapping[str, ArrayInfo] = spec.named(arrays[:count])
         half = request[0] if request[0] in (halves.FORWARD, halves.BACKWARD) else None
-        plan = spec.plan(
-            request[1:] if half else request, given, default_float, device.flags_faults
-        )
         try:
+            plan = spec.plan(request[bool(half) :], given, default_float, device.flags_faults)
             if half:
                 plan, given = halves.cut(half, plan, given, filter(None, arrays[count:]))
             return device.arrange(plan, given)

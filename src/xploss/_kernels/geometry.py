@@ -40,7 +40,7 @@ class Sweep(NamedTuple):
     length: int
     """The value of the graph's `length` node."""
     extents: tuple[tuple[str, Shape], ...] = ()
-    """If rows are held in memory, `row` has a loop for each of their axes. This then gives the
+    """If rows are materialised, `row` has a loop for each of their axes. This then gives the
     loops of each operand with a row of its own, and under `""` those of all the others."""
 
     @property

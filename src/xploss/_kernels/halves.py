@@ -20,7 +20,7 @@ from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol
 from xploss._kernels.schedule import trace
 from xploss._kernels.sweeps import as_given
-from xploss._plan.request import UPSTREAM, VALUE, Request
+from xploss._plan import UPSTREAM, VALUE, Request, Spec
 from xploss._plan.stage import FAULT, ArrayInfo, Plan, Program, Scope, Slot, Stage
 from xploss.typing import Array
 
@@ -63,10 +63,12 @@ def cut(
     return plan._replace(stages=(stage, *after), outputs=outputs), given
 
 
-def saved_slots(plan: Plan, given: Mapping[str, ArrayInfo]) -> list[Slot]:
-    """What the forward half saves, if the plan has one."""
+def saved_slots(
+    spec: Spec, request: Request, given: Mapping[str, ArrayInfo], default_float: str
+) -> list[Slot]:
+    """What the forward half of a request saves, if it has one."""
     try:
-        half, _ = cut(FORWARD, plan, given, ())
+        half, _ = cut(FORWARD, spec.plan(request, given, default_float, False), given, ())
     except NotFusableError:
         return []
     slots = {slot.name: slot for stage in half.stages for slot in stage.results}

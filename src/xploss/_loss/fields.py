@@ -12,8 +12,11 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
+from xploss._backends.host import make_constant
 from xploss._backends.labelled import keep_labels
-from xploss._plan.declarations import Domain, Option, Parameter
+from xploss._graph.symbolic import Symbol
+from xploss._plan.declarations import Domain, Field, Nested, Option, Parameter, Several
+from xploss._plan.definition import Definition
 
 
 def param(
@@ -69,6 +72,16 @@ def option(
     return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
 
 
+def nested(*, default: Any = MISSING, kw_only: bool = False) -> Any:
+    """Declares a field that holds another loss, whose parameters then count as this one's too.
+
+    Args:
+        default: Its default.
+        kw_only: Whether the constructor takes it by keyword only.
+    """
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": Nested()})
+
+
 def inherit_declarations(cls: type) -> None:
     """Makes a subclass's plain value for an inherited field its new default, with the same checks.
 
@@ -84,22 +97,28 @@ def inherit_declarations(cls: type) -> None:
             cls.__annotations__ = annotations = {name: inherited.type, **annotations}
 
 
-def declarations(cls: Any) -> dict[str, Parameter | Option]:
+def declarations(cls: Any) -> dict[str, Field]:
     """The fields of a loss class. One that is only annotated is an option."""
     return {field.name: field.metadata.get("xploss", Option()) for field in dataclasses.fields(cls)}
 
 
-def clean(declared: Parameter | Option, label: str, value: Any) -> Any:
+def clean(declared: Field, label: str, value: Any) -> Any:
     """The value to store for a field. `label` names it in errors."""
     if isinstance(declared, Parameter):
         return _clean_parameter(declared, label, value)
-    return _clean_option(declared, label, value)
+    if isinstance(declared, Option):
+        return _clean_option(declared, label, value)
+    if isinstance(declared, Several):
+        return tuple([clean(declared.each, f"{label}[{i}]", x) for i, x in enumerate(value)])
+    if not isinstance(value, Definition):
+        raise TypeError(f"{label} must be a loss, such as xploss.MSELoss(), not {value!r}.")
+    return value
 
 
 def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
     """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
-    if value is None and declared.optional:
-        return None
+    if (value is None and declared.optional) or isinstance(value, Symbol):  # a hook makes this loss
+        return value
     if type(value) in (int, float) and not declared.per_class:
         return _check(declared, label, float(value))
     backend = backend_of(value)
@@ -115,7 +134,7 @@ def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
     if backend is not numpy_backend:
         return value
     keep_labels(numbers, value, label, per_class=declared.per_class)
-    numbers.flags.writeable = False
+    make_constant(numbers)
     return numbers if numbers.ndim else float(numbers)
 
 
@@ -154,6 +173,13 @@ def integer(value: Any) -> int:
 def optional_integer(value: Any) -> int | None:
     """Converts an option that is an integer or None."""
     return None if value is None else integer(value)
+
+
+def at_least_one(value: Any) -> int | None:
+    """Converts an option that is a positive integer or None."""
+    if value is not None and integer(value) < 1:
+        raise ValueError("must be at least 1")
+    return optional_integer(value)
 
 
 def axes(value: Any) -> int | tuple[int, ...] | None:

@@ -1,20 +1,19 @@
 """The base class of every loss, and its public methods."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self, dataclass_transform, get_args
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_args
 
 import numpy as np
 
-from xploss._backends import as_graph_inputs, backend_of
+from xploss._backends import Backend, as_graph_inputs, backend_of
+from xploss._backends.blocks import IN_BLOCKS
 from xploss._backends.labelled import axes_of, source_of
-from xploss._backends.protocol import Backend
-from xploss._loss.fields import clean, declarations, inherit_declarations, option, param
+from xploss._loss.fields import clean, declarations, inherit_declarations, nested, option, param
 from xploss._loss.out import run_into
-from xploss._plan.declarations import Parameter
-from xploss._plan.definition import Definition, keeping_only_fields
-from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
-from xploss._plan.spec import Spec
+from xploss._plan import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Definition, Operands, Request, Spec
+from xploss._plan.declarations import Option, Parameter
+from xploss._plan.request import gradient_of
 from xploss.typing import Array, Reduction
 
 if TYPE_CHECKING:
@@ -23,7 +22,9 @@ if TYPE_CHECKING:
 _subclass_observers: list[Callable[[type["Loss"]], None]] = []
 
 
-@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(param, option))
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(param, option, nested)
+)
 class _Declarative(Definition):
     """Makes each subclass a frozen dataclass."""
 
@@ -49,6 +50,12 @@ class Loss(_Declarative):
 
     reduction: Reduction = option(default="mean", choices=get_args(Reduction), kw_only=True)
 
+    _spec_class: ClassVar[type[Spec]] = Spec
+    _sum_class: ClassVar[type["Sum"]]
+    """What the operators make. It is a subclass, which sets this once it is defined."""
+    _former_names: ClassVar[Mapping[str, str]] = {}
+    """For a field that earlier releases stored under another name, today's name."""
+
     def __call__(
         self,
         *inputs: Array,
@@ -58,7 +65,7 @@ class Loss(_Declarative):
     ) -> Array:
         """The value of the loss."""
         operands = self._operands(inputs, named, sample_weight, where)
-        return backend_of(operands[0]).run(self, (VALUE,), operands)[0]
+        return self._run_on(backend_of(operands[0]), (VALUE,), operands)[0]
 
     def grad(
         self,
@@ -118,7 +125,7 @@ class Loss(_Declarative):
     ) -> Array:
         """The exact product of the first input's Hessian with `vector`, which has its shape."""
         operands = self._operands(inputs, named, sample_weight, where, vector)
-        return backend_of(operands[0]).run(self, (HVP,), operands)[0]
+        return self._run((HVP,), operands)[0]
 
     def sum_and_weight(
         self,
@@ -132,12 +139,15 @@ class Loss(_Declarative):
         Add each up over batches or ranks and divide, to get the exact mean of all the data.
         """
         operands = self._operands(inputs, named, sample_weight, where)
-        # Without the parameters, which are operands. torch.compile would fix their values.
-        summing = object.__new__(type(self))
-        object.__setattr__(summing, "_scalars", self._scalars)
-        object.__setattr__(summing, "_spec", self._spec.summing())
-        (total,) = backend_of(operands[0]).run(summing, (VALUE,), operands)
-        return total, *self._run((TOTAL_WEIGHT,), operands, None)
+        if self._pools_the_batch:
+            raise ValueError(
+                f"{self._spec.name} pools the whole batch, so sums over batches do not give its "
+                "value for all the data. For the RMSE, accumulate MSELoss and take the root. For a "
+                "mean of one value per batch, give `axis`."
+            )
+        (weight,) = self._run((TOTAL_WEIGHT,), operands)
+        (total,) = self._view_as(self._spec.summing(), self._scalars)._run((VALUE,), operands)
+        return total, weight
 
     def explain(
         self,
@@ -147,28 +157,40 @@ class Loss(_Declarative):
         **named: Array,
     ) -> str:
         """Says which path would compute the value and gradient for these inputs, and why."""
-        operands = self._operands(inputs, named, sample_weight, where)
-        differentiable = self.inputs[0].name in self._spec.closed_forms
-        request = (VALUE, *self._gradients(None)) if differentiable else (VALUE,)
-        return (
-            f"{self._spec.name} runs as {backend_of(operands[0]).explain(self, request, operands)}."
-        )
+        return self._explain_call(self._operands(inputs, named, sample_weight, where))
 
     def replace(self, **changes: Any) -> Self:
-        """A copy with some parameters or options changed."""
-        return dataclasses.replace(self, **changes)
+        """A copy with some settings changed.
+
+        A setting that is not among its own fields goes to each loss in those fields that has it.
+        """
+        if unknown := [name for name in changes if name not in self._replaceable_settings()]:
+            raise TypeError(f"{self._spec.name} has no setting {unknown[0]!r}.")
+        own = {name: changes.pop(name, getattr(self, name)) for name in self._declared}
+
+        def changed(x: Any) -> Any:
+            if not isinstance(x, Loss):
+                return x
+            return x.replace(
+                **{k: value for k, value in changes.items() if k in x._replaceable_settings()}
+            )
+
+        for name in self._nested_fields() if changes else ():
+            x = own[name]
+            own[name] = [*map(changed, x)] if isinstance(x, list | tuple) else changed(x)
+        return type(self)(**own)
 
     def __add__(self, other: "Loss") -> "Sum":
-        return _sum((self, other), (1.0, 1.0)) if isinstance(other, Loss) else NotImplemented
+        return self._sum_class((self, other), (1, 1)) if isinstance(other, Loss) else NotImplemented
 
     def __radd__(self, other: int) -> Self:
         return self if type(other) is int and other == 0 else NotImplemented  # where `sum` starts
 
     def __sub__(self, other: "Loss") -> "Sum":
-        return _sum((self, other), (1.0, -1.0)) if isinstance(other, Loss) else NotImplemented
+        return self + -other if isinstance(other, Loss) else NotImplemented
 
-    def __mul__(self, coefficient: Array) -> "Sum":
-        return NotImplemented if isinstance(coefficient, Loss) else _sum((self,), (coefficient,))
+    def __mul__(self, factor: Array) -> "Sum":
+        return NotImplemented if isinstance(factor, Loss) else self._sum_class((self,), (factor,))
 
     __rmul__ = __mul__
     __array_ufunc__ = None  # or an array on the left would make an array of losses
@@ -179,18 +201,43 @@ class Loss(_Declarative):
     def __neg__(self) -> "Sum":
         return self * -1.0
 
+    # Running
+
     def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
         return backend.run(self, request, operands)
 
-    def _run(self, request: Request, operands: tuple[Any, ...], out: Any) -> tuple[Array, ...]:
+    def _run(self, request: Request, operands: Operands, out: Any = None) -> tuple[Array, ...]:
         if out is None:
-            return backend_of(operands[0]).run(self, request, operands)
+            return self._run_on(backend_of(operands[0]), request, operands)
         return run_into(self, request, operands, out)
+
+    def _explain_call(self, operands: Operands) -> str:
+        spec = self._spec
+        request = (VALUE, *spec.first_gradient * (spec.input_names[0] in spec.closed_forms))
+        way = (
+            backend_of(operands[0]).explain(self, request, operands) if spec.has_plan else IN_BLOCKS
+        )
+        return f"{' + '.join(term.name for _, term, _ in spec.terms(''))} runs as {way}."
+
+    @staticmethod
+    def _view_as(spec: Spec, scalars: list[Array | None]) -> Any:
+        """All that a backend reads of a loss, for a call whose operands have the parameters.
+
+        A whole loss would not do, because torch.compile would fix the values of its parameters.
+        """
+        view = object.__new__(spec.cls)
+        object.__setattr__(view, "_spec", spec)
+        object.__setattr__(view, "_scalars", scalars)
+        return view
 
     def _gradients(self, wrt: str | Sequence[str] | None) -> Request:
         if wrt is None:
             return self._spec.first_gradient
-        return tuple(gradient_of(name) for name in ((wrt,) if isinstance(wrt, str) else wrt))
+        names = (wrt,) if isinstance(wrt, str) else wrt
+        request = tuple([gradient_of(self._spec.full_name(name)) for name in names])
+        if len(set(request)) < len(request):
+            raise ValueError(f"{self._spec.name}: wrt is {wrt!r}, which names one thing twice.")
+        return request
 
     def _operands(
         self,
@@ -201,32 +248,60 @@ class Loss(_Declarative):
         vector: Array | None = None,
     ) -> tuple[Array | None, ...]:
         """Everything that a call depends on, in the order of `Spec.operand_names`."""
-        return (
-            *self._all_inputs(inputs, named),
-            *self._effective,
-            sample_weight,
-            where,
-            vector,
-            None,
-        )
+        given = self._all_inputs(inputs, named)
+        return (*given, *self._effective, sample_weight, where, vector, None)
 
-    @classmethod
-    def _all_inputs(cls, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
-        if not named and len(inputs) == len(cls.inputs):
+    def _all_inputs(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
+        if not named and len(inputs) == len(self.inputs):
             return inputs
-        names = [item.name for item in cls.inputs]
+        owner, names = self._spec.name, self._spec.input_names
         if "wrt" in named and "wrt" not in names:
             raise TypeError(
-                f"{cls.__name__}: only grad and value_and_grad take wrt. Second derivatives are "
-                f"for the first input, {names[0]}."
+                f"{owner}: only grad and value_and_grad take wrt. Second derivatives are for the "
+                f"first input, {names[0]}."
             )
-        if len(inputs) > len(names) or set(named) != set(names[len(inputs) :]):
+        rest = self.inputs[len(inputs) :]
+        missing = [x.name for x in rest if x.name not in named and not x.optional]
+        if missing or len(inputs) > len(names) or not {*named} <= {x.name for x in rest}:
+            takes = ", ".join(x.name + " (optional)" * x.optional for x in self.inputs)
             raise TypeError(
-                f"{cls.__name__} takes the inputs {', '.join(names)}, but was given "
-                f"{len(inputs)} by position and {list(named) or 'none'} by name. "
-                "Pass sample_weight and where by name."
+                f"{owner} takes the inputs {takes}, but was given {len(inputs)} by position and "
+                f"{list(named) or 'none'} by name. Pass sample_weight and where by name."
             )
-        return (*inputs, *(named[name] for name in names[len(inputs) :]))
+        return (*inputs, *[named.get(x.name) for x in rest])
+
+    # The tree of losses
+
+    @property
+    def _summed_losses(self) -> Sequence["Loss"]:
+        """The losses that add up to it, leaving aside their coefficients."""
+        return (self,)
+
+    @property
+    def _pools_the_batch(self) -> bool:
+        return False
+
+    def _nested_fields(self) -> list[str]:
+        return [k for k, x in self._declared.items() if not isinstance(x, Option | Parameter)]
+
+    def _replaceable_settings(self) -> dict[str, Any]:
+        """What `replace` takes: its own fields, and the settings of the losses in them."""
+        fields = {name: getattr(self, name) for name in self._declared}
+        found: dict[str, Any] = {}
+        for x in [fields[name] for name in self._nested_fields()]:
+            for item in x if isinstance(x, tuple) else [x]:
+                found |= item._replaceable_settings() if isinstance(item, Loss) else {}
+        return found | fields
+
+    @classmethod
+    def _from_fields(cls, **fields: Any) -> Self:
+        """The loss with these fields, unchecked, since a check would read a tensor off its GPU."""
+        spec, parameters = Spec.flatten(cls, fields)
+        return object.__new__(cls)._assemble(spec, parameters, fields)
+
+    def _with_fields(self, **changes: Any) -> Self:
+        """As `replace`, unchecked and for its own fields alone."""
+        return self._from_fields(**{k: changes.get(k, getattr(self, k)) for k in self._declared})
 
     # Construction and storage
 
@@ -234,43 +309,38 @@ class Loss(_Declarative):
         super().__init_subclass__()
         cls._declared = declarations(cls)
         if "__post_init__" in vars(cls):
-            cls.__post_init__ = keeping_only_fields(cls.__post_init__)  # type: ignore[assignment, method-assign]
+            cls.__post_init__ = _keeping_only_fields(cls.__post_init__)  # type: ignore[assignment, method-assign]
         for observer in _subclass_observers:
             observer(cls)
 
     def __post_init__(self) -> None:
         cls = type(self)
-        options: list[Any] = []
-        parameters: list[Any] = []
-        for name, declared in cls._declared.items():
-            value = clean(declared, f"{cls.__name__}: {name}", getattr(self, name))
-            (parameters if isinstance(declared, Parameter) else options).append(value)
-        self._assemble(Spec.of(cls, tuple(options)), tuple(parameters))
+        fields = {
+            k: clean(x, f"{cls.__name__}: {k}", getattr(self, k)) for k, x in cls._declared.items()
+        }
+        fields = self._fields_to_store(fields)
+        self._assemble(*Spec.flatten(cls, fields), fields)
         object.__setattr__(self, "_scalars", as_graph_inputs(self._scalars))
+
+    def _fields_to_store(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """The fields to store, if those depend on each other. Each has been checked alone."""
+        return fields
 
     def __getstate__(self) -> dict[str, Any]:
         """The constructor's arguments and nothing else, so that any later release can load them."""
         return {name: _stored(getattr(self, name)) for name in self._declared}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        type(self).__init__(self, **state)
+        type(self).__init__(self, **{self._former_names.get(k, k): x for k, x in state.items()})
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Loss):
             return NotImplemented
-        return self._spec is other._spec and self._comparable() == other._comparable()
+        ours, theirs = ([*map(comparable, x._parameters)] for x in (self, other))
+        return self._spec is other._spec and ours == theirs
 
     def __hash__(self) -> int:
-        return hash((self._spec, self._comparable()))
-
-    def _comparable(self) -> tuple[Any, ...]:
-        # A framework's array may be traced or trained, so it equals only itself.
-        return tuple(
-            (np.shape(value), *np.ravel(value).tolist(), *_label_key(value))
-            if isinstance(value, float | np.ndarray)
-            else id(value)
-            for value in self._parameters
-        )
+        return hash((self._spec, tuple([comparable(x) for x in self._parameters])))
 
     def __repr__(self) -> str:
         state = self.__getstate__()
@@ -279,15 +349,45 @@ class Loss(_Declarative):
         return f"{type(self).__name__}({settings})"
 
 
-def _sum(terms: Sequence[Loss], coefficients: Sequence[Array]) -> "Sum":
-    from xploss._loss.sums import Sum  # a subclass, so it cannot be imported sooner
+def _keeping_only_fields(post_init: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Wraps a subclass's `__post_init__`, to refuse attributes that the hooks would not see."""
 
-    return Sum(terms, coefficients)
+    def checked(loss: Loss) -> None:
+        try:
+            post_init(loss)
+        except dataclasses.FrozenInstanceError as error:
+            raise _lost(loss, str(error).split()[-1]) from None
+        if loss._spec is None:
+            raise TypeError(
+                f"{type(loss).__name__}.__post_init__ must call super().__post_init__()."
+            )
+        rebuilt = vars(loss._spec.bind(loss._parameters))
+        for name, value in vars(loss).items():
+            if name not in rebuilt:
+                raise _lost(loss, repr(name))
+            # Equal options share one spec, so an option need not come back as the same object.
+            declared, is_other = loss._declared.get(name), value is not rebuilt[name]
+            differs = isinstance(declared, Option) and is_other and value != rebuilt[name]
+            if differs or (isinstance(declared, Parameter) and is_other):
+                raise _lost(loss, repr(name))
+
+    return checked
 
 
-def _label_key(value: Any) -> list[tuple[Any, ...]]:
+def _lost(loss: Loss, name: str) -> TypeError:
+    return TypeError(
+        f"{type(loss).__name__}.__post_init__ sets {name}, which the formula would not see, since "
+        "a loss is rebuilt from its fields alone. Compute it in a property."
+    )
+
+
+def comparable(value: Any) -> Any:
+    """A hashable form of a parameter. A framework's array may change, so it equals only itself."""
+    if not isinstance(value, np.ndarray):
+        return value if isinstance(value, float) else (id(value),)
     axes = () if (source := source_of(value)) is None else axes_of(source)
-    return [(kind, *(() if labels is None else labels)) for kind, labels in axes]
+    labels = [(kind, *(() if names is None else names)) for kind, names in axes]
+    return value.shape, (value + 0.0).tobytes(), *labels  # adding 0 makes −0 equal to it
 
 
 def _stored(value: Any) -> Any:

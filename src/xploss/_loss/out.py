@@ -7,7 +7,6 @@ import numpy as np
 
 from xploss._backends import backend_of
 from xploss._backends import numpy as numpy_backend
-from xploss._backends.blocks.loop import InBlocks
 from xploss._backends.labelled import source_of
 from xploss._plan.request import VALUE, Operands, Request
 from xploss.typing import Array
@@ -23,12 +22,10 @@ def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple
     if any(_overlap(a, b) for a, b in itertools.combinations(arrays, 2)):
         raise ValueError(f"{label} has the same memory for two derivatives. Give each its own.")
     given = dict(zip(derivatives, arrays, strict=True))
-    if loss._spec is None or isinstance(loss, InBlocks):  # no one kernel gives the results
-        results = loss._run_on(backend, request, operands)
-    elif backend is numpy_backend:
-        results = numpy_backend.run_reusing(loss, request, operands, given)
+    if backend is numpy_backend and not loss._spec.passes:
+        results = numpy_backend.run(loss, request, operands, given)
     else:
-        results = backend.run(loss, request, operands)
+        results = loss._run_on(backend, request, operands)
 
     copies = [(given[name], x) for name, x in zip(request, results, strict=True) if name in given]
     for array, result in copies:

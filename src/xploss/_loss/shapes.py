@@ -1,14 +1,16 @@
 """The shapes of loss: the base classes that a formula is written against."""
 
+import dataclasses
+from collections.abc import Mapping
 from typing import Any, ClassVar, cast
 
 from xploss._graph.nans import keep_nan
 from xploss._graph.nodes import FormulaError
 from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
+from xploss._plan import CLASSES, FRAMES, HESSIAN, VALUE, WEIGHT, Domain, Input, gradient_of
 from xploss._plan.arguments import ClassTarget
-from xploss._plan.declarations import BINARY_LABEL, PROBABILITY, Input
-from xploss._plan.request import HESSIAN, VALUE, gradient_of
+from xploss._plan.hooks import evaluate
 from xploss.special import times
 from xploss.typing import Array, Namespace
 
@@ -36,6 +38,16 @@ class Pointwise(Loss):
 
     def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
         return tuple(range(1, ndim)) if self.sums_each_sample else None
+
+    def elementwise(self, xp: Namespace, *inputs: Array, order: int = 0) -> Array:
+        """For another loss's hook: each element's value, or its first or second derivative.
+
+        It takes no weights, and checks no input.
+        """
+        dtype = inputs[0].dtype
+        values = [xp.asarray(x, dtype=dtype) if type(x) is float else x for x in self._effective]
+        output = (VALUE, *self._spec.first_gradient, HESSIAN)[order]
+        return evaluate(self._spec.bind(values), output, xp, inputs)
 
 
 class _OneVariable(Pointwise):
@@ -66,7 +78,7 @@ class Agreement(_OneVariable):
     `score_times_derivative(self, xp, score, a)` gives that product, which is the label's gradient.
     """
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", BINARY_LABEL))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.BINARY_LABEL))
 
     def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
         pred, target = inputs
@@ -107,14 +119,18 @@ class Multiclass(Rowwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
-        Input("target", PROBABILITY, classes=True),
+        Input("target", Domain.PROBABILITY, classes=True),
     )
     binary_form: ClassVar[str | None] = None
     """For a loss that compares the classes: what to use in its place for one score per sample."""
 
-    _takes_class_target: ClassVar[bool] = True
     # Without an annotation, which would fix its place among a subclass's fields.
     class_weight = cast(Any, None)
+
+    def _declared_inputs(self) -> tuple[Input, ...]:
+        return tuple(
+            dataclasses.replace(x, as_class_target=x.classes) for x in super()._declared_inputs()
+        )
 
     def denominator(self, xp: Namespace, target: ClassTarget, *others: Array) -> Array | None:
         """A row counts with its target's `class_weight`, if the loss has that parameter."""
@@ -139,19 +155,19 @@ class Pooled(Loss):
     """If true, `axis=None` pools the first axis too."""
     named_axes: ClassVar[tuple[str, ...]] = ("axis",)
     """The options that name the pooled axes. With several, a hook may reduce over each alone."""
+    takes_class_index: ClassVar[bool] = False
+    """If true, the hooks take one more argument: each element's index along `class_axis`."""
 
     _has_rows: ClassVar[bool] = True
     _masks_elements: ClassVar[bool] = True
-    _pools: ClassVar[bool] = True
 
-    def sum_and_weight(self, *inputs: Array, **keywords: Array) -> tuple[Array, Array]:
-        if self.pools_samples and self.axis is None:
-            raise ValueError(
-                f"{type(self).__name__} pools the whole batch, so sums over batches do not give "
-                "its value for all the data. For the RMSE, accumulate MSELoss and take the root. "
-                "For a mean of one value per batch, give `axis`."
-            )
-        return super().sum_and_weight(*inputs, **keywords)
+    @property
+    def _extra_arguments(self) -> tuple[str, ...]:  # type: ignore[override]
+        return (WEIGHT, CLASSES) if self.takes_class_index else (WEIGHT,)
+
+    @property
+    def _pools_the_batch(self) -> bool:
+        return self.pools_samples and self.axis is None
 
     def sum_over(self, xp: Namespace, x: Array, name: str) -> Array:
         """For each element, the sum of `x` along the axes of one of `named_axes`."""
@@ -181,21 +197,24 @@ class Pooled(Loss):
 
 
 class Framed(Loss):
-    """A loss of samples that are each a run of equal frames, such as time steps or classes.
+    """A loss of samples that are each a run of equal frames, such as time steps.
 
-    The hooks see a sample's prediction as one row, frame after frame. Each other array has one
-    number for each sample, or a row of its own length. The last argument, `frames`, is a row with
-    an element for each frame. The loss checks its shapes and values, and passes on NaNs, itself.
+    The hooks see a sample's prediction as one row, frame after frame. Each other input has one
+    number for each sample, or names its `axes` and has a row of its own length. The last argument,
+    `frames`, is a row with an element for each frame. Since the padding may hold anything, the loss
+    checks its own values and passes on NaNs itself.
     """
 
     _has_rows: ClassVar[bool] = True
-    _has_frames: ClassVar[bool] = True
+    _extra_arguments: ClassVar[tuple[str, ...]] = (FRAMES,)
 
+    def _shape_error(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+        """What is wrong with the shapes of the given arrays, if anything."""
+        raise NotImplementedError
 
-def refuse_frames(tool: str, *losses: Loss) -> None:
-    """For a tool that makes up inputs, which it can do only from their declarations."""
-    for loss in (term for x in losses for term in getattr(x, "terms", [x]) if term._has_frames):
-        raise TypeError(f"{tool} does not take {loss._spec.name}, whose inputs differ in length.")
+    def _faults(self, xp: Namespace, *inputs: Array) -> list[tuple[str, Array, str]]:
+        """For each rule that the values must keep: an input, where it breaks the rule, and why."""
+        raise NotImplementedError
 
 
 def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:

@@ -1,19 +1,56 @@
-"""Sums of losses, such as `a + 0.5 * b`."""
+"""Sums of losses, such as `a + 0.5 * b`.
 
-from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, Self
+Elementwise terms become one formula, which reads the data once. Any other term is a separate call.
+"""
+
+import dataclasses
+import functools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from xploss._backends import backend_of
-from xploss._backends.protocol import Backend
-from xploss._loss.fields import clean
+from xploss._backends import Backend, backend_of, namespace_of
 from xploss._loss.loss import Loss
-from xploss._loss.one_pass import COEFFICIENT, passes
-from xploss._loss.out import run_into
-from xploss._loss.products import OfProducts
-from xploss._plan.request import HVP, VALUE, Operands, Request
-from xploss.typing import Array
+from xploss._loss.shapes import Pointwise
+from xploss._plan import TOTAL_WEIGHT, UPSTREAM, VALUE, Input, Operands, Request, Spec
+from xploss._plan.declarations import Domain, Nested, Parameter, Several
+from xploss._plan.hooks import evaluate
+from xploss._plan.request import gradient_of, operand_of
+from xploss.typing import Array, Namespace
+
+
+class _Pass(NamedTuple):
+    """One call that adds to a sum: a term, or a smaller sum that is one formula."""
+
+    spec: Spec
+    names: tuple[str, ...]
+    """The sum's name for each of its operands."""
+    coefficient: str
+    """The name of its coefficient, or "" if that is among its own parameters."""
+
+
+class _SumSpec(Spec):
+    def __init__(self, cls: type[Loss], options: Mapping[str, Any]) -> None:
+        super().__init__(cls, options)
+        groups = _groups(options["terms"])
+        if len(groups) > 1 or not _can_share(*options["terms"][:1] * 2):
+            self.passes = tuple(map(self._pass, groups))
+
+    def terms(self, path: str) -> list[tuple[str, Spec, str | float]]:
+        specs = enumerate(self.options["terms"])
+        return [(f"{path}terms[{i}].", x, f"{path}coefficients[{i}]") for i, x in specs]
+
+    def _pass(self, group: list[int]) -> _Pass:
+        paths, specs, coefficients = zip(*(self.terms("")[i] for i in group), strict=True)
+        names = [path + name for path, x in zip(paths, specs, strict=True) for name in x.parameters]
+        spec, coefficient = specs[0], coefficients[0]
+        if len(group) > 1:
+            spec, coefficient = Spec.of(Sum, (specs, (None,) * len(group))), ""
+            names += coefficients
+        rest = self.operand_names[len(self.inputs) + len(self.parameters) :]
+        return _Pass(spec, (*self.input_names, *names, *rest), coefficient)
 
 
 class Sum(Loss):
@@ -33,156 +70,59 @@ class Sum(Loss):
         (1.0, 0.5)
     """
 
-    terms: Sequence[Loss]
-    coefficients: Sequence[Array]
+    terms: Sequence[Loss] = dataclasses.field(metadata={"xploss": Several(Nested())})
+    coefficients: Sequence[Array] = dataclasses.field(metadata={"xploss": Several(Parameter())})
 
-    reduction: ClassVar[Any] = None  # type: ignore[misc]
-    """That of the terms, or None if they differ."""
-    _passes: ClassVar[list[tuple[Array, Any]]]
+    _spec_class: ClassVar[type[Spec]] = _SumSpec
 
-    def __init__(self, terms: Sequence[Loss], coefficients: Sequence[Array]) -> None:
-        if not 0 < len(terms) == len(coefficients):
+    def _shared_reduction(self) -> str | None:
+        """That of the terms, or None if they differ."""
+        reductions = [term.reduction for term in self.terms]
+        return reductions[0] if all(x == reductions[0] for x in reductions) else None
+
+    reduction: ClassVar[Any] = property(_shared_reduction)  # type: ignore[misc]
+
+    def _fields_to_store(self, fields: dict[str, Any]) -> dict[str, Any]:
+        """A term that is a sum gives its own terms instead."""
+        if not 0 < len(fields["terms"]) == len(fields["coefficients"]):
             raise ValueError("Sum needs at least one term, and a coefficient for each.")
-        given, terms, coefficients = zip(terms, coefficients, strict=True), [], []
-        for term, outer in given:
-            if not isinstance(term, Loss):
-                raise TypeError(f"Sum needs losses such as xploss.MSELoss(), not {term!r}.")
-            terms += terms_of(term)
-            inner = term.coefficients if isinstance(term, Sum) else (1.0,)
-            coefficients += [_product(clean_coefficient(outer), x) for x in inner]
-        for term in terms[1:]:
-            first, second = terms[0]._spec, term._spec
+        terms, coefficients = [], []
+        for term, outer in zip(fields["terms"], fields["coefficients"], strict=True):
+            if getattr(outer, "ndim", 0):
+                raise ValueError(
+                    f"Sum: a coefficient has shape {tuple(outer.shape)}, but must be one number. "
+                    "To weigh samples, use sample_weight."
+                )
+            terms += term._summed_losses
+            coefficients += [
+                _product(outer, x) for x in (term.coefficients if isinstance(term, Sum) else [1.0])
+            ]
+        for first, second in [(terms[0]._spec, term._spec) for term in terms[1:]]:
             if first.input_names != second.input_names:
                 raise ValueError(
                     f"Sum: {first.name} takes {first.input_names} but {second.name} takes "
                     f"{second.input_names}. Call each on its own inputs, and add the results."
                 )
-            if (terms[0].reduction == "none") != (term.reduction == "none"):
+            if (first.reduction == "none") != (second.reduction == "none"):
                 raise ValueError(
                     f'Sum: only one of {first.name} and {second.name} has reduction="none". '
                     "Set it on every term or on none."
                 )
-        self._join(terms, coefficients)
+        return {"terms": tuple(terms), "coefficients": tuple(coefficients)}
 
-    def _join(self, terms: Iterable[Loss], coefficients: Iterable[Array]) -> Self:
-        """Takes these, unchecked: their values may be traced, or not numbers at all."""
-        terms, coefficients = tuple(terms), tuple(coefficients)
-        agree = all(term.reduction == terms[0].reduction for term in terms)
-        for name, value in {
-            "terms": terms,
-            "coefficients": coefficients,
-            "inputs": terms[0].inputs,
-            "reduction": terms[0].reduction if agree else None,
-            "_passes": passes(terms, coefficients),
-        }.items():
-            object.__setattr__(self, name, value)
-        return self
+    @property
+    def _summed_losses(self) -> Sequence[Loss]:
+        return self.terms
 
-    def __call__(
-        self,
-        *inputs: Array,
-        sample_weight: Array | None = None,
-        where: Array | None = None,
-        **named: Array,
-    ) -> Array:
-        return self._run((VALUE,), self._operands(inputs, named, sample_weight, where), None)[0]
+    @property
+    def _pools_the_batch(self) -> bool:
+        return any(term._pools_the_batch for term in self.terms)
 
-    def hvp(
-        self,
-        *inputs: Array,
-        vector: Array,
-        sample_weight: Array | None = None,
-        where: Array | None = None,
-        **named: Array,
-    ) -> Array:
-        operands = self._operands(inputs, named, sample_weight, where, vector)
-        return self._run((HVP,), operands, None)[0]
+    def _all_inputs(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
+        return self.terms[0]._all_inputs(inputs, named)
 
-    def sum_and_weight(self, *inputs: Array, **keywords: Array) -> tuple[Array, Array]:
-        """The numerator and the denominator, if the terms share that."""
-        pred: Array = inputs[0] if inputs else keywords.get(self.inputs[0].name)
-        if not share_a_denominator(self.terms, np.ndim(pred)):
-            raise ValueError(
-                "Sum: its terms have different denominators, so no one weight gives their mean "
-                "over batches. Accumulate the sum_and_weight of each of its terms."
-            )
-        _, weight = self.terms[0].sum_and_weight(*inputs, **keywords)
-        summing = [term.replace(**term._options_of_sum()) for term in self.terms]
-        return self.replace(terms=summing)(*inputs, **keywords), weight
-
-    def explain(self, *inputs: Array, **keywords: Array) -> str:
-        """Says how each pass over the data would run."""
-        sample_weight, where = keywords.pop("sample_weight", None), keywords.pop("where", None)
-        operands, lines = self._operands(inputs, keywords, sample_weight, where), []
-        for _, part in self._passes:
-            if isinstance(part, OfProducts):
-                lines.append(part.explain())
-                continue
-            spec = part._spec
-            request = (VALUE, *spec.first_gradient * (spec.input_names[0] in spec.closed_forms))
-            way = backend_of(operands[0]).explain(part, request, operands_of(part, operands))
-            name = spec.name
-            if not isinstance(part, Loss):
-                name = " + ".join(cls.__name__ for cls, _ in part.terms)
-            lines.append(f"{name} runs as {way}.")
-        return "\n".join(lines)
-
-    def replace(self, **changes: Any) -> Self:
-        """A copy with other `terms` or `coefficients`, or with a setting changed in every term."""
-        terms = changes.pop("terms", self.terms)
-        coefficients = changes.pop("coefficients", self.coefficients)
-        for name in changes:
-            if not any(name in term._declared for term in terms):
-                raise TypeError(f"Sum: none of its terms has the setting {name!r}.")
-        own = [{name: x for name, x in changes.items() if name in t._declared} for t in terms]
-        return type(self)([t.replace(**x) for t, x in zip(terms, own, strict=True)], coefficients)
-
-    def _operands(
-        self,
-        inputs: tuple[Array, ...],
-        named: dict[str, Array],
-        sample_weight: Array | None,
-        where: Array | None,
-        vector: Array | None = None,
-    ) -> Operands:
-        """Without parameters, which each pass adds."""
-        return (*self.terms[0]._all_inputs(inputs, named), sample_weight, where, vector, None)
-
-    def _gradients(self, wrt: str | Sequence[str] | None) -> Request:
-        return self.terms[0]._gradients(wrt)
-
-    def _run(self, request: Request, operands: Operands, out: Any) -> tuple[Array, ...]:
-        if out is None:
-            return self._run_on(backend_of(operands[0]), request, operands)
-        (coefficient, part), *others = self._passes
-        if others or not _is_one(coefficient):
-            return run_into(self, request, operands, out)
-        return run_into(part, request, operands_of(part, operands), out)
-
-    def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
-        totals: list[Array] = []
-        for coefficient, part in self._passes:
-            if type(coefficient) is not float and backend_of(coefficient) is not backend:
-                coefficient = float(coefficient)
-            results = _scaled(coefficient, part, backend, request, operands_of(part, operands))
-            if totals and totals[0].shape != results[0].shape:
-                raise ValueError(
-                    f'Sum: with reduction="none", {self.terms[0]._spec.name} gives shape '
-                    f"{tuple(totals[0].shape)} but {part._spec.name} gives "
-                    f"{tuple(results[0].shape)}. Call each, and combine the results yourself."
-                )
-            totals = [a + b for a, b in zip(totals, results, strict=True)] if totals else results
-        return tuple(totals)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Sum) and self._comparable() == other._comparable()
-
-    def __hash__(self) -> int:
-        # torch 2.11 hashes a sum that compiled code makes, before it has any terms.
-        return hash(self._comparable()) if hasattr(self, "terms") else 0
-
-    def _comparable(self) -> tuple[Any, ...]:
-        return *self.terms, *(x if type(x) is float else (id(x),) for x in self.coefficients)
+    def _options_of_sum(self) -> dict[str, Any]:
+        return {"terms": tuple(term._spec.summing() for term in self.terms)}
 
     def __repr__(self) -> str:
         plain = len(self.terms) > 1
@@ -191,63 +131,198 @@ class Sum(Loss):
             for x, term in zip(self.coefficients, self.terms, strict=True)
         )
 
+    # As several passes
 
-def clean_coefficient(x: Any) -> Array:
-    """The value to store: a float, or a framework's own number."""
-    x = clean(COEFFICIENT, "Sum: a coefficient", x)
-    if getattr(x, "ndim", 0):
-        raise ValueError(
-            f"Sum: a coefficient has shape {tuple(x.shape)}, but must be one number. "
-            "To weigh samples, use sample_weight."
+    def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
+        spec = self._spec
+        if not spec.passes:
+            return backend.run(self, request, operands)
+        given = spec.named(operands)
+        if request == (TOTAL_WEIGHT,):
+            rank = operands[0].ndim if hasattr(operands[0], "ndim") else np.ndim(operands[0])
+            require_one_denominator(self, rank)
+            return (self._run_pass(spec.passes[0], backend, request, given, 1.0)[TOTAL_WEIGHT],)
+        # Derivatives that we or autodiff will add up must not each be rounded to half precision.
+        owners = {
+            x: operand_of(x) if operand_of(x) in given else spec.input_names[0] for x in request
+        }
+        adds = len(spec.passes) > 1 and spec.passes[0].spec.has_plan
+        halves = {
+            x: given[name].dtype for x, name in owners.items() if adds and _is_half(given[name])
+        }
+        given |= {owners[output]: _cast(given[owners[output]], "float32") for output in halves}
+        halves.pop(VALUE, None)
+        totals: dict[str, Array] = {}
+        for each in spec.passes:
+            for output, x in self._run_pass(
+                each, backend, request, given, given.get(each.coefficient, 1.0)
+            ).items():
+                if output in totals and totals[output].shape != x.shape:
+                    raise ValueError(
+                        f'Sum: with reduction="none", {spec.passes[0].spec.name} gives shape '
+                        f"{tuple(totals[output].shape)} but {each.spec.name} gives "
+                        f"{tuple(x.shape)}. Call each, and combine the results yourself."
+                    )
+                totals[output] = totals[output] + x if output in totals else x
+        return tuple([_cast(totals[x], halves[x]) if x in halves else totals[x] for x in request])
+
+    def _run_pass(
+        self,
+        each: _Pass,
+        backend: Backend,
+        request: Request,
+        given: Mapping[str, Array],
+        factor: Array,
+    ) -> dict[str, Array]:
+        """Those of the outputs to which one pass adds anything, times a factor."""
+        renamed = dict(
+            zip(
+                map(gradient_of, each.names), map(gradient_of, each.spec.operand_names), strict=True
+            )
         )
-    return x
+        own = [x for x in request if x in renamed or operand_of(x) not in self._spec.parameters]
+        factor = factor if type(factor) is float or backend_of(factor) is backend else float(factor)
+        # As the upstream gradient, it scales the derivatives within the kernel, before rounding.
+        scales = not _is_one(factor) and own != [VALUE]
+        part, operands = self._part(each, {**given, UPSTREAM: factor} if scales else given)
+        found = backend.run(part, tuple([renamed.get(x, x) for x in own]), operands) if own else ()
+        results = dict(zip(own, found, strict=True))
+        if VALUE in results and not _is_one(factor):
+            results[VALUE] = factor * results[VALUE]
+        if gradient_of(each.coefficient) in request:
+            (value,) = backend.run(part, (VALUE,), operands)
+            results[gradient_of(each.coefficient)] = namespace_of(value).sum(value)
+        return results
+
+    def _part(self, each: _Pass, given: Mapping[str, Array]) -> tuple[Loss, Operands]:
+        """The loss of one pass, and its operands."""
+        scalars = dict(zip(self._spec.parameters, self._scalars, strict=True))
+        part = self._view_as(each.spec, [scalars[name] for name in each.names if name in scalars])
+        return part, tuple([given.get(name) for name in each.names])
+
+    def _explain_call(self, operands: Operands) -> str:
+        parts = [self._part(each, self._spec.named(operands)) for each in self._spec.passes]
+        return "\n".join(part._explain_call(own) for part, own in parts) or super()._explain_call(
+            operands
+        )
+
+    # As one formula
+
+    def _declared_inputs(self) -> tuple[Input, ...]:
+        """Each takes what all of the terms take."""
+        versions = zip(*(term.inputs for term in self.terms), strict=True)
+        return tuple(map(_strictest, versions))
+
+    @property
+    def _masks_elements(self) -> bool:  # type: ignore[override]
+        return self.terms[0]._masks_elements
+
+    def _row_axes(self, ndim: int) -> tuple[int, ...] | None:
+        return self.terms[0]._row_axes(ndim)
+
+    def _writes(self, output: str) -> bool:
+        return all(term._spec.hooks.gives(own) for _, term, own in self._shares(output))
+
+    def _evaluate(self, output: str, xp: Namespace, *inputs: Array) -> Array:
+        shares = (c * evaluate(term, own, xp, inputs) for c, term, own in self._shares(output))
+        return functools.reduce(operator.add, shares)
+
+    def _shares(self, output: str) -> list[tuple[Array, Loss, str]]:
+        """What adds up to an output: a factor, a term, and which output of that term."""
+        name, pairs = operand_of(output), [*zip(self.coefficients, self.terms, strict=True)]
+        for (coefficient, term), (path, _, own) in zip(pairs, self._spec.terms(""), strict=True):
+            if name == own:
+                return [(1.0, term, VALUE)]
+            if name.startswith(path):
+                return [(coefficient, term, gradient_of(name.removeprefix(path)))]
+        return [(coefficient, term, output) for coefficient, term in pairs]
 
 
-def terms_of(loss: Loss) -> Sequence[Loss]:
-    """Those of a sum, or else the loss itself."""
-    return loss.terms if isinstance(loss, Sum) else (loss,)
+Loss._sum_class = Sum
 
 
-def share_a_denominator(terms: Sequence[Loss], ndim: int) -> bool:
+def require_one_denominator(loss: Loss, ndim: int) -> None:
+    if not has_one_denominator(loss, ndim):
+        raise ValueError(
+            "The terms of this sum have different denominators, so no one weight gives their mean "
+            "over batches. Accumulate the sum_and_weight of each term."
+        )
+
+
+def has_one_denominator(loss: Loss, ndim: int) -> bool:
     """Whether the terms divide by the same number, for any data with so many axes."""
 
     def divides_by(index: int, term: Loss) -> object:
-        if isinstance(term, OfProducts):
-            return index
-        pairs = zip(term._spec.parameters, term._effective, strict=True)
-        given = tuple(name for name, x in pairs if x is not None)
-        if any(term._spec.hooks.counted(labels, given) is not None for labels in (False, True)):
+        spec = term._spec
+        given = tuple(
+            k for k, x in zip(spec.parameters, term._effective, strict=True) if x is not None
+        )
+        if not spec.has_plan or any(
+            spec.hooks.counted(x, given) is not None for x in (False, True)
+        ):
             return index
         masks = term.ignore_index, term._masks_elements, term.weights_inside
         return term.reduction, term._row_axes(ndim), masks
 
-    return len({divides_by(index, term) for index, term in enumerate(terms)}) == 1
+    terms = loss._summed_losses
+    return len(terms) == 1 or len({divides_by(index, x) for index, x in enumerate(terms)}) == 1
 
 
-def operands_of(part: Any, operands: Operands) -> Operands:
-    """The operands of one pass, from those of its sum."""
-    count = len(part._spec.input_names)
-    return (*operands[:count], *part._effective, *operands[count:])
+def _groups(specs: Sequence[Spec]) -> list[list[int]]:
+    """The indices of the terms in each pass."""
+    groups: list[list[int]] = []
+    for index, spec in enumerate(specs):
+        fitting = (group for group in groups if all(_can_share(spec, specs[i]) for i in group))
+        if group := next(fitting, None):
+            group.append(index)
+        else:
+            groups.append([index])
+    return groups
 
 
-def _scaled(
-    coefficient: Array, part: Any, backend: Backend, request: Request, operands: Operands
-) -> list[Array]:
-    """A coefficient times the outputs of one pass."""
-    if _is_one(coefficient):
-        return list(part._run_on(backend, request, operands))
-    derivatives = tuple([output for output in request if output != VALUE])
-    if not derivatives or isinstance(part, OfProducts) or not any(map(_is_half, operands)):
-        return [coefficient * x for x in part._run_on(backend, request, operands)]
-    # As the upstream gradient, it scales a derivative before that is rounded to half precision.
-    value = _scaled(coefficient, part, backend, (VALUE,), operands) if VALUE in request else []
-    return [*value, *part._run_on(backend, derivatives, (*operands[:-1], coefficient))]
+def _can_share(a: Spec, b: Spec) -> bool:
+    """Whether both are elementwise with one denominator, and one check serves each input."""
+    return (
+        all(
+            issubclass(spec.cls, Pointwise)
+            and spec.hooks.is_arithmetic(VALUE)
+            and spec.cls.denominator is Pointwise.denominator
+            and not any(declared.multiplies for declared in spec.parameters.values())
+            for spec in (a, b)
+        )
+        and a.reduction == b.reduction
+        and a.cls._masks_elements == b.cls._masks_elements
+        and all(
+            (x.domain == y.domain or Domain.REAL in (x.domain, y.domain))
+            and (x.predicted, x.integer, x.per_row) == (y.predicted, y.integer, y.per_row)
+            for x, y in zip(a.inputs, b.inputs, strict=True)
+        )
+    )
+
+
+def _strictest(versions: Sequence[Input]) -> Input:
+    named = [
+        f"terms[{i}].{x.broadcasts}"
+        for i, x in enumerate(versions)
+        if isinstance(x.broadcasts, str)
+    ]
+    return dataclasses.replace(
+        next((x for x in versions if x.domain != Domain.REAL), versions[0]),
+        classes=all(x.classes for x in versions),
+        broadcasts=all(x.broadcasts for x in versions) and next(iter(named), True),
+    )
 
 
 def _is_half(x: Array) -> bool:
-    """By its size, since the name of a NumPy dtype takes longer to get than a small call."""
+    """By its size first, since the name of a NumPy dtype takes longer to get than a small call."""
     dtype = getattr(x, "dtype", None)
     return getattr(dtype, "itemsize", 0) == 2 and "float16" in str(dtype)
+
+
+def _cast(x: Array, dtype: Any) -> Array:
+    if hasattr(x, "is_cuda"):
+        return x.float() if dtype == "float32" else x.to(dtype)
+    return x.astype(dtype)
 
 
 def _is_one(x: Array) -> bool:

@@ -1,8 +1,9 @@
 """The objects that hooks get in place of some arrays: a class target, and named components."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from xploss._graph.primitives import at_label
+from xploss._locking import cached_property
 from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace
 
@@ -32,11 +33,15 @@ class ClassTarget:
 class Labels(ClassTarget):
     """Labels that are known to be in range, for which a sum over the classes is one look-up."""
 
-    def __init__(self, xp: Namespace, labels: Array, is_label: Array, dtype: object) -> None:
-        self._xp = xp
-        self._dtype = dtype
-        self.labels = labels
-        self.is_label = is_label
+    def __init__(
+        self, xp: Namespace, labels: Array, mark: Callable[[], Array], dtype: object
+    ) -> None:
+        self._xp, self.labels, self._mark, self._dtype = xp, labels, mark, dtype
+
+    @cached_property
+    def is_label(self) -> Array:
+        """Made only if it is read, since it is as large as the prediction."""
+        return self._mark()
 
     @property
     def dense(self) -> Array:

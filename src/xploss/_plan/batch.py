@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 from xploss._graph.nans import carries_nan
 from xploss._plan.arguments import ClassTarget, Components, Labels
-from xploss._plan.declarations import FLAG, NON_NEGATIVE, Domain
-from xploss._plan.layout import FRAMES, MASK, VECTOR, WEIGHT
+from xploss._plan.declarations import Domain
+from xploss._plan.request import CLASSES, FRAMES, MASK, VECTOR, WEIGHT
 from xploss._plan.stage import Scope
 from xploss.typing import Array
 
-CLASSES = "_classes"
 CLASS_COUNT = "_class_count"
 
 
@@ -23,6 +22,8 @@ class Traits(NamedTuple):
     spec: Any
     labels: str | None
     """The input that was given as integer labels."""
+    ignoring: str | None
+    """The input in which `ignore_index` masks."""
     within_units: frozenset[str]
     """The operands that vary inside a unit."""
     unchecked: tuple[str, ...]
@@ -96,7 +97,7 @@ class Batch:
         if by_rows and MASK in traits.within_units:
             self.kept_elements, mask = mask, None
         not_ignored = self._not_ignored()
-        if by_rows and traits.labels in traits.within_units:
+        if by_rows and traits.ignoring in traits.within_units:
             self.kept_elements, not_ignored = all_of([self.kept_elements, not_ignored]), None
         self.unmasked = all_of([mask, self._pool_elements(), not_ignored])
 
@@ -108,11 +109,12 @@ class Batch:
         self.active = all_of([self.unmasked, None if self.weight is None else self.weight != 0])
 
         if bad_mask is not None:
-            self._violations.append(_Violation(MASK, bad_mask, FLAG))
+            self._violations.append(_Violation(MASK, bad_mask, Domain.FLAG))
         self._inspect(traits.unchecked if checks_parameters else ())
         if FRAMES in operands:
-            inputs = [operands[name] for name in (*traits.spec.input_names, FRAMES)]
-            self._violations += map(_Violation._make, self._template._faults(xp, *inputs))
+            inputs = [self._as_argument(x, operands[x.name]) for x in self._template.inputs]
+            faults = self._template._faults(xp, *inputs, operands[FRAMES])
+            self._violations += map(_Violation._make, faults)
         self.invalid = self._invalid_beside(())
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
@@ -133,10 +135,10 @@ class Batch:
             self._as_argument(item, operands[item.name]) if item.name in operands else None
             for item in loss.inputs
         ]
-        if loss._pools and (given := [x for x in inputs if x is not None]):
+        if WEIGHT in loss._extra_arguments and (given := [x for x in inputs if x is not None]):
             ones = xp.ones_like(given[0], dtype=self._dtype)
             inputs.append(ones if self._element_weight is None else self._element_weight * ones)
-            if loss._takes_places and CLASSES in operands:
+            if CLASSES in loss._extra_arguments and CLASSES in operands:
                 inputs.append(xp.astype(operands[CLASSES], self._dtype))
         inputs += [operands[FRAMES]] if FRAMES in operands else []
         return loss, inputs, operands.get(VECTOR)
@@ -156,17 +158,17 @@ class Batch:
             if not xp.any(bad):
                 continue
             value = xp.reshape(values, (-1,))[xp.reshape(bad, (-1,))][0]
+            value = value if self._scope.detach is None else self._scope.detach(value)
+            label = f"{float(value):.16g}" if self._is_float(value) else int(value)
             if domain is None:
                 count = int(self._operands[CLASS_COUNT])
-                label = f"{float(value):.16g}" if self._is_float(value) else int(value)
                 problem = (
                     f"the label {label}, but {count} classes have whole-number labels "
                     f"in [0, {count})"
                 )
             elif isinstance(domain, str):
-                problem = f"{int(value)}, but {domain}"
+                problem = f"{label}, but {domain}"
             else:
-                value = value if self._scope.detach is None else self._scope.detach(value)
                 problem = f"{float(value):.8g}, but its values must be in {domain}"
             raise ValueError(f"{self._traits.spec.name}: {name} holds {problem}.")
 
@@ -214,20 +216,26 @@ class Batch:
         return xp.any(counted, axis=-1, keepdims=True)
 
     def _not_ignored(self) -> Array | None:
-        labels, ignored = self._operands.get(self._traits.labels or ""), self._template.ignore_index
-        return None if labels is None or ignored is None else labels != ignored
+        x = self._operands.get(self._traits.ignoring or "")
+        return None if x is None else x != self._template.ignore_index
 
     def _inspect(self, parameters: tuple[str, ...]) -> None:
         """Finds the NaNs, the predictions outside their domain, and the violations."""
         xp, traits = self._xp, self._traits
         inputs = self._template.inputs
         predicted = {item.name for item in inputs if item.predicted} | {inputs[0].name}
-        domains = {item.name: item.domain for item in inputs} | {WEIGHT: NON_NEGATIVE}
+        domains = {item.name: item.domain for item in inputs} | {WEIGHT: Domain.NON_NEGATIVE}
         domains |= {name: traits.spec.parameters[name].domain for name in parameters}
         for name, domain in domains.items():
             if (x := self._operands.get(name)) is None:
                 continue
-            if self._template._has_frames and name in traits.spec.input_names:
+            is_integer = any(
+                item.integer and not item.axes and item.name == name for item in inputs
+            )
+            if is_integer and self._is_float(x):
+                rule = "it must hold integers, or whole floats small enough to be exact"
+                self._violations.append(_Violation(name, ~(self._is_whole(x) | xp.isnan(x)), rule))
+            if FRAMES in self._template._extra_arguments and name in traits.spec.input_names:
                 continue  # their padding may hold anything
             if name != traits.labels or self._is_float(x):
                 self._nans.append((x, self._per_unit(name, xp.isnan(x))))
@@ -256,6 +264,11 @@ class Batch:
         inside = (labels >= 0) & (labels < self._operands[CLASS_COUNT])
         return inside & (labels == self._xp.floor(labels)) if self._is_float(labels) else inside
 
+    def _is_whole(self, x: Array) -> Array:
+        """A larger float stands for several integers, as do large labels in JAX without x64."""
+        exact = 2 / float(self._xp.finfo(x.dtype).eps)
+        return (x == self._xp.floor(x)) & (self._xp.abs(x) < exact)
+
     def _is_float(self, x: Array) -> bool:
         return x.dtype in (self._dtype, self._xp.float32, self._xp.float64)
 
@@ -263,14 +276,16 @@ class Batch:
         if declared.components:
             places = self._xp.astype(self._operands[CLASSES], self._dtype)
             return Components(self._xp, declared.components, x, places)
-        xp, wrapped = self._xp, declared.classes and self._template._takes_class_target
+        xp, wrapped = self._xp, declared.as_class_target
+        if declared.integer and self._is_float(x):
+            return xp.astype(xp.where(self._is_whole(x), x, -1.0), self._scope.dtype_named("int64"))
         if declared.name != self._traits.labels:
             return ClassTarget(xp, x) if wrapped else x
         classes = self._operands[CLASSES]
         x = xp.astype(xp.where(self._in_range(x), x, 0), classes.dtype, copy=False)
         if declared.ordered:
             return xp.astype(classes < x, self._dtype) - xp.astype(classes > x, self._dtype)
-        labels = Labels(xp, x, classes == x, self._dtype)
+        labels = Labels(xp, x, lambda: classes == x, self._dtype)
         return labels if wrapped else labels.dense
 
     def nan_if_invalid(self, x: Array, *factors: Array) -> Array:

@@ -2,16 +2,21 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from enum import Enum
+from typing import Any, ClassVar
 
 from xploss.typing import Array
 
 
 @dataclass(frozen=True, kw_only=True)
 class Domain:
-    """An interval, given by its bounds, or the few values in `among`."""
+    """An interval, given by its bounds, or the few values in `among`.
+
+    The usual ones are `Domain.REAL`, `NON_NEGATIVE`, `POSITIVE`, `PROBABILITY`, `FLAG` for 0 and 1,
+    and `BINARY_LABEL`, which has −1 too.
+    """
 
     gt: float | None = None
     ge: float | None = None
@@ -20,6 +25,13 @@ class Domain:
     among: tuple[float, ...] = ()
     overshoots: bool = False
     """Whether a value that exceeds `le` by rounding alone is accepted."""
+
+    BINARY_LABEL: ClassVar["Domain"]
+    NON_NEGATIVE: ClassVar["Domain"]
+    POSITIVE: ClassVar["Domain"]
+    PROBABILITY: ClassVar["Domain"]
+    FLAG: ClassVar["Domain"]
+    REAL: ClassVar["Domain"]
 
     def outside(self, x: Array, rounding: float = 0.0) -> Array | None:
         """Where `x` is outside, or None if nothing can be. NaN is not outside."""
@@ -65,12 +77,20 @@ class Domain:
         )
 
 
-REAL = Domain()
-NON_NEGATIVE = Domain(ge=0)
-POSITIVE = Domain(gt=0)
-PROBABILITY = Domain(ge=0, le=1, overshoots=True)
-BINARY_LABEL = Domain(among=(-1, 0, 1))
-FLAG = Domain(among=(0, 1))
+Domain.REAL = Domain()
+Domain.NON_NEGATIVE = Domain(ge=0)
+Domain.POSITIVE = Domain(gt=0)
+Domain.PROBABILITY = Domain(ge=0, le=1, overshoots=True)
+Domain.BINARY_LABEL = Domain(among=(-1, 0, 1))
+Domain.FLAG = Domain(among=(0, 1))
+
+
+class Span(Enum):
+    """The axes of the prediction along which an operand runs."""
+
+    ELEMENTS = "all of them"
+    UNITS = "those that are not within a unit"
+    CLASSES = "that of the classes alone"
 
 
 @dataclass(frozen=True)
@@ -94,10 +114,14 @@ class Input:
             their own precision, so that rounding makes no ties, and they have no gradient.
         components: For a `Rowwise` loss, the names of the numbers in each row, such as a mean and
             a scale. The hooks get them as attributes, and may return a derivative as a tuple.
+        axes: For an input whose shape does not follow from the first's, the name of each axis.
+            Axes of one name have one length, and a first "..." stands for any number of axes.
+        optional: Whether a call may leave it out. Only the inputs of `LinearHead` can be.
+        as_class_target: Whether the hooks get it as a `ClassTarget`. `Multiclass` sets this.
     """
 
     name: str
-    domain: Domain = REAL
+    domain: Domain = Domain.REAL
     _: dataclasses.KW_ONLY
     predicted: bool = False
     per_row: bool = False
@@ -107,22 +131,86 @@ class Input:
     integer: bool = False
     ordinal: bool = False
     components: tuple[str, ...] = ()
+    axes: tuple[str, ...] = ()
+    optional: bool = False
+    as_class_target: bool = False
+
+    @property
+    def span(self) -> Span:
+        return Span.UNITS if self.per_row else Span.ELEMENTS
 
 
-@dataclass(frozen=True)
-class Parameter:
-    """What `param` declared."""
-
-    domain: Domain
-    optional: bool
-    per_class: bool
-    neutral: float | None
-    multiplies: bool
+# A loss is a tree of fields. Each kind of field can `split` its value into a static part, on which
+# compiled code depends, and the values of parameters, on which it does not. `join` undoes that.
 
 
 @dataclass(frozen=True)
 class Option:
-    """What `option` declared."""
+    """What `option` declared. Its value is all static."""
 
     choices: tuple[Any, ...] = ()
     convert: Callable[[Any], Any] | None = None
+
+    def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
+        return value, ()
+
+    def join(self, static: Any, values: Iterator[Any]) -> Any:
+        return static
+
+    def parameters(self, path: str, static: Any) -> dict[str, "Parameter"]:
+        """Those within the field, each under its path, such as `terms[1].delta`."""
+        return {}
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """What `param` declared. It has no static part."""
+
+    domain: Domain = Domain.REAL
+    optional: bool = False
+    per_class: bool = False
+    neutral: float | None = None
+    multiplies: bool = False
+
+    def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
+        return None, (value,)
+
+    def join(self, static: Any, values: Iterator[Any]) -> Any:
+        return next(values)
+
+    def parameters(self, path: str, static: Any) -> dict[str, "Parameter"]:
+        return {path: self}
+
+
+class Nested:
+    """What `nested` declared: a loss. Its static part is its spec."""
+
+    def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
+        return value._spec, value._parameters
+
+    def join(self, static: Any, values: Iterator[Any]) -> Any:
+        return static.bind([next(values) for _ in static.parameters])
+
+    def parameters(self, path: str, static: Any) -> dict[str, Parameter]:
+        return {f"{path}.{name}": declared for name, declared in static.parameters.items()}
+
+
+@dataclass(frozen=True)
+class Several:
+    """A field that holds a tuple of parameters, or of losses."""
+
+    each: Parameter | Nested
+
+    def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
+        parts = [self.each.split(item) for item in value]
+        return tuple([static for static, _ in parts]), tuple([x for _, xs in parts for x in xs])
+
+    def join(self, static: Any, values: Iterator[Any]) -> Any:
+        return tuple([self.each.join(item, values) for item in static])
+
+    def parameters(self, path: str, static: Any) -> dict[str, Parameter]:
+        found = (self.each.parameters(f"{path}[{i}]", item) for i, item in enumerate(static))
+        return {name: declared for within in found for name, declared in within.items()}
+
+
+Field = Option | Parameter | Nested | Several

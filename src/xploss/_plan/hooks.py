@@ -11,9 +11,18 @@ from xploss._graph.primitives import copy_into
 from xploss._graph.replay import Replay
 from xploss._graph.symbolic import FORGETS_KEEPDIMS, Symbol, SymbolicNamespace
 from xploss._plan.arguments import ClassTarget, Components, Labels
+from xploss._plan.declarations import Span
 from xploss._plan.definition import Definition
-from xploss._plan.layout import VECTOR
-from xploss._plan.request import HESSIAN, HVP, VALUE, Request, gradient_of
+from xploss._plan.request import (
+    FRAMES,
+    HESSIAN,
+    HVP,
+    VALUE,
+    VECTOR,
+    Request,
+    gradient_of,
+    operand_of,
+)
 from xploss.special._rows import softmax
 from xploss.typing import Array, Namespace
 
@@ -132,7 +141,7 @@ class Hooks:
                 if is_softmax and pred.node in ancestry([node]):
                     y = multiplied_last(y, node)
             return y
-        x = _variable(spec, arguments, output.removeprefix(gradient_of("")))
+        x = _variable(spec, arguments, operand_of(output))
         return derivative(self.on_symbols(VALUE, xp, arguments), x, one_sided=one_sided)
 
     def graph_of(self, outputs: Request, parameters: Iterable[str], dtype: str) -> dict[str, Node]:
@@ -173,7 +182,10 @@ class Hooks:
         return self._counted[labels, parameters]
 
     def is_arithmetic(self, output: str) -> bool:
-        """Whether a written output can be traced, and has no sort or scan."""
+        """Whether a written output can be traced, and has no sort or scan.
+
+        A multiclass loss is judged with labels, since one that reads `is_label` takes nothing else.
+        """
         if output not in self._traceable:
             traced = (self._trace(x, [output])[output] for x in _typical_signatures(self._spec))
             self._traceable[output] = all(
@@ -250,9 +262,9 @@ def _unflatten(
     for index, declared in enumerate(loss.inputs):
         if declared.components:
             inputs[index] = Components(xp, declared.components, inputs[index], arguments[_PLACES])
-        elif declared.classes and loss._takes_class_target:
-            x, marks, dtype = inputs[index], arguments.get(_IS_LABEL), arguments["0"].dtype
-            inputs[index] = ClassTarget(xp, x) if marks is None else Labels(xp, x, marks, dtype)
+        elif declared.as_class_target:
+            labels = Labels(xp, inputs[index], lambda: arguments[_IS_LABEL], arguments["0"].dtype)
+            inputs[index] = labels if _IS_LABEL in arguments else ClassTarget(xp, inputs[index])
     return loss, inputs
 
 
@@ -270,27 +282,24 @@ def _signature(spec: "Spec", arguments: _Arguments) -> _Signature:
 
 
 def _typical_signatures(spec: "Spec") -> set[_Signature]:
-    """Those with a dense target and with labels, with and without the optional parameters."""
+    """Those with labels, if it takes any, with and without the optional parameters."""
     required = [name for name, x in spec.parameters.items() if not x.optional and x.neutral is None]
-    kinds = itertools.product((False, True), (required, spec.parameters))
-    return {_declared_signature(spec, *kind) for kind in kinds}
+    return {_declared_signature(spec, True, names) for names in (required, spec.parameters)}
 
 
 def _declared_signature(spec: "Spec", labels: bool, parameters: Iterable[str]) -> _Signature:
     loss = spec.template
     row = Level.ELEMENT if loss._has_rows else Level.UNIT
-    signature = [
-        (name, "float32", row if spec.parameters[name].per_class else Level.UNIT)
-        for name in parameters
-    ]
+    levels = {name: Level.UNIT if span == Span.UNITS else row for name, span in spec.spans.items()}
+    signature = [(name, "float32", levels[name]) for name in parameters]
     for index, declared in enumerate(loss.inputs):
-        if labels and declared.classes and loss._takes_class_target:
+        if labels and declared.as_class_target:
             signature += [(_IS_LABEL, "bool", row), (str(index), "int64", Level.UNIT)]
         else:
             dtype = "int64" if declared.integer else "float32"
-            signature.append((str(index), dtype, Level.UNIT if declared.per_row else row))
+            signature.append((str(index), dtype, levels[declared.name]))
         signature += [(_PLACES, "float32", row)] * bool(declared.components)
-    last = ["float32"] * (loss._pools + loss._takes_places) + ["int64"] * loss._has_frames
+    last = ["int64" if name == FRAMES else "float32" for name in loss._extra_arguments]
     return (*signature, *[(str(i), dtype, row) for i, dtype in enumerate(last, len(loss.inputs))])
 
 

@@ -2,42 +2,32 @@
 
 import math
 from collections.abc import Mapping
+from numbers import Integral
 from typing import Any
 
-from xploss._plan.declarations import Input, Parameter
-from xploss._plan.request import UPSTREAM
+from xploss._plan.declarations import Input, Span
+from xploss._plan.request import FRAMES, MASK, UPSTREAM, VECTOR, WEIGHT
 from xploss._plan.stage import SCALAR, ArrayInfo, Shape
-
-WEIGHT = "sample_weight"
-MASK = "where"
-VECTOR = "vector"
-FRAMES = "_frames"
 
 
 def is_floating(dtype: str) -> bool:
     return "float" in dtype or dtype == SCALAR
 
 
-def frame_of(loss: Any, name: str, rank: int, *, whole: bool) -> Shape:
-    """The axes of the prediction that an operand spans, unless it is to span the `whole` of it."""
-    every_axis, rows = tuple(range(rank)), loss._row_axes(rank) or ()
-    units = tuple(axis for axis in every_axis if axis not in rows)
-    classes = loss._axes_by_name(rank).get("class_axis", ()) if loss.named_axes else ()
-    if whole or name == VECTOR:
-        return every_axis
-    if name in (WEIGHT, MASK):
-        return every_axis if loss.weights_inside else units
-    if name in loss._spec.parameters:
-        if loss._spec.parameters[name].per_class:
-            return classes or rows or every_axis[-1:]
-        return units if loss._has_rows else every_axis
-    (declared,) = (item for item in loss.inputs if item.name == name)
-    axes = units if declared.per_row else every_axis
-    if not declared.classes:
-        return axes
-    if classes:
-        return tuple(axis for axis in axes if axis not in classes)
-    return units if loss._takes_class_target or declared.ordered else axes[:-1]
+def spanned_axes(loss: Any, span: Span, rank: int) -> Shape:
+    """The axes that a span stands for, in a prediction with `rank` axes."""
+    if span == Span.CLASSES:
+        named = loss._axes_by_name(rank).get("class_axis") if loss.named_axes else None
+        return named or loss._row_axes(rank) or tuple(range(rank))[-1:]
+    return loss._spec.unit_axes(rank) if span == Span.UNITS else tuple(range(rank))
+
+
+def label_axes(loss: Any, declared: Input, rank: int) -> tuple[Shape, int]:
+    """The axes of an input that is given as class labels, and the axis that those labels index."""
+    dense = spanned_axes(loss, declared.span, rank)
+    along_row = declared.as_class_target or declared.ordered or "class_axis" in loss.named_axes
+    indexed = (spanned_axes(loss, Span.CLASSES, rank) if along_row else dense)[-1]
+    return tuple(axis for axis in dense if axis != indexed), indexed
 
 
 class Layout:
@@ -49,6 +39,7 @@ class Layout:
         named_axes: The axes within a unit, by the option that names them.
         labels: The input that was given as integer labels, if any.
         class_axis: The axis that those labels index.
+        ignoring: The input in which `ignore_index` masks, if any.
     """
 
     def __init__(self, loss: Any, given: Mapping[str, ArrayInfo]) -> None:
@@ -65,27 +56,21 @@ class Layout:
                 )
 
         self.space = given[self._first].shape
-        self._rank = len(self.space)
-        if problem := loss._misfit({name: array.shape for name, array in given.items()}):
+        self._rank = rank = len(self.space)
+        shapes = {name: array.shape for name, array in given.items()}
+        if FRAMES in loss._extra_arguments and (problem := loss._shape_error(shapes)):
             raise self._error(problem)
-        self._all_axes = tuple(range(len(self.space)))
-        self.row_axes: Shape | None = loss._row_axes(len(self.space))
-        self.unit_axes = tuple(a for a in self._all_axes if a not in (self.row_axes or ()))
-        self.named_axes: Mapping[str, Shape] = (
-            loss._axes_by_name(len(self.space)) if loss.named_axes else {}
-        )
+        self.row_axes: Shape | None = loss._row_axes(rank)
+        self.unit_axes: Shape = loss._spec.unit_axes(rank)
+        self.named_axes: Mapping[str, Shape] = loss._axes_by_name(rank) if loss.named_axes else {}
         self.labels: str | None = None
+        self.ignoring: str | None = None
         self.class_axis = 0
-        if 0 in self.shape_of(self.row_axes or ()) and not loss._masks_elements:
-            raise self._error(f"{self._first} has shape {self.space}, so its rows are empty.")
+        self._check_rows()
 
         self.axes = {declared.name: self._place_input(declared) for declared in loss.inputs}
-        for name, parameter in loss._spec.parameters.items():
-            if name in given:
-                self.axes[name] = self._place_parameter(name, parameter)
-        for name in (WEIGHT, MASK):
-            if name in given:
-                self.axes[name] = self._place_weight(name)
+        self.axes |= {x: self._place_parameter(x) for x in loss._spec.parameters if x in given}
+        self.axes |= {x: self._place_weight(x) for x in (WEIGHT, MASK) if x in given}
         if VECTOR in given:
             self.axes[VECTOR] = self._place_input(Input(VECTOR))
         if UPSTREAM in given:
@@ -121,16 +106,34 @@ class Layout:
             size == self.space[axis] or size == 1 for size, axis in zip(shape, axes, strict=True)
         )
 
+    def _spanned(self, name: str) -> Shape:
+        return spanned_axes(self._loss, self._loss._spec.spans[name], len(self.space))
+
+    def _check_rows(self) -> None:
+        loss, length = self._loss, math.prod(self.shape_of(self.row_axes or ()))
+        problem = None
+        if length == 0 and not loss._masks_elements:
+            problem = "its rows are empty."
+        elif loss.compares_items and length == 1 and math.prod(self.space) not in (0, 1):
+            problem = (
+                "each list has one item, and the loss would not depend on it. For scores of shape "
+                "(lists, items, 1), drop the last axis of each input."
+            )
+        elif loss.longest_row and isinstance(length, Integral) and length > loss.longest_row:
+            problem = (
+                f"each row has {length} items, but the limit is {loss.longest_row}, since the time "
+                "grows with the square of that number. Give each query a row of its own, or keep "
+                "only the best candidates of each."
+            )
+        if problem:
+            raise self._error(f"{self._first} has shape {self.space}, so {problem}")
+
     def _place_input(self, declared: Input) -> Shape:
         name = declared.name
-        shape = self._given[name].shape
-        axes = self.unit_axes if declared.per_row else self._all_axes
-        if declared.integer and is_floating(self._given[name].dtype) and 0 not in shape:
-            raise self._error(
-                f"{name} holds floats, but must hold integers (of 32 bits, in JAX without x64).",
-                TypeError,
-            )
-        if self._loss._has_frames and name not in (self._first, VECTOR):
+        (shape, dtype, _), axes = self._given[name], self._spanned(name)
+        if declared.integer and "float16" in dtype:
+            raise self._error(f"{name} is {dtype}, but must hold integers.", TypeError)
+        if declared.axes:
             return self.unit_axes + self.own_axes(len(shape) - len(self.unit_axes))
         if declared.components and self.shape_of(self.row_axes or ()) != (
             len(declared.components),
@@ -140,16 +143,13 @@ class Layout:
                 f"{len(declared.components)} numbers: {', '.join(declared.components)}."
             )
         if shape == self.shape_of(axes):
-            ignored = self._loss.ignore_index
-            if declared.classes and ignored is not None and ignored >= 0:
-                raise self._error(
-                    f"ignore_index={ignored} needs integer labels, but {name} is dense."
-                )
+            if declared.classes and self._loss.ignore_index is not None:
+                self._ignore_within_dense(name)
             if self._loss.binary_form and name not in (self._first, VECTOR):
                 self._refuse_one_class()
             return axes
         if declared.classes and axes:
-            return self._place_labels(name, axes)
+            return self._place_labels(declared, axes)
         broadcasts = declared.broadcasts
         if isinstance(broadcasts, str):
             broadcasts = bool(self._given[broadcasts].shape)
@@ -169,13 +169,21 @@ class Layout:
             need = "They must match; reshape or broadcast one of them."
         raise self._error(f"{first} has shape {space} but {name} has shape {shape}. {need}")
 
+    def _ignore_within_dense(self, name: str) -> None:
+        """A mask for each class may mark pixels to ignore, but a row of probabilities cannot."""
+        ignored = self._loss.ignore_index
+        if self._loss._masks_elements and ignored not in (0, 1):
+            self.ignoring = name
+        elif ignored >= 0:
+            raise self._error(f"ignore_index={ignored} needs integer labels, but {name} is dense.")
+
     @property
     def _class_option(self) -> str:
         return "class_axis" if "class_axis" in self.named_axes else "axis"
 
     def _refuse_one_class(self) -> None:
-        axes = self.named_axes.get("class_axis") or self.row_axes or ()
-        if self.shape_of(axes) == (1,) and math.prod(self.space) > 1:
+        classes = self.shape_of(spanned_axes(self._loss, Span.CLASSES, len(self.space)))
+        if classes == (1,) and math.prod(self.space) not in (0, 1):
             axis = getattr(self._loss, self._class_option)
             raise self._error(
                 f"{self._first} has shape {self.space}, with one class on axis {axis}, "
@@ -183,12 +191,9 @@ class Layout:
                 f"{self._loss.binary_form}."
             )
 
-    def _place_labels(self, name: str, dense_axes: Shape) -> Shape:
-        array = self._given[name]
-        ordered = any(item.ordered for item in self._loss.inputs)
-        rows = self.row_axes if self._loss._takes_class_target or ordered else None
-        self.class_axis = (rows or self.named_axes.get("class_axis") or dense_axes)[-1]
-        axes = tuple(axis for axis in dense_axes if axis != self.class_axis)
+    def _place_labels(self, declared: Input, dense_axes: Shape) -> Shape:
+        name, array = declared.name, self._given[declared.name]
+        axes, self.class_axis = label_axes(self._loss, declared, len(self.space))
         by_name = "class_axis" in self.named_axes
         if by_name and self.space[self.class_axis] == 1 and array.shape == self.shape_of(axes):
             if self._loss.binary_form:
@@ -204,7 +209,9 @@ class Layout:
             axes = dense_axes
         elif array.shape != self.shape_of(axes):
             fix = ""
-            for axis in dense_axes if rows or by_name else ():
+            for axis in (
+                dense_axes if declared.as_class_target or declared.ordered or by_name else ()
+            ):
                 before, after = self.space[:axis], self.space[axis + 1 :]
                 if array.shape == before + after or (
                     by_name and array.shape == (*before, 1, *after)
@@ -225,40 +232,38 @@ class Layout:
                 f"it to integers, or give a dense target of shape {self.shape_of(dense_axes)}."
             )
         self.labels = name
+        self.ignoring = None if self._loss.ignore_index is None else name
         return axes
 
-    def _place_parameter(self, name: str, parameter: Parameter) -> Shape:
-        shape = self._given[name].shape
-        frame = frame_of(self._loss, name, len(self.space), whole=False)
-        if parameter.per_class and self._loss._has_frames:
-            return self.own_axes(1)
-        if parameter.per_class:
-            if shape != self.shape_of(frame):
+    def _place_parameter(self, name: str) -> Shape:
+        shape, spanned = self._given[name].shape, self._spanned(name)
+        if self._loss._spec.spans[name] == Span.CLASSES:
+            if shape != self.shape_of(spanned):
                 raise self._error(
                     f"{name} has shape {shape}, but {self._first} has shape {self.space}. "
-                    f"It needs one number per class, in shape {self.shape_of(frame)}."
+                    f"It needs one number per class, in shape {self.shape_of(spanned)}."
                 )
-            return frame
-        axes = frame[max(len(frame) - len(shape), 0) :]
+            return spanned
+        axes = spanned[max(len(spanned) - len(shape), 0) :]
         if not self._fits(shape, axes):
             raise self._error(
                 f"{name} has shape {shape}, which does not broadcast to "
-                f"{self.shape_of(frame)}. Give a number, or match the trailing axes."
+                f"{self.shape_of(spanned)}. Give a number, or match the trailing axes."
             )
         return axes
 
     def _place_weight(self, name: str) -> Shape:
-        shape = self._given[name].shape
-        whole = name == MASK and self._loss._masks_elements and len(shape) == len(self.space)
-        frame = frame_of(self._loss, name, len(self.space), whole=whole)
+        shape, spanned, rank = self._given[name].shape, self._spanned(name), len(self.space)
+        if name == MASK and self._loss._masks_elements and len(shape) == rank:
+            spanned = tuple(range(rank))
         inside = name == MASK or self._loss.weights_inside
-        if inside and "class_axis" in self.named_axes and len(shape) == len(self.space) - 1 > 1:
-            frame = tuple(a for a in self._all_axes if a not in self.named_axes["class_axis"])
-        axes = frame[: len(shape)]
+        if inside and "class_axis" in self.named_axes and len(shape) == rank - 1 > 1:
+            spanned = tuple(a for a in range(rank) if a not in self.named_axes["class_axis"])
+        axes = spanned[: len(shape)]
         if not self._fits(shape, axes):
             raise self._error(
                 f"{name} has shape {shape}, but {self._first} of shape {self.space} has units of "
-                f"shape {self.shape_of(frame)}. It must match their leading axes, or have "
+                f"shape {self.shape_of(spanned)}. It must match their leading axes, or have "
                 "length 1 along those that it does not match."
             )
         return axes

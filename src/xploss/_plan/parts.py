@@ -4,12 +4,14 @@ A stage has one kind of row. So each such reduction is computed by an earlier st
 along those axes alone, and its result, a *part*, is an operand of the later ones.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 from xploss._cache import cached
 from xploss._graph.nodes import (
+    MAP_OVER,
     NAMED_REDUCTIONS,
     ROW_REDUCTIONS,
     Graph,
@@ -37,23 +39,45 @@ class Step(NamedTuple):
     spans: Names
     """The axes along which their terms vary. The stage leaves the others out."""
     reduces: Names
+    sorts: bool
+    """Whether its parts are functions of whole rows, with a result for each element."""
+
+
+class Part(NamedTuple):
+    """What a stage stores: `finish(xp, *terms)`, with the step's `reduces` as the row."""
+
+    finish: Callable[..., Array]
+    terms: tuple[Node, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.terms[0].dtype
+
+
+_FINISHES: dict[str | None, Callable[..., Array]] = {
+    None: lambda xp, x: x,
+    **{
+        op: partial(lambda op, xp, x: getattr(xp, op)(x, axis=-1, keepdims=True), op)
+        for op in ROW_REDUCTIONS
+    },
+}
 
 
 class Parts:
     """The graph of some outputs, in pieces.
 
     Attributes:
-        steps: For each step in order, its parts by name, as a reduction or None, and its terms.
+        steps: For each step in order, its parts by name. A part may read those before it.
         sizes: The operands that count the elements along some axes.
         outputs: What is left for the last stage, which is elementwise.
     """
 
     def __init__(self, outputs: Mapping[str, Node], names: Names) -> None:
-        self.steps: dict[Step, dict[str, tuple[str | None, Node]]] = {}
+        self.steps: dict[Step, dict[str, Part]] = {}
         self.sizes: dict[str, Names] = {}
         self._graph = Graph()
-        self._depths: dict[Node, int] = {}
-        self._stored: dict[tuple[Node, str | None, Names], Node] = {}
+        self._made_by: dict[Node, Step | None] = {}
+        self._stored: dict[tuple[Part, Names], Node] = {}
 
         outputs = expand(outputs)
         copies: dict[Node, Node] = {}
@@ -65,14 +89,18 @@ class Parts:
             op = NAMED_REDUCTIONS.get(node.op, node.op)
             over = frozenset([node.detail] if node.op in NAMED_REDUCTIONS else names)
             spans[node] = spanned - over if op in ROW_REDUCTIONS else spanned
-            if op == "length":
+            if op == MAP_OVER:
+                function, name = node.detail
+                part = Part(function, tuple(map(copies.__getitem__, node.args)))
+                copies[node] = self._store(part, names, frozenset([name]), sorts=True)
+            elif op == "length":
                 copies[node] = self._size(names, node.dtype)
             elif op in ROW_REDUCTIONS:
                 copies[node] = self._reduce(op, copies[node.args[0]], spanned, over)
             else:
                 # What varies along fewer axes is computed once, and not for each element.
                 args = tuple(
-                    self._store(None, copies[arg], spans[arg], frozenset())
+                    self._store(Part(_FINISHES[None], (copies[arg],)), spans[arg], frozenset())
                     if spans[arg] and spans[arg] != spanned and copies[arg].args
                     else copies[arg]
                     for arg in node.args
@@ -83,32 +111,49 @@ class Parts:
         self.outputs = {name: copies[node] for name, node in outputs.items()}
 
     def reads(self, step: Step | None = None) -> list[str]:
-        """The parts and sizes that a step reads, or else the last stage."""
-        roots = [x for _, x in self.steps[step].values()] if step else self.outputs.values()
-        return [node.detail for node in ancestry(roots) if node in self._depths]
+        """The parts and sizes that a step reads from memory, or else the last stage does."""
+        own = self.steps[step] if step else {}
+        roots = [x for part in own.values() for x in part.terms] or self.outputs.values()
+        return [x.detail for x in ancestry(roots) if x in self._made_by and x.detail not in own]
+
+    def writes(self, step: Step) -> list[str]:
+        """The parts of a step that another stage reads."""
+        read = {name for other in (*self.steps, None) for name in self.reads(other)}
+        return [name for name in self.steps[step] if name in read]
 
     def _reduce(self, op: str, x: Node, spans: Names, over: Names) -> Node:
         if spans & over:
-            x = self._store(op, x, spans, spans & over)
+            x = self._store(Part(_FINISHES[op], (x,)), spans, spans & over)
         if op == "sum" and over - spans:
             return self._graph.node("mul", (x, self._size(over - spans, x.dtype)), x.dtype, x.level)
         return x
 
-    def _store(self, op: str | None, x: Node, spans: Names, over: Names) -> Node:
-        if (x, op, over) not in self._stored:
+    def _store(self, part: Part, spans: Names, over: Names, sorts: bool = False) -> Node:
+        """The operand that holds a part.
+
+        It joins the step that it waits for if it can, so a softmax's maximum and sum are one stage.
+        """
+        if (part, over) not in self._stored:
+            earlier = {step for x in ancestry(part.terms) if (step := self._made_by.get(x))}
+            step = Step(1 + max((x.depth for x in earlier), default=0), spans, over, sorts)
+            last = [x for x in earlier if x.depth == step.depth - 1]
+            if len(last) == 1 and not (sorts or last[0].sorts):
+                same_rows = (last[0].spans, last[0].reduces) == (spans, over)
+                of_its_results = not over and spans == last[0].spans - last[0].reduces
+                step = last[0] if same_rows or of_its_results else step
             name = f"_part_{len(self._stored)}"
-            depth = 1 + max(self._depths.get(node, 0) for node in ancestry([x]))
-            self.steps.setdefault(Step(depth, spans, over), {})[name] = op, x
-            self._stored[x, op, over] = self._operand(name, x.dtype, depth)
-        return self._stored[x, op, over]
+            self.steps.setdefault(step, {})[name] = part
+            self._stored[part, over] = self._operand(name, part.dtype, step)
+        return self._stored[part, over]
 
     def _size(self, names: Names, dtype: str) -> Node:
         self.sizes[name := "_size_of_" + "_".join(sorted(names))] = names
-        return self._operand(name, dtype, 0)
+        return self._operand(name, dtype, None)
 
-    def _operand(self, name: str, dtype: str, depth: int) -> Node:
-        node = self._graph.node("operand", (), dtype, Level.UNIT, name)
-        self._depths[node] = depth
+    def _operand(self, name: str, dtype: str, step: Step | None) -> Node:
+        level = Level.ELEMENT if step and step.sorts else Level.UNIT
+        node = self._graph.node("operand", (), dtype, level, name)
+        self._made_by[node] = step
         return node
 
 
@@ -150,9 +195,12 @@ class ComputeParts:
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
         parts, pred = self.parts.steps[self.step], operands.get(self.traits.spec.input_names[0])
         batch = Batch(self.traits, scope, operands, getattr(pred, "dtype", None), by_rows=True)
-        roots = {name: x for name, (_, x) in parts.items()}
-        terms = run(roots, scope, operands, batch.arguments(batch.active))
-        return {
-            name: getattr(scope.xp, op)(terms[name], axis=-1, keepdims=True) if op else terms[name]
-            for name, (op, _) in parts.items()
-        }
+        arguments, known = batch.arguments(batch.active), dict(operands)
+        for name, (finish, terms) in parts.items():
+            found = run({str(i): x for i, x in enumerate(terms)}, scope, known, arguments)
+            rows = list(found.values())
+            if pred is not None and finish not in (_FINISHES[None], _FINISHES["max"]):
+                # A parameter for each class is one number in a row of pixels, but counts for each.
+                rows = [scope.xp.broadcast_arrays(x, pred)[0] for x in rows]
+            known[name] = finish(scope.xp, *rows)
+        return known

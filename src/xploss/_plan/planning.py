@@ -6,8 +6,9 @@ from numbers import Integral
 from typing import Any
 
 from xploss._graph.nodes import Level
-from xploss._plan.batch import CLASS_COUNT, CLASSES, Traits
-from xploss._plan.layout import FRAMES, MASK, VECTOR, WEIGHT, Layout, is_floating
+from xploss._plan.batch import CLASS_COUNT, Traits
+from xploss._plan.declarations import Span
+from xploss._plan.layout import Layout, is_floating
 from xploss._plan.parts import ComputeParts, Parts, cut
 from xploss._plan.programs import (
     IN_FULL,
@@ -18,7 +19,21 @@ from xploss._plan.programs import (
     TotalWeight,
     Zeros,
 )
-from xploss._plan.request import HESSIAN, HVP, TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
+from xploss._plan.request import (
+    CLASSES,
+    FRAMES,
+    HESSIAN,
+    HVP,
+    MASK,
+    TOTAL_WEIGHT,
+    UPSTREAM,
+    VALUE,
+    VECTOR,
+    WEIGHT,
+    Request,
+    gradient_of,
+    operand_of,
+)
 from xploss._plan.stage import FAULT, SCALAR, ArrayInfo, Plan, Program, Shape, Slot, Stage
 
 # How far above 1 rounding can leave a probability. Wider types are often converted from float32.
@@ -27,27 +42,15 @@ _FLOAT32_ROUNDING = 2.0**-20
 _INT32_LIMIT = 2**31
 
 
-def plan_call(
-    loss: Any,
-    request: Request,
-    given: Mapping[str, ArrayInfo],
-    default_float: str,
-    flag_faults: bool,
-) -> Plan:
-    """Checks a call and plans it.
-
-    With `flag_faults`, the result `FAULT` says whether an input was outside its domain.
-    """
-    return _Planner(loss, given, default_float, flag_faults).plan(request)
-
-
 def working_dtype(dtype: str, default_float: str) -> str:
     if dtype == SCALAR or not is_floating(dtype):
         return default_float
     return dtype if dtype in ("float64", "float96", "float128") else "float32"
 
 
-class _Planner:
+class Planner:
+    """Checks the arrays of one call, and then plans its stages."""
+
     def __init__(
         self, loss: Any, given: Mapping[str, ArrayInfo], default_float: str, flag_faults: bool
     ) -> None:
@@ -74,12 +77,12 @@ class _Planner:
             self.add_constant(CLASS_COUNT, labels, self._read_as(layout.labels))
             narrow = isinstance(count, Integral) and count < _INT32_LIMIT
             self.arrays[CLASSES] = ((count,), (layout.class_axis,), "int32" if narrow else "int64")
-        elif loss._takes_places:
+        elif CLASSES in loss._extra_arguments:
             axes = layout.named_axes["class_axis"]
             self.arrays[CLASSES] = (layout.shape_of(axes), axes, "int32")
         elif layout.row_axes and any(item.components for item in loss.inputs):
             self.arrays[CLASSES] = (layout.shape_of(layout.row_axes), layout.row_axes, "int32")
-        elif layout.row_axes and loss._has_frames:
+        elif layout.row_axes and FRAMES in loss._extra_arguments:
             self.arrays[FRAMES] = (
                 layout.shape_of(layout.row_axes[:1]),
                 layout.own_axes(1),
@@ -91,6 +94,7 @@ class _Planner:
         self.traits = Traits(
             spec=loss._spec,
             labels=layout.labels,
+            ignoring=layout.ignoring,
             within_units=frozenset(name for name in layout.axes if layout.within_units(name)),
             unchecked=tuple(name for name in parameters if given[name].dtype != SCALAR),
             rounding=tuple(
@@ -150,15 +154,12 @@ class _Planner:
         self.arrays.update(results)
 
     def _read_as(self, name: str) -> str:
-        if name == self.layout.labels:
-            stored = self.given[name].dtype  # labels are floats where some are missing
+        stored = self.given[name].dtype
+        if name == self.layout.labels or name in self.integers:  # floats, where some are missing
             return self.dtype if stored == SCALAR else stored if is_floating(stored) else "int64"
-        if name in self.integers:
-            return "int64"
         if any(item.ordinal and item.name == name for item in self.loss.inputs):
-            stored = self.given[name].dtype
             return "int64" if "int" in stored else working_dtype(stored, self.dtype)
-        return "bool" if name == MASK and self.given[name].dtype == "bool" else self.dtype
+        return "bool" if name == MASK and stored == "bool" else self.dtype
 
     def _input_of(self, output: str) -> str | None:
         """The input or parameter whose shape a derivative has."""
@@ -171,7 +172,7 @@ class _Planner:
         name, owner = type(self.loss).__name__, self._input_of(output)
         if output != VALUE and owner is None:
             raise ValueError(
-                f"{name}: wrt is {output.removeprefix(gradient_of(''))!r}, but must be among "
+                f"{name}: wrt is {operand_of(output)!r}, but must be among "
                 f"the inputs and parameters {self.loss._spec.variables}."
             )
         if owner is not None and owner not in self.given:
@@ -198,8 +199,8 @@ class _Planner:
             names += [item.name for item in self.loss.inputs[1:] if not item.predicted]
             names += [name for name in self.loss._spec.parameters if name in counted]
             names += [CLASSES] * (CLASSES in self.arrays)
-        elif layout.labels and self.loss.ignore_index is not None:
-            names.append(layout.labels)
+        elif layout.ignoring:
+            names.append(layout.ignoring)
         if layout.labels in names:
             names.append(CLASS_COUNT)
 
@@ -243,12 +244,14 @@ class _Planner:
         for step, nodes in parts.steps.items():
             spanned = axes_of(step.spans, layout.unit_axes)
             space = tuple(n if axis in spanned else 1 for axis, n in enumerate(layout.space))
-            axes = axes_of(step.spans - step.reduces, layout.unit_axes)
-            results = {n: (layout.shape_of(axes), axes, x.dtype) for n, (_, x) in nodes.items()}
+            axes = spanned if step.sorts else axes_of(step.spans - step.reduces, layout.unit_axes)
+            results = {x: (layout.shape_of(axes), axes, nodes[x].dtype) for x in parts.writes(step)}
             given = whole if len(step.spans) == len(layout.named_axes) else of_units
             program, operands = ComputeParts(self.traits, parts, step), [*given, *parts.reads(step)]
             self.add_stage(program, axes_of(step.reduces), operands, results, space)
-        for name in {name for nodes in parts.steps.values() for name in nodes} - {*parts.reads()}:
+        for name in {name for step in parts.steps for name in parts.writes(step)} - {
+            *parts.reads()
+        }:
             del self.arrays[name]
         return parts
 
@@ -277,12 +280,8 @@ class _Planner:
 
         # The gradient of an operand that was broadcast is computed in full, and then summed.
         broadcast, spec = {}, loss._spec
-        per_row = {item.name for item in loss.inputs if item.per_row}
-        per_row |= {
-            name for name, x in spec.parameters.items() if loss._has_rows and not x.per_class
-        }
         for name in spec.variables:
-            axes = layout.unit_axes if name in per_row else layout.axes[self.first]
+            axes = layout.unit_axes if spec.spans[name] == Span.UNITS else layout.axes[self.first]
             output = gradient_of(name)
             if output in results and self.given[name].shape != layout.shape_of(axes):
                 broadcast[output] = results.pop(output)

@@ -10,9 +10,15 @@ from dataclasses import dataclass
 from xploss._plan.batch import Batch, Traits, all_of
 from xploss._plan.definition import Definition
 from xploss._plan.hooks import denominator, derive, evaluate
-from xploss._plan.layout import WEIGHT
 from xploss._plan.parts import Parts, run
-from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, Request, gradient_of
+from xploss._plan.request import (
+    TOTAL_WEIGHT,
+    UPSTREAM,
+    VALUE,
+    WEIGHT,
+    Request,
+    operand_of,
+)
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
@@ -159,7 +165,7 @@ class _Evaluation:
             x = self._masked(self._batch.nan_if_invalid(x))
         else:
             x = self._masked(self._batch.nan_if_invalid(x, weight)) * self._masked(weight)
-        if self._spec.options["reduction"] == "none":
+        if self._spec.reduction == "none":
             return row_sum(xp, x) if self._sums_rows else x
         total = self._scope.total(x)
         return total if self._divisor is None else total / self._divisor
@@ -167,7 +173,7 @@ class _Evaluation:
     def derivative(self, output: str) -> Array:
         xp, batch, operands = self._xp, self._batch, self._operands
         x = self._evaluate(output, self._loss, self._inputs, self._vector)
-        owner = output.removeprefix(gradient_of(""))
+        owner = operand_of(output)
         if VALUE in operands and owner in self._counted:  # the quotient rule
             x = x - derive(self._loss, denominator, owner, xp, self._inputs) * operands[VALUE]
         scale = self._scale(x)

@@ -11,16 +11,33 @@ HVP = "_hvp"
 TOTAL_WEIGHT = "_total_weight"
 """The denominator of the mean. It is requested alone."""
 
-UPSTREAM = "_upstream"
-"""The last operand: the gradient for the value, by which derivatives are multiplied."""
+UNROUNDED = "_unrounded"
+"""Ends the name of a gradient that is to stay in the working dtype, since it will be scaled."""
 
 Operands = tuple[Array, ...]
-"""Inputs, parameters, weights and so on, in the order of `Spec.operand_names`.
+"""A loss's inputs, its parameters and the four below, in the order of `Spec.operand_names`.
 
-Each is an array, a Python float, or None if it was not given.
+Each is an array, a Python float, or None if it was not given. They travel as a plain tuple, which
+is quickest. `Spec.named` and `Spec.replacing` reach them by name.
 """
+
+WEIGHT = "sample_weight"
+MASK = "where"
+VECTOR = "vector"
+UPSTREAM = "_upstream"
+"""The gradient for the value, as autodiff gives it. Each derivative is multiplied by it."""
+
+CLASSES = "_classes"
+"""An operand that the plan adds: the index of each class."""
+FRAMES = "_frames"
+"""Likewise the index of each frame, for a `Framed` loss."""
 
 
 def gradient_of(name: str) -> str:
-    """The output that is the gradient for an input."""
+    """The output that is the gradient for an operand."""
     return "_grad_" + name
+
+
+def operand_of(output: str) -> str:
+    """The inverse of `gradient_of`."""
+    return output.removeprefix("_grad_").removesuffix(UNROUNDED)

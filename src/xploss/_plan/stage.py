@@ -7,7 +7,7 @@ API code, so it can run as it stands or be traced into a kernel.
 
 import math
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError
 from xploss._graph.symbolic import Symbol, SymbolicNamespace
@@ -49,6 +49,13 @@ class ArrayInfo(NamedTuple):
         return cls(shape, dtype, tuple(strides))
 
 
+def described(x: Array, name_of: Callable[[Any], str] = str) -> ArrayInfo:
+    """The shape and dtype of an operand, without strides."""
+    return (
+        ArrayInfo((), SCALAR) if type(x) is float else ArrayInfo(tuple(x.shape), name_of(x.dtype))
+    )
+
+
 class Slot(NamedTuple):
     """An array that a stage reads or writes."""
 
@@ -71,6 +78,9 @@ class Scope(Protocol):
     """Whether values can be read at no cost, so that a bad one can raise."""
     detach: Callable[[Array], Array] | None
     """Stops a gradient. None if no framework will differentiate the program."""
+
+    def dtype_named(self, name: str) -> Any:
+        """The library's own dtype, or the nearest that it has."""
 
     def total(self, x: Array) -> Array:
         """The sum of a per-unit value over all units."""
@@ -140,6 +150,7 @@ class Outline(NamedTuple):
 
 class _TracingScope:
     concrete = False
+    dtype_named = str
 
     def __init__(self, xp: SymbolicNamespace, fused: bool, differentiable: bool) -> None:
         self.xp = xp

@@ -6,9 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass, Pooled
-from xploss._loss.sums import terms_of
+from xploss._loss import Loss, Multiclass, Pooled
 from xploss.boosting._curvature import Targets, is_all
 from xploss.typing import Array
 
@@ -62,7 +60,7 @@ def shape_of_scores(loss: Loss, target: Array, weight: Array) -> tuple[int, ...]
         return (len(components),)
     if target.dtype.kind == "i" and loss.inputs[1].classes:
         return (_class_count(loss, target[weight > 0]) - loss.inputs[1].ordered,)
-    broadcasting = (term for term in terms_of(loss) if term.inputs[1].broadcasts)
+    broadcasting = (term for term in loss._summed_losses if term.inputs[1].broadcasts)
     vectors = [np.shape(value) for term in broadcasting for value in term._parameters]
     return np.broadcast_shapes(target.shape[1:], *vectors)
 
@@ -87,7 +85,7 @@ def _best_class_scores(total: "_Total", zeros: Array) -> Array:
 
 
 def _class_count(loss: Loss, labels: Array) -> int:
-    weights = getattr(terms_of(loss)[0], "class_weight", None)
+    weights = getattr(loss._summed_losses[0], "class_weight", None)
     return int(labels.max(initial=0)) + 1 if weights is None else len(weights)
 
 

@@ -10,9 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass, Pooled, Residual, Rowwise
-from xploss._loss.sums import terms_of
+from xploss._loss import Loss, Multiclass, Pooled, Residual, Rowwise
 from xploss.typing import Array
 
 Targets = tuple[Array, ...]
@@ -61,13 +59,13 @@ def slope_and_curvature(
 
 def classifies(loss: Loss) -> bool:
     """Whether the target is a label or a probability, so that scores have no unit."""
-    bounds = (term.inputs[1].domain.bounds for term in terms_of(loss))
+    bounds = (term.inputs[1].domain.bounds for term in loss._summed_losses)
     return is_all(loss, Multiclass) or any(low >= -1 and high <= 1 for low, high in bounds)
 
 
 def is_all(loss: Loss, kind: type[Loss]) -> bool:
     """Whether a loss, or each term of a sum, is of this kind."""
-    return all(isinstance(term, kind) for term in terms_of(loss))
+    return all(isinstance(term, kind) for term in loss._summed_losses)
 
 
 def ratio_or_one(x: Array, y: Array) -> Array:
@@ -77,7 +75,7 @@ def ratio_or_one(x: Array, y: Array) -> Array:
 
 def _longest_newton_step(loss: Loss) -> Array | None:
     """None if the second derivative is no guide."""
-    terms: Any = terms_of(loss)
+    terms: Any = loss._summed_losses
     if all(term._has_hook("max_newton_step", "formula") for term in terms):
         return functools.reduce(np.minimum, (term.max_newton_step for term in terms))
     return 1.0 if classifies(loss) or is_all(loss, Pooled) else None

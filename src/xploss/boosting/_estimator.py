@@ -11,10 +11,8 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from xploss._loss.columns import columns_for
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Rowwise
-from xploss._loss.sums import terms_of
+from xploss._loss import Loss, Rowwise
+from xploss._loss.tools import columns_for
 from xploss.boosting._best_constant import NoBestConstantError, best_constant, shape_of_scores
 from xploss.boosting._curvature import classifies, is_all
 from xploss.boosting._objective import Objective
@@ -182,7 +180,7 @@ class Regressor(Estimator):
         return float(self._plain.score(self, X, y, sample_weight))
 
     def _from_raw(self, raw: Array) -> Array:
-        loss = terms_of(self.loss_)[0]
+        loss = self.loss_._summed_losses[0]
         if isinstance(loss, QuantileLoss | ExpectileLoss) and np.ndim(loss._parameters[0]):
             # Sorting never worsens the columns' total loss.
             return np.sort(raw, axis=1)[:, np.argsort(np.argsort(loss._parameters[0]))]
@@ -190,7 +188,9 @@ class Regressor(Estimator):
 
 
 def _gives_probabilities(estimator: Estimator) -> bool:
-    terms = terms_of(estimator.loss) if isinstance(estimator.loss, Loss) else [CrossEntropyLoss()]
+    terms = (
+        estimator.loss._summed_losses if isinstance(estimator.loss, Loss) else [CrossEntropyLoss()]
+    )
     return len(terms) == 1 and hasattr(terms[0], "inverse_link")
 
 
@@ -243,7 +243,7 @@ class Classifier(Estimator):
             )
         if self.loss.inputs[1].ordered and y.dtype.kind not in "biuf":
             raise ValueError(f"{name} needs the classes' order. Give numbers as labels.")
-        if terms_of(self.loss)[0].ignore_index in range(count):
+        if self.loss._summed_losses[0].ignore_index in range(count):
             raise ValueError(
                 f"{name}: leave the rows out, or weigh them 0, instead of ignore_index."
             )

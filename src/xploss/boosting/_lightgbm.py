@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from xploss._extras import require
-from xploss._loss.loss import Loss
+from xploss._loss import Loss
 from xploss.boosting._curvature import ratio_or_one
 from xploss.boosting._objective import Objective, running
 from xploss.losses import MSELoss

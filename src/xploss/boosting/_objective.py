@@ -10,10 +10,9 @@ import numpy as np
 
 from xploss._backends.host import as_numpy
 from xploss._locking import cached_property
-from xploss._loss.columns import columns_for
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Multiclass, Pointwise, Pooled, Rowwise
-from xploss._loss.sums import share_a_denominator, terms_of
+from xploss._loss import Loss, Multiclass, Pointwise, Pooled, Rowwise
+from xploss._loss.sums import has_one_denominator
+from xploss._loss.tools import columns_for, require_loss
 from xploss.boosting._best_constant import best_constant
 from xploss.boosting._curvature import Targets, classifies, is_all, slope_and_curvature
 from xploss.boosting._side_data import KeptRows
@@ -33,13 +32,11 @@ class Objective:
     loss: Loss
 
     def __post_init__(self) -> None:
-        if not isinstance(self.loss, Loss):
-            raise TypeError(f"Boosting needs a loss such as xploss.MSELoss(), not {self.loss!r}.")
-        terms = terms_of(self.loss)
-        for term in terms:
+        require_loss("Boosting", self.loss)
+        for term in self.loss._summed_losses:
             if reason := _why_unboostable(term):
                 raise ValueError(f"{type(term).__name__} cannot be boosted: {reason}.")
-        if not share_a_denominator(terms, ndim=2):
+        if not has_one_denominator(self.loss, ndim=2):
             raise ValueError(f"{self._name} cannot be boosted: its terms' denominators differ.")
 
     def __getstate__(self) -> dict[str, Any]:
@@ -60,7 +57,7 @@ class Objective:
         slope, curvature = slope_and_curvature(self._summed, rows, targets, weight, self._unit)
         if is_all(self.loss, Multiclass):
             curvature *= self._multiclass_factor(rows.shape[1])
-        elif all(map(_is_poisson, terms_of(self.loss))):
+        elif all(map(_is_poisson, self.loss._summed_losses)):
             curvature *= _POISSON_FACTOR
         return slope.reshape(np.shape(raw)), curvature.reshape(np.shape(raw))
 
@@ -90,7 +87,7 @@ class Objective:
 
     def inverse_link(self, raw: Array) -> Array:
         """Probabilities or means from raw scores, or the scores if the loss has no link."""
-        raw, terms = self._floats(raw, "raw"), terms_of(self.loss)
+        raw, terms = self._floats(raw, "raw"), self.loss._summed_losses
         if len(terms) > 1 and self._has_link:
             raise ValueError(
                 f"{self._name}: the link of a sum is not that of its terms. Calibrate the raw "
@@ -128,7 +125,7 @@ class Objective:
 
     @property
     def _has_link(self) -> bool:
-        return any(hasattr(term, "inverse_link") for term in terms_of(self.loss))
+        return any(hasattr(term, "inverse_link") for term in self.loss._summed_losses)
 
     @property
     def _has_side_data(self) -> bool:
@@ -181,7 +178,7 @@ class Objective:
         # Boosters keep class labels as floats.
         if (odd := y[~np.isfinite(y) | (y != np.round(y))]).size:
             raise ValueError(f"{self._name}: y holds {odd[0]}, but class labels must be integers.")
-        if (ignored := terms_of(self.loss)[0].ignore_index) is not None:
+        if (ignored := self.loss._summed_losses[0].ignore_index) is not None:
             weight = np.where(y == ignored, 0.0, 1.0 if weight is None else weight)
         return (y.astype(np.int64),), weight
 

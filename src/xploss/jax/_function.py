@@ -1,18 +1,18 @@
 """What makes a loss a JAX function."""
 
 import inspect
+from inspect import Parameter
 from typing import Any
 
 import jax
 
 from xploss._backends import jax as jax_backend
-from xploss._loss.loss import Loss
-from xploss._loss.sums import terms_of
+from xploss._loss import Loss
+from xploss._loss.tools import require_loss
 from xploss._plan.request import VALUE
-from xploss.losses.linear_head import OPTIONAL, LinearHead
 
-_KEYWORD, _EITHER = inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
-_REQUIRED = inspect.Parameter.empty
+_KEYWORD, _EITHER = Parameter.KEYWORD_ONLY, Parameter.POSITIONAL_OR_KEYWORD
+_REQUIRED = Parameter.empty
 
 
 def evaluate(loss: Loss, *inputs: Any, sample_weight: Any, where: Any) -> jax.Array:
@@ -24,23 +24,17 @@ class LossFunction:
     """Any loss as a function whose keywords override the loss's parameters and options."""
 
     def __init__(self, loss: Loss) -> None:
-        if not isinstance(loss, Loss):
-            raise TypeError(
-                f"xploss.jax.function needs a loss such as xploss.MSELoss(), not {loss!r}."
-            )
+        require_loss("xploss.jax.function", loss)
         self.loss = loss
         self.__name__ = type(loss).__name__
         self.__doc__ = type(loss).__doc__
-        parts = (*terms_of(loss.loss if isinstance(loss, LinearHead) else loss), loss)
-        keywords = {name: getattr(part, name) for part in parts for name in part._declared}
-        defaults = dict.fromkeys(OPTIONAL if isinstance(loss, LinearHead) else ())
-        keywords |= {"sample_weight": None, "where": None}
+        keywords = loss._replaceable_settings() | {"sample_weight": None, "where": None}
         self.__signature__ = inspect.Signature(
             [
-                inspect.Parameter(x.name, _EITHER, default=defaults.get(x.name, _REQUIRED))
+                Parameter(x.name, _EITHER, default=None if x.optional else _REQUIRED)
                 for x in loss.inputs
             ]
-            + [inspect.Parameter(name, _KEYWORD, default=value) for name, value in keywords.items()]
+            + [Parameter(name, _KEYWORD, default=value) for name, value in keywords.items()]
         )
 
     def __call__(

@@ -15,7 +15,7 @@ __all__ = [
     "bce_loss",
     "bce_with_logits_loss",
     "binary_focal_loss",
-    "box_io_u_loss",
+    "box_iou_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
     "cauchy_loss",
@@ -85,7 +85,7 @@ __all__ = [
     "rmse_loss",
     "scale_invariant_log_loss",
     "segmentation",
-    "sig_lip_loss",
+    "siglip_loss",
     "sigmoid_margin_loss",
     "smooth_hinge_loss",
     "smooth_l1_loss",
@@ -93,7 +93,7 @@ __all__ = [
     "sparsemax_loss",
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
-    "student_tnll_loss",
+    "student_t_nll_loss",
     "sum_squared_error_loss",
     "sup_con_loss",
     "triplet_margin_loss",
@@ -245,7 +245,7 @@ def binary_focal_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
-def box_io_u_loss(
+def box_iou_loss(
     pred: Array,
     target: Array,
     *,
@@ -1458,10 +1458,14 @@ def lovasz_softmax_loss(
     pred: Array,
     target: Array,
     *,
-    weight: Param | None = None,
+    class_weight: Param | None = None,
     reduction: Reduction = "mean",
-    class_axis: int = 1,
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
     ignore_index: int | None = None,
+    class_axis: int = -1,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1473,16 +1477,27 @@ def lovasz_softmax_loss(
 
     $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
 
-    The target holds integer labels, in the shape of `pred` without its class axis. A class that a
-    sample lacks costs its largest probability there.
+    Its inputs are those of `Segmentation`, except that a mask for each class holds only 0 and 1. A
+    class that a sample lacks costs its largest probability there.
 
     Args:
-        weight: A factor for each class. It does not change the mean's denominator.
-        class_axis: The axis of the classes. Axis 0 has the samples, and the rest the pixels.
-        ignore_index: A label that removes its pixel.
+        class_weight: The weight w of each class, the background included.
+        axis: The axes of the pixels. By default all but the first and the classes'.
+        sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
+        include_background: Whether class 0 is among the C classes. It is always in the softmax.
+        batch: Whether the whole batch is one sample.
+        ignore_index: A label that masks its pixel.
+        class_axis: The axis of the classes.
     """
     loss = losses.LovaszSoftmaxLoss(
-        weight=weight, reduction=reduction, class_axis=class_axis, ignore_index=ignore_index
+        class_weight=class_weight,
+        reduction=reduction,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
+        ignore_index=ignore_index,
+        class_axis=class_axis,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -2176,7 +2191,7 @@ def segmentation(
     of the labels masks pixels.
 
     Args:
-        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`.
+        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`, or a sum.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether p = σ(x), for classes that may overlap, or for just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.
@@ -2199,7 +2214,7 @@ def segmentation(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
-def sig_lip_loss(
+def siglip_loss(
     queries: Array,
     keys: Array,
     *,
@@ -2383,7 +2398,7 @@ def squared_hinge_loss(
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
-def student_tnll_loss(
+def student_t_nll_loss(
     pred: Array,
     target: Array,
     *,

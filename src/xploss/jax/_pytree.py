@@ -1,43 +1,41 @@
-"""Registers every loss class as a pytree whose leaves are its parameters."""
+"""Registers every loss class as a pytree, whose leaves are its parameters.
+
+A parameter that was given as a list or a NumPy array is no leaf but a constant, since libraries
+such as Equinox train every array leaf of a model.
+"""
 
 from collections.abc import Iterable
-from functools import partial
+from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 from jax import tree_util
 
-from xploss._loss.loss import observe_subclasses
-from xploss._loss.sums import Sum
-from xploss._plan.definition import Definition
-from xploss._plan.spec import Spec
+from xploss._backends.host import is_constant
+from xploss._loss.loss import Loss, comparable, observe_subclasses
+from xploss._plan import Spec
 
 
-def _flatten(loss: Definition) -> tuple[list[tuple[Any, Any]], Spec]:
-    keys = map(tree_util.GetAttrKey, loss._spec.parameters)
-    return list(zip(keys, loss._parameters, strict=True)), loss._spec
+@dataclass(frozen=True)
+class _Structure:
+    """All of a loss but its leaves. JAX traces once for equal structures."""
+
+    spec: Spec
+    constants: dict[str, np.ndarray] = field(compare=False)
+    values: tuple[Any, ...] = field(repr=False)
 
 
-def _flatten_sum(loss: Any) -> tuple[list[tuple[Any, Any]], tuple[Spec, ...]]:
-    leaves = {}
-    for index, term in enumerate(loss.terms):
-        leaves[f"coefficients[{index}]"] = loss.coefficients[index]
-        leaves |= {f"terms[{index}]{key}": leaf for key, leaf in _flatten(term)[0]}
-    keyed = [(tree_util.GetAttrKey(name), leaf) for name, leaf in leaves.items()]
-    return keyed, tuple(term._spec for term in loss.terms)
+def _flatten(loss: Loss) -> tuple[list[tuple[Any, Any]], _Structure]:
+    parameters = dict(zip(loss._spec.parameters, loss._parameters, strict=True))
+    constants = {name: x for name, x in parameters.items() if is_constant(x) and x.ndim}
+    leaves = [(tree_util.GetAttrKey(k), x) for k, x in parameters.items() if k not in constants]
+    values = tuple((name, comparable(x)) for name, x in constants.items())
+    return leaves, _Structure(loss._spec, constants, values)
 
 
-def _unflatten_sum(cls: type[Sum], specs: tuple[Any, ...], leaves: Iterable[Any]) -> Sum:
-    rest = iter(leaves)
-    pairs = [(next(rest), spec.bind([next(rest) for _ in spec.parameters])) for spec in specs]
-    coefficients, terms = zip(*pairs, strict=True)
-    return object.__new__(cls)._join(terms, coefficients)
+def _unflatten(structure: _Structure, leaves: Iterable[Any]) -> Loss:
+    rest, constants, spec = iter(leaves), structure.constants, structure.spec
+    return spec.bind(constants[x] if x in constants else next(rest) for x in spec.parameters)
 
 
-def _register(cls: type[Definition]) -> None:
-    if issubclass(cls, Sum):
-        tree_util.register_pytree_with_keys(cls, _flatten_sum, partial(_unflatten_sum, cls))
-    else:
-        tree_util.register_pytree_with_keys(cls, _flatten, Spec.bind)
-
-
-observe_subclasses(_register)
+observe_subclasses(lambda cls: tree_util.register_pytree_with_keys(cls, _flatten, _unflatten))

@@ -3,9 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import PROBABILITY, Input
+from xploss._loss import Domain, Input, Pointwise, Rowwise, param
 from xploss.losses._links import event_probability
 from xploss.special import Logistic, row_sum, times, times_exp
 from xploss.typing import Array, Namespace, Param
@@ -57,7 +55,7 @@ class BCEWithLogitsLoss(Pointwise):
     pos_weight: Param | None = param(default=None, ge=0)
     label_smoothing: Param = param(default=0.0, ge=0, le=1, neutral=0.0)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", PROBABILITY))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.PROBABILITY))
 
     max_newton_step: ClassVar[float] = math.inf
     """Boosters get the exact curvature, as from their own objective."""
@@ -117,7 +115,7 @@ class MultiLabelSoftMarginLoss(Rowwise):
 
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", PROBABILITY))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.PROBABILITY))
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return row_sum(xp, self._share(xp, _CrossEntropy(xp, pred, target, 1 - target).value))
@@ -153,7 +151,10 @@ class BCELoss(Pointwise):
         Good (1952), Rational decisions.
     """
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred", PROBABILITY), Input("target", PROBABILITY))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", Domain.PROBABILITY),
+        Input("target", Domain.PROBABILITY),
+    )
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if_yes, if_no = self._surprisals(xp, pred)
@@ -236,7 +237,7 @@ class BinaryFocalLoss(Pointwise):
     gamma: Param = param(default=2.0, ge=0)
     alpha: Param | None = param(default=None, ge=0, le=1)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", PROBABILITY))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.PROBABILITY))
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         focus = _Focus(xp, pred, target, self.gamma)

@@ -2,10 +2,7 @@
 
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import PROBABILITY, Input
+from xploss._loss import Domain, Input, Loss, Pointwise, Rowwise, param
 from xploss.special import Direction, relu, safe_factor, times
 from xploss.typing import Array, Namespace, Param
 
@@ -62,7 +59,7 @@ class MarginLoss(_Margins, Pointwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
-        Input("target", PROBABILITY, classes=True),
+        Input("target", Domain.PROBABILITY, classes=True),
     )
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
@@ -103,7 +100,7 @@ class CapsuleMarginLoss(_Margins, Rowwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
-        Input("target", PROBABILITY, per_row=True, classes=True),
+        Input("target", Domain.PROBABILITY, per_row=True, classes=True),
     )
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:

@@ -4,9 +4,7 @@ import math
 from collections.abc import Callable
 from typing import ClassVar, Literal
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Pointwise
-from xploss._plan.declarations import NON_NEGATIVE, POSITIVE, Input
+from xploss._loss import Domain, Input, Pointwise, option, param
 from xploss.losses._deviance import overflowed
 from xploss.losses._series import less_log1p
 from xploss.special import inverse_mills, log_ndtr, log_ratio, primitive, sigmoid, softplus
@@ -121,8 +119,8 @@ class AFTLoss(Pointwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
-        Input("lower", NON_NEGATIVE),
-        Input("upper", POSITIVE),
+        Input("lower", Domain.NON_NEGATIVE),
+        Input("upper", Domain.POSITIVE),
     )
     max_newton_step: ClassVar[float] = 2.0
     """Where the loss is nearly linear, Newton's step would overflow a booster's scores."""

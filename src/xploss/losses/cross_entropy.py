@@ -3,9 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Multiclass
-from xploss._plan.arguments import ClassTarget
+from xploss._loss import ClassTarget, Multiclass, param
 from xploss.losses._links import class_probabilities
 from xploss.special import Softmax, log_softmax, logsumexp, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param

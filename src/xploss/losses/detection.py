@@ -3,10 +3,7 @@
 import math
 from typing import ClassVar, Literal
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.arguments import Components
-from xploss._plan.declarations import PROBABILITY, Input
+from xploss._loss import Components, Domain, Input, Pointwise, Rowwise, option, param
 from xploss.special import Logistic, relu, times
 from xploss.typing import Array, Namespace, Param, Reduction
 
@@ -42,7 +39,7 @@ class AsymmetricLoss(Pointwise):
     clip: Param = param(default=0.05, ge=0, le=1)
     reduction: Reduction = "batchmean"
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", PROBABILITY))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.PROBABILITY))
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         yes, no = self._if_yes(xp, pred)[0], self._if_no(xp, pred)[0]

@@ -2,8 +2,7 @@
 
 from typing import ClassVar
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Rowwise
+from xploss._loss import Rowwise, option, param
 from xploss.special import Softmax, row_sum, times
 from xploss.typing import Array, Namespace, Param
 

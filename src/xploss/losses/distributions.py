@@ -1,14 +1,23 @@
 """Losses of a predicted distribution, whose parameters lie along the last axis as raw scores."""
 
 import math
+from collections.abc import Sequence
 from typing import ClassVar
 
-from xploss._loss.shapes import Rowwise
-from xploss._plan.arguments import Components
-from xploss._plan.declarations import NON_NEGATIVE, Input
+from xploss._loss import Components, Domain, Input, Rowwise
 from xploss.losses._deviance import overflowed
 from xploss.losses._series import Lorentzian, less_log1p, stirling_error
-from xploss.special import Logistic, clamp, erf, primitive, relu, times, times_exp
+from xploss.special import (
+    Logistic,
+    clamp,
+    erf,
+    primitive,
+    relu,
+    sigmoid,
+    softplus,
+    times,
+    times_exp,
+)
 from xploss.typing import Array, Namespace
 
 __all__ = [
@@ -131,6 +140,40 @@ class NormalCRPSLoss(_LocationScale):
         return -self.derivative(xp, pred, target)[0]
 
 
+class _Misfit:
+    """The parts of 1 + w² in Student's density, where w = z / √ν and z = error / scale.
+
+    Any of z, w and ν may be out of range while the loss is not.
+
+    Attributes:
+        log: log(1 + w²).
+        log_width: log(σ √(1 + w²)), for the scale σ.
+        share: w² / (1 + w²).
+        is_small: Where both of those equal w². The attributes `z` and `w` are 0 elsewhere.
+    """
+
+    def __init__(self, xp: Namespace, pred: Components, error: Array) -> None:
+        self._xp, self._log_df, info = xp, pred.log_df, xp.finfo(error.dtype)
+        z = times_exp(xp, error, -pred.log_scale)
+        w = times_exp(xp, z, -pred.log_df / 2)
+        # If z or w has left the range, their logarithms have not.
+        lost = xp.isinf(w) | ((xp.abs(z) < float(info.smallest_normal)) & (error != 0))
+        log_size = xp.log(xp.where(lost, xp.abs(error), 1.0))
+        odds = Logistic(xp, log_square := 2 * (log_size - pred.log_scale) - pred.log_df)
+        tail = Lorentzian(xp, xp.where(lost, 0.0, w))
+        self.log = xp.where(lost, relu(xp, log_square) + odds.tail, tail.log)
+        # Where w is huge, the scale cancels.
+        beyond = log_size - pred.log_df / 2 + odds.tail / 2
+        self.log_width = xp.where(lost & (log_square > 0), beyond, self.log / 2 + pred.log_scale)
+        self.share = xp.where(lost, odds.probability, tail.share)
+        self.is_small = self.share < float(info.eps) ** 2
+        self.z, self.w = (xp.where(self.is_small, x, 0.0) for x in (z, w))
+
+    def times_df(self, x: Array, if_small: Array) -> Array:
+        """ν · x, or its limit for a small w, where x could underflow."""
+        return self._xp.where(self.is_small, if_small, times_exp(self._xp, x, self._log_df))
+
+
 class StudentTNLLLoss(_LocationScale):
     r"""The negative log-likelihood of Student's t, with predicted location, scale and tails.
 
@@ -157,39 +200,35 @@ class StudentTNLLLoss(_LocationScale):
     )
 
     def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
-        df, _, tail = self._parts(xp, pred, target)
-        # A tiny ν makes the density proportional to ν, or to √ν at the location itself.
-        below = relu(xp, -_shape_limit(xp, df) - pred.log_df)
-        below = xp.where(pred.location == target, below / 2, below)
-        constant = self._normaliser(xp, df)[0] + below + _LOG_ROOT_TAU
-        return overflowed(xp, (df + 1) / 2 * tail.log + pred.log_scale + constant)
+        misfit = _Misfit(xp, pred, pred.location - target)
+        of_df = misfit.times_df(misfit.log / 2, misfit.z / 2 * misfit.z)
+        constant = self._normaliser(xp, pred.log_df)[0] + _LOG_ROOT_TAU
+        return overflowed(xp, of_df + misfit.log_width + constant)
 
     def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
-        df, root, tail = self._parts(xp, pred, target)
-        by_df = (df * less_log1p(xp, -tail.share, -tail.log) - tail.share) / 2
+        misfit = _Misfit(xp, pred, error := pred.location - target)
+        z, w, share = misfit.z, misfit.w, misfit.share
+        pull = misfit.times_df(share, z * z) + share
+        if_small = times_exp(xp, z + times_exp(xp, w, -pred.log_df / 2), -pred.log_scale)
+        by_df = misfit.times_df(less_log1p(xp, -share, -misfit.log), (z * w) ** 2 / 2) - share
         return (
-            times_exp(xp, (df + 1) * root * tail.pull, -pred.log_scale),
-            1 - (df + 1) * tail.share,
-            by_df + self._normaliser(xp, df)[1],
+            xp.where(misfit.is_small, if_small, pull / xp.where(misfit.is_small, 1.0, error)),
+            1 - pull,
+            by_df / 2 + self._normaliser(xp, pred.log_df)[1],
         )
 
     def derivative_target(self, xp: Namespace, pred: Components, target: Array) -> Array:
         return -self.derivative(xp, pred, target)[0]
 
-    def _parts(
-        self, xp: Namespace, pred: Components, target: Array
-    ) -> tuple[Array, Array, Lorentzian]:
-        """ν, 1 / √ν, and 1 + z² / ν."""
-        root = xp.exp(-0.5 * clamp(xp, pred.log_df, _shape_limit(xp, target)))
-        return 1 / (root * root), root, Lorentzian(xp, self._z(xp, pred, target) * root)
-
-    def _normaliser(self, xp: Namespace, df: Array) -> tuple[Array, Array]:
+    def _normaliser(self, xp: Namespace, log_df: Array) -> tuple[Array, Array]:
         """log(√(ν/2) Γ(ν/2) / Γ(ν/2 + ½)), which tends to 0, and its derivative for log ν."""
+        df = xp.exp(clamp(xp, log_df, limit := _shape_limit(xp, log_df)))
         e = 1 / (df + 2)
         f = 1 / (df + 3)
         (low, low_slope), (high, high_slope) = (stirling_error(xp, 2 * x) for x in (e, f))
         rest = less_log1p(xp, e, e)  # e is never far from 0
         value = (xp.log1p(e / df) + rest * (df + 2)) / 2 + (low - high)
+        value = value + relu(xp, -limit - log_df) / 2  # for a tiny ν, it grows as −log √ν
         return value, df / 2 * (rest - e * f + (low_slope - high_slope)) - e / (df + 1)
 
 
@@ -225,25 +264,25 @@ class NegativeBinomialNLLLoss(Rowwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred", components=("log_mean", "log_r")),
-        Input("target", NON_NEGATIVE, per_row=True),
+        Input("target", Domain.NON_NEGATIVE, per_row=True),
     )
 
     def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
         # Each Γ(x) is Γ(x + 1) / x by Stirling's formula, with the terms that cancel left out.
         t, (excess, r, odds, rise) = target, self._parts(xp, pred, target)
-        lift, divisor = self._lifted(xp, pred, r)
+        is_tiny, divisor, count_odds = self._beside_count(xp, pred, r, t)
         per_count = -xp.log1p(r / (1 + t))
         # This is per_count − excess, in a form that does not cancel for a large r. It divides by
         # r, so a tiny r takes the plain difference instead.
         above = -pred.log_mean - xp.log(1 / (1 + t) + 1 / divisor)
-        above = xp.where(lift > 0, per_count - excess, above)
+        above = xp.where(is_tiny, per_count - excess, above)
         per_count = odds.tail + xp.where(odds.positive, per_count, above)
         errors = [stirling_error(xp, 1 / x)[0] for x in (1 + r, 1 + r + t, 1 + t, xp.ones_like(t))]
-        gammas = xp.log1p(t / divisor) - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
+        ratio = xp.where(is_tiny, softplus(xp, count_odds), xp.log1p(t / divisor))
+        gammas = ratio - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
         gammas = gammas + (errors[0] - errors[1]) + (errors[2] - errors[3])
-        below = xp.where(t > 0, lift, 0.0)
         expected = self._or_mean(xp, pred, excess, r * rise)
-        return overflowed(xp, expected + times(xp, t, per_count) + gammas + below)
+        return overflowed(xp, expected + times(xp, t, per_count) + gammas)
 
     def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
         t, (excess, r, odds, rise) = target, self._parts(xp, pred, target)
@@ -251,7 +290,8 @@ class NegativeBinomialNLLLoss(Rowwise):
         gap = less_log1p(xp, pull * first - odds.probability, xp.log1p(t / (r + 1)) - rise)
         errors = stirling_error(xp, first)[1] - stirling_error(xp, last)[1]
         by_r = r * (gap - t * last * first / 2) + _times_difference(xp, r, errors, t)
-        by_r = by_r + (pull * first - t / (self._lifted(xp, pred, r)[1] + t))
+        is_tiny, divisor, count_odds = self._beside_count(xp, pred, r, t)
+        by_r = by_r + (pull * first - xp.where(is_tiny, sigmoid(xp, count_odds), t / (divisor + t)))
         return self._or_mean(xp, pred, excess, r * odds.probability) - pull, overflowed(xp, by_r)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
@@ -263,11 +303,11 @@ class NegativeBinomialNLLLoss(Rowwise):
         tiny = excess < -_shape_limit(xp, x)
         return xp.where(tiny, xp.exp(xp.where(tiny, pred.log_mean, 0.0)), x)
 
-    def _lifted(self, xp: Namespace, pred: Components, r: Array) -> tuple[Array, Array]:
-        """By how much log r must rise for r to be safe to divide by, and that r."""
-        limit = _shape_limit(xp, r)
-        lift = relu(xp, -limit - pred.log_r)
-        return lift, xp.where(lift > 0, math.exp(-limit), r)
+    def _beside_count(self, xp: Namespace, pred: Components, r: Array, t: Array) -> Sequence[Array]:
+        """Where r is too small to divide by; r, with 1 there; and log(t / r) for use there."""
+        is_tiny = pred.log_r < -_shape_limit(xp, r)
+        log_ratio = xp.log(xp.where(t > 0, t, 1.0)) - pred.log_r
+        return is_tiny, xp.where(is_tiny, 1.0, r), xp.where(t > 0, log_ratio, -math.inf)
 
     def _parts(
         self, xp: Namespace, pred: Components, target: Array

@@ -4,9 +4,7 @@ import math
 from numbers import Real
 from typing import Any, ClassVar
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import BINARY_LABEL, Input
+from xploss._loss import Domain, Input, Pointwise, Rowwise, option, param
 from xploss.losses._norms import norm_of
 from xploss.special import Direction, relu, row_sum, times
 from xploss.typing import Array, Namespace, Param
@@ -95,7 +93,7 @@ class CosineLoss(Rowwise):
 _PAIRS = (
     Input("pred"),
     Input("other", predicted=True),
-    Input("target", BINARY_LABEL, per_row=True),
+    Input("target", Domain.BINARY_LABEL, per_row=True),
 )
 
 
@@ -210,7 +208,7 @@ class HingeEmbeddingLoss(Pointwise):
 
     margin: Param = param(default=1.0)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", BINARY_LABEL))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.BINARY_LABEL))
 
     unboostable: ClassVar[str] = "it needs distances, and has no lower bound for other scores"
 

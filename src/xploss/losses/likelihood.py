@@ -4,9 +4,7 @@ import math
 import numbers
 from typing import Any, ClassVar, get_args
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import NON_NEGATIVE, POSITIVE, REAL, Domain, Input
+from xploss._loss import Domain, Input, Pointwise, Rowwise, option, param
 from xploss.losses._deviance import Deviance, overflowed, products
 from xploss.special import log_ratio, row_sum, times, times_exp, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction
@@ -24,7 +22,7 @@ __all__ = [
 class _OfAmounts(Pointwise):
     """A loss whose target is not negative, unless an option says otherwise."""
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.NON_NEGATIVE))
 
 
 def _finite_number(value: Any) -> float:
@@ -64,7 +62,7 @@ class PoissonNLLLoss(_OfAmounts):
     """Far from the target, Newton's step in a logarithm would overflow a booster's scores."""
 
     def domains(self) -> dict[str, Domain]:
-        return {} if self.log_input else {"pred": NON_NEGATIVE}
+        return {} if self.log_input else {"pred": Domain.NON_NEGATIVE}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_input:
@@ -147,7 +145,13 @@ class TweedieLoss(_OfAmounts):
     """Far from the target, Newton's step in a logarithm would overflow a booster's scores."""
 
     def domains(self) -> dict[str, Domain]:
-        return {"target": REAL if self.power <= 0 else NON_NEGATIVE if self.power < 2 else POSITIVE}
+        return {
+            "target": Domain.REAL
+            if self.power <= 0
+            else Domain.NON_NEGATIVE
+            if self.power < 2
+            else Domain.POSITIVE
+        }
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return Deviance(xp, pred, target, self.power).value()
@@ -184,7 +188,7 @@ class GammaLoss(TweedieLoss):
 
     power: ClassVar[float] = 2.0  # type: ignore[misc]
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", POSITIVE))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.POSITIVE))
 
 
 class GaussianNLLLoss(Pointwise):
@@ -217,7 +221,7 @@ class GaussianNLLLoss(Pointwise):
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
         Input("target"),
-        Input("var", NON_NEGATIVE, broadcasts=True),
+        Input("var", Domain.NON_NEGATIVE, broadcasts=True),
     )
 
     def formula(self, xp: Namespace, pred: Array, target: Array, var: Array) -> Array:
@@ -276,7 +280,7 @@ class KLDivLoss(_OfAmounts):
     unboostable: ClassVar[str] = "it needs log-probabilities. Use CrossEntropyLoss"
 
     def domains(self) -> dict[str, Domain]:
-        return {"target": REAL} if self.log_target else {}
+        return {"target": Domain.REAL} if self.log_target else {}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         if self.log_target:
@@ -314,7 +318,7 @@ class GeneralizedKLLoss(Rowwise):
         for linear inverse problems.
     """
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.NON_NEGATIVE))
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return row_sum(xp, Deviance(xp, pred, target, 1).value())

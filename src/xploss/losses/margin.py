@@ -3,8 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Agreement
+from xploss._loss import Agreement, param
 from xploss.special import magnitude, relu, sigmoid, softplus, times, times_exp
 from xploss.typing import Array, Namespace, Param
 

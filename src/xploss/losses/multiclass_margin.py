@@ -3,9 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Multiclass
-from xploss._plan.arguments import ClassTarget
+from xploss._loss import ClassTarget, Multiclass, option, param
 from xploss.special import relu, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 

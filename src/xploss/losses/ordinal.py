@@ -3,8 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.shapes import Rowwise
-from xploss._plan.declarations import BINARY_LABEL, Input
+from xploss._loss import Domain, Input, Rowwise
 from xploss.special import Logistic, row_sum, softplus
 from xploss.typing import Array, Namespace
 
@@ -36,7 +35,7 @@ class OrdinalLoss(Rowwise):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
-        Input("target", BINARY_LABEL, classes=True, ordered=True),
+        Input("target", Domain.BINARY_LABEL, classes=True, ordered=True),
     )
     max_newton_step: ClassVar[float] = math.inf
     """Boosters get the exact curvature, as for the logistic loss."""

@@ -1,13 +1,12 @@
 """Losses of the overlap between two regions, as in segmentation."""
 
 import math
+import operator
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
-from xploss._loss.fields import integer, option, param
-from xploss._loss.shapes import Pooled
-from xploss._plan.declarations import PROBABILITY, Input
+from xploss._loss import Domain, Input, Pooled, option, param
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace, Param
 
@@ -76,7 +75,10 @@ class TverskyLoss(Pooled):
     beta: Param = param(default=0.5, ge=0)
     smooth: Param = param(default=1.0, ge=0)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred", PROBABILITY), Input("target", PROBABILITY))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", Domain.PROBABILITY),
+        Input("target", Domain.PROBABILITY),
+    )
 
     def _weights(self, xp: Namespace, target: Array, weight: Array) -> Array:
         return weight
@@ -185,7 +187,7 @@ class GeneralizedDiceLoss(DiceLoss):
         unbalanced segmentations.
     """
 
-    class_axis: int = option(default=-1, convert=integer, kw_only=True)
+    class_axis: int = option(default=-1, convert=operator.index, kw_only=True)
 
     named_axes: ClassVar[tuple[str, ...]] = ("axis", "class_axis")
 

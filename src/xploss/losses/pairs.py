@@ -3,28 +3,12 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Multiclass
-from xploss._plan.arguments import ClassTarget
-from xploss._plan.declarations import Input
-from xploss._plan.layout import WEIGHT
-from xploss.losses._pairs import AllPairs, Comparison, Pairs
+from xploss._loss import AllPairs, ClassTarget, Comparison, Input, Multiclass, Pairs, param
+from xploss.losses.cross_entropy import CrossEntropyLoss
 from xploss.special import Softmax, log_softmax, row_sum, sigmoid, softplus
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["CLIPLoss", "InfoNCELoss", "NTXentLoss", "SigLIPLoss", "SupConLoss"]
-
-
-class _Matching(Multiclass):
-    """The cross-entropy of one row of scores."""
-
-    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return -target.expect(log_softmax(xp, pred))
-
-    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        softmax = Softmax(xp, pred)
-        missing = softmax.at(target.expect(pred)).complement
-        return xp.where(target.is_label, -missing, softmax.probability)
 
 
 class _MatchingBothWays(Multiclass):
@@ -53,16 +37,18 @@ class _MatchingBothWays(Multiclass):
 class _EachPair(Multiclass):
     """The logistic losses of one row of scores."""
 
-    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        return row_sum(xp, softplus(xp, xp.where(target.is_label, -pred, pred)))
+    bias: Param = param(default=0.0)
 
-    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
-        wrong = sigmoid(xp, xp.where(target.is_label, -pred, pred))
-        return xp.where(target.is_label, -wrong, wrong)
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:
+        score = pred + self.bias
+        return row_sum(xp, softplus(xp, xp.where(target.is_label, -score, score)))
 
 
 class _InGroups(Multiclass):
-    """A mean over an anchor's positives, which are the `count` other members of its group."""
+    """A loss of an anchor's positives, which are the `count` other members of its `group`.
+
+    The label is there only to be checked. `groups` has a number in its place for each sample.
+    """
 
     groups: Param | None = param(default=None, per_class=True)
 
@@ -70,48 +56,51 @@ class _InGroups(Multiclass):
         *Multiclass.inputs,
         Input("group", per_row=True),
         Input("count", per_row=True),
+        Input("labels", per_row=True, integer=True),
     )
 
     def _positive(self, target: ClassTarget, group: Array) -> Array:
         return (self.groups == group) & ~target.is_label  # type: ignore[operator]
 
     def _without(self, xp: Namespace, pred: Array, left_out: Array) -> Array:
-        """A finite score for those keeps a row with no others from NaN."""
+        """The scores, with some too low to count. With −∞, a row of no others would be NaN."""
         return xp.where(left_out, float(xp.finfo(pred.dtype).min) / 2, pred)
 
 
 class _AgainstAll(_InGroups):
-    """Each positive competes with every other sample."""
+    """The mean over the positives, each of which competes with every other sample."""
 
-    def formula(
-        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
-    ) -> Array:
-        log_p = log_softmax(xp, self._without(xp, pred, target.is_label))
-        return -row_sum(xp, xp.where(self._positive(target, group), log_p, 0.0)) / count
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget, *inputs: Array) -> Array:
+        (group, count, _), log_p = inputs, log_softmax(xp, self._without(xp, pred, target.is_label))
+        total = row_sum(xp, xp.where(self._positive(target, group), -log_p, 0.0))
+        return total / xp.clip(count, min=1.0)
 
-    def derivative(
-        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
-    ) -> Array:
-        softmax = Softmax(xp, self._without(xp, pred, target.is_label))
-        shortfall = xp.where(count == 1, -softmax.complement, softmax.probability - 1 / count)
-        return xp.where(self._positive(target, group), shortfall, softmax.probability)
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget, *inputs: Array) -> Array:
+        (group, count, _), softmax = inputs, Softmax(xp, self._without(xp, pred, target.is_label))
+        p, share = softmax.probability, 1 / xp.clip(count, min=1.0)
+        shortfall = xp.where(count == 1, -softmax.complement, p - share)
+        return xp.where(self._positive(target, group), shortfall, p * xp.clip(count, max=1.0))
+
+    def denominator(self, xp: Namespace, target: ClassTarget, *inputs: Array) -> Array:
+        return xp.clip(inputs[1], max=1.0)
 
 
 class _AgainstNegatives(_InGroups):
-    """Each positive competes with the negatives alone."""
+    """The sum over the positives, each of which competes with the negatives alone."""
 
-    def formula(
-        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
-    ) -> Array:
-        losses = softplus(xp, self._log_odds(xp, pred, target, group))
-        return row_sum(xp, losses) / count
+    def formula(self, xp: Namespace, pred: Array, target: ClassTarget, *inputs: Array) -> Array:
+        return row_sum(xp, softplus(xp, self._log_odds(xp, pred, target, inputs[0])))
 
-    def derivative(
-        self, xp: Namespace, pred: Array, target: ClassTarget, group: Array, count: Array
-    ) -> Array:
-        wrong, same = sigmoid(xp, self._log_odds(xp, pred, target, group)), self.groups == group
+    def derivative(self, xp: Namespace, pred: Array, target: ClassTarget, *inputs: Array) -> Array:
+        wrong, same = (
+            sigmoid(xp, self._log_odds(xp, pred, target, inputs[0])),
+            self.groups == inputs[0],
+        )
         pushed = Softmax(xp, self._without(xp, pred, same)).probability * row_sum(xp, wrong)
-        return xp.where(same, -wrong, pushed) * (1 / count)
+        return xp.where(same, -wrong, pushed)
+
+    def denominator(self, xp: Namespace, target: ClassTarget, *inputs: Array) -> Array:
+        return inputs[1]
 
     def _log_odds(self, xp: Namespace, pred: Array, target: ClassTarget, group: Array) -> Array:
         """Of the negatives against each positive, and −∞ elsewhere."""
@@ -120,11 +109,7 @@ class _AgainstNegatives(_InGroups):
         return xp.where(self._positive(target, group), log_odds, -math.inf)
 
 
-class _QueriesAndKeys(AllPairs):
-    inputs: ClassVar[tuple[Input, ...]] = (Input("queries"), Input("keys", predicted=True))
-
-
-class InfoNCELoss(_QueriesAndKeys):
+class InfoNCELoss(AllPairs):
     r"""The cross-entropy of finding each query's own key among all the keys.
 
     Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
@@ -148,12 +133,11 @@ class InfoNCELoss(_QueriesAndKeys):
         coding.
     """
 
-    @classmethod
-    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
-        return [Comparison(pairs, _Matching, "queries", "keys")]
+    def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
+        return [Comparison(CrossEntropyLoss, "queries", "keys")]
 
 
-class CLIPLoss(_QueriesAndKeys):
+class CLIPLoss(AllPairs):
     r"""The mean of `InfoNCELoss` in both directions.
 
     Use it to align two kinds of embedding, such as of images and their captions. Its inputs are
@@ -177,24 +161,24 @@ class CLIPLoss(_QueriesAndKeys):
         supervision.
     """
 
-    @classmethod
-    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
-        if WEIGHT in pairs.weights or pairs.options["reduction"] == "none":
-            directions = (("queries", "keys"), ("keys", "queries"))
-            return [Comparison(pairs, _Matching, *names, share=0.5) for names in directions]
-        # Where all pairs count alike, both directions share the products of their gradients.
-        queries, keys = (pairs.embeddings[name].scaled for name in ("queries", "keys"))
-        loss = Comparison(pairs, _Matching, "keys", "queries", reduction="none").value()
-        totals = loss + pairs.xp.sum(queries * keys[: pairs.count, :], axis=-1)
+    def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
+        backward = Comparison(CrossEntropyLoss, "keys", "queries")
+        if not pairs.count_alike:
+            return [
+                Comparison(CrossEntropyLoss, "queries", "keys", 0.5),
+                backward._replace(share=0.5),
+            ]
+        # Both directions can then share the products of their gradients.
+        queries, keys, loss = pairs.scaled["queries"], pairs.scaled["keys"], pairs.losses(backward)
+        totals = loss + xp.sum(queries * keys[: pairs.count, :], axis=-1)
         columns = {
             "column_loss": loss,
             "column_totals": pairs.padded(totals, keys.shape[0], math.inf),
         }
-        both = _MatchingBothWays
-        return [Comparison(pairs, both, "queries", "keys", 0.5, stationary=(*columns,), **columns)]
+        return [Comparison(_MatchingBothWays, "queries", "keys", 0.5, columns)]
 
 
-class SigLIPLoss(_QueriesAndKeys):
+class SigLIPLoss(AllPairs):
     r"""The logistic loss of telling, for every query and key, whether they match.
 
     Use it like `CLIPLoss`, above all with small batches. Its inputs are those of `InfoNCELoss`.
@@ -219,31 +203,27 @@ class SigLIPLoss(_QueriesAndKeys):
     temperature: Param = param(default=0.1, gt=0)
     bias: Param = param(default=-10.0)
 
-    @classmethod
-    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
-        return [Comparison(pairs, _EachPair, "queries", "keys", bias=pairs.number("bias"))]
+    def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
+        return [Comparison(_EachPair, "queries", "keys")]
 
 
 class _Labelled(AllPairs):
-    inputs: ClassVar[tuple[Input, ...]] = (Input("embeddings"), Input("labels", integer=True))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("embeddings", axes=("samples", "features")),
+        Input("labels", integer=True, axes=("samples",)),
+    )
 
-    @classmethod
-    def _in_groups(cls, pairs: Pairs, row_loss: type[_InGroups], by_pairs: bool) -> Comparison:
-        """Each anchor counts once, or `by_pairs` once for each of its positives."""
-        xp, labels = pairs.xp, pairs.arrays["labels"]
-        labels = xp.astype(labels, xp.arange(0).dtype) if labels.dtype == xp.bool else labels
-        labels = xp.concat([labels])  # contiguous, or torch would warn
+    def _in_groups(self, xp: Namespace, pairs: Pairs, loss: type[_InGroups]) -> Comparison:
+        labels = pairs.inputs["labels"]
+        # The search takes neither NaN nor, in torch, every kind of integer. The row loss checks
+        # the labels, so what a bad one turns into does not matter.
+        keys = xp.astype(labels, xp.arange(0).dtype)
         # A label's rank is small enough to be exact as a float.
-        ranks = xp.astype(xp.searchsorted(xp.sort(labels), labels), pairs.dtype)
-        groups = pairs.masked(ranks, -1.0)
+        groups = pairs.masked(xp.astype(xp.searchsorted(xp.sort(keys), keys), pairs.dtype), -1.0)
         first, last = (xp.searchsorted(xp.sort(groups), groups, side=x) for x in ("left", "right"))
         count = xp.astype(last - first - 1, pairs.dtype)
-        weight = count if by_pairs else xp.clip(count, max=1.0)
-        operands = {"groups": groups, "group": groups, "count": xp.clip(count, min=1.0)}
-        operands[WEIGHT] = weight * xp.astype(
-            pairs.weights.get(WEIGHT, weight * 0 + 1), pairs.dtype
-        )
-        return Comparison(pairs, row_loss, "embeddings", "embeddings", **operands)
+        operands = {"groups": groups, "group": groups, "count": count, "labels": labels}
+        return Comparison(loss, "embeddings", "embeddings", operands=operands)
 
 
 class SupConLoss(_Labelled):
@@ -273,9 +253,8 @@ class SupConLoss(_Labelled):
 
     temperature: Param = param(default=0.1, gt=0)
 
-    @classmethod
-    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
-        return [cls._in_groups(pairs, _AgainstAll, by_pairs=False)]
+    def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
+        return [self._in_groups(xp, pairs, _AgainstAll)]
 
 
 class NTXentLoss(_Labelled):
@@ -303,6 +282,5 @@ class NTXentLoss(_Labelled):
         visual representations.
     """
 
-    @classmethod
-    def _comparisons(cls, pairs: Pairs) -> list[Comparison]:
-        return [cls._in_groups(pairs, _AgainstNegatives, by_pairs=True)]
+    def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
+        return [self._in_groups(xp, pairs, _AgainstNegatives)]

@@ -2,9 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from xploss._loss.fields import option, param
-from xploss._loss.shapes import Pointwise
-from xploss._plan.declarations import Input
+from xploss._loss import Input, Pointwise, option, param
 from xploss.special import Logistic, relu, times
 from xploss.typing import Array, Namespace, Param
 

@@ -1,13 +1,9 @@
 """Losses for putting items in order."""
 
 import math
-from collections.abc import Mapping
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Pointwise, Rowwise
-from xploss._plan.declarations import BINARY_LABEL, NON_NEGATIVE, Input
+from xploss._loss import Domain, Input, Pointwise, Rowwise, param
 from xploss.special import Softmax, row_sum, times, times_exp
 from xploss.typing import Array, Namespace, Param
 
@@ -39,7 +35,7 @@ class MarginRankingLoss(Pointwise):
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
         Input("other", predicted=True),
-        Input("target", BINARY_LABEL),
+        Input("target", Domain.BINARY_LABEL),
     )
 
     def formula(self, xp: Namespace, pred: Array, other: Array, target: Array) -> Array:
@@ -62,17 +58,6 @@ class MarginRankingLoss(Pointwise):
         return xp.where(target == 0, target - 1, target)
 
 
-def lone_items(loss: Loss, shape: tuple[int, ...]) -> str | None:
-    """The `_misfit` of a loss that compares the items of each list, if each has only one."""
-    length = math.prod(shape[axis] for axis in loss._row_axes(len(shape)) or ())
-    if length != 1 or math.prod(shape) in (0, 1):
-        return None
-    return (
-        f"pred has shape {shape}, so each list has one item, and the loss would not depend on it. "
-        "For scores of shape (lists, items, 1), pass pred[..., 0] and target[..., 0]."
-    )
-
-
 class ListwiseSoftmaxLoss(Rowwise):
     r"""The cross-entropy between the relevance of a list's items and the softmax of their scores.
 
@@ -93,10 +78,8 @@ class ListwiseSoftmaxLoss(Rowwise):
         approach.
     """
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", NON_NEGATIVE))
-
-    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        return lone_items(self, shapes["pred"])
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.NON_NEGATIVE))
+    compares_items: ClassVar[bool] = True
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         softmax, total, share = self._allot(xp, pred, target)

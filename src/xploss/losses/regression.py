@@ -3,9 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Residual
-from xploss._plan.declarations import Input
+from xploss._loss import Input, Residual, param
 from xploss.special import clamp, magnitude, relu, times
 from xploss.typing import Array, Namespace, Param
 

@@ -3,9 +3,7 @@
 import math
 from typing import ClassVar
 
-from xploss._loss.fields import param
-from xploss._loss.shapes import Pointwise, Pooled
-from xploss._plan.declarations import POSITIVE, Domain, Input
+from xploss._loss import Domain, Input, Pointwise, Pooled, param
 from xploss.special import Direction, log_ratio, row_sum, times
 from xploss.typing import Array, Namespace, Param
 
@@ -166,7 +164,10 @@ class ScaleInvariantLogLoss(Pooled):
 
     lambda_: Param = param(default=0.5, ge=0, le=1)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred", POSITIVE), Input("target", POSITIVE))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", Domain.POSITIVE),
+        Input("target", Domain.POSITIVE),
+    )
 
     def formula(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         share, d, mean = self._errors(xp, pred, target, weight)

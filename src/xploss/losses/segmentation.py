@@ -1,55 +1,42 @@
 """Losses for a class, or several, at each pixel, from logits."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, Self, cast
+import operator
+from typing import Any, ClassVar
 
-from xploss._loss.fields import clean, integer, option, optional_integer, param
-from xploss._loss.loss import Loss
-from xploss._loss.shapes import Pooled
-from xploss._plan.declarations import PROBABILITY, Input, Parameter
-from xploss._plan.definition import Definition
-from xploss._plan.hooks import evaluate
-from xploss._plan.request import HESSIAN, VALUE, gradient_of
-from xploss._plan.spec import Spec
+from xploss._loss import Domain, Input, Loss, Pointwise, Pooled, Sum, nested, option, param
 from xploss.losses.binary import BCEWithLogitsLoss, BinaryFocalLoss
 from xploss.losses.overlap import DiceLoss, GeneralizedDiceLoss, JaccardLoss, TverskyLoss, _Overlap
-from xploss.special import Logistic, times
-from xploss.special._rows import _below_peak
+from xploss.special import Logistic, Softmax, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["DiceCELoss", "DiceFocalLoss", "Segmentation"]
 
-_SLOPE = gradient_of("pred")
+
+def _label(value: Any) -> int | None:
+    return None if value is None else operator.index(value)
 
 
 class _Pixels:
     """A sample's logits, as the probability p of each class at each pixel.
 
     Attributes:
+        link: The `Softmax` or the `Logistic` that gives p.
         counted: The weight of each element, or 0 for a background that is left out.
         class_weight: That of the element's class, or 1.
     """
 
     def __init__(
-        self, xp: Namespace, loss: "_FromLogits", x: Array, t: Array, weight: Array, *place: Array
+        self, xp: Namespace, loss: "_FromLogits", x: Array, t: Array, weight: Array, *index: Array
     ) -> None:
         self.xp, self.loss, self.logits, self.target, self.weight = xp, loss, x, t, weight
-        self.counted = xp.where(place[0] == 0, 0.0, weight) if place else weight
+        self.counted = xp.where(index[0] == 0, 0.0, weight) if index else weight
         self.class_weight = 1 if loss.class_weight is None else loss.class_weight
         if loss.sigmoid:
-            logistic = Logistic(xp, x)
-            self.p, self.complement = logistic.probability, logistic.complement
-            return
-        x = xp.where(weight == 0, float(xp.finfo(x.dtype).min), x)
-        self._shifted = _below_peak(xp, x, loss.max_over(xp, x, "class_axis"))
-        self._total = self.of_pixel(exp := xp.exp(self._shifted))
-        self.p = exp / self._total
-        self.complement = 1 - self.p
-
-    @property
-    def surprisal(self) -> Array:
-        """−log p, for a softmax."""
-        return self.xp.log(self._total) - self._shifted
+            self.link: Any = Logistic(xp, x)
+        else:
+            x = xp.where(weight == 0, float(xp.finfo(x.dtype).min), x)
+            self.link = Softmax(xp, x, "class_axis")
+        self.p, self.complement = self.link.probability, self.link.complement
 
     def of_pixel(self, x: Array) -> Array:
         return self.loss.sum_over(self.xp, x, "class_axis")
@@ -64,11 +51,21 @@ class _Pixels:
         """1 / total, or 1 where nothing was counted."""
         return 1 / self.xp.where(total == 0, 1.0, total)
 
-    def to_logits(self, slope: Array) -> Array:
-        """A derivative for p, as one for the logits."""
+    def class_shares(self) -> Array:
+        """The factor of each class in the weighted mean over the classes that have any pixel."""
+        present = self.xp.astype(self.of_class(self.counted) > 0, self.p.dtype)
+        shares = present * self.inverse(self.of_pixel(present))
+        if self.loss.class_weight is None:
+            return shares
+        return shares * self.loss.max_over(self.xp, self.class_weight, "axis")
+
+    def to_logits(self, slope: Array, pull: Array | None = None) -> Array:
+        """A derivative for p, as one for the logits. A softmax adds that of −Σ pull · log p."""
         if self.loss.sigmoid:
             return self.p * self.complement * slope
-        return self.p * (slope - self.of_pixel(self.p * slope))
+        # Both terms share their sums over the classes, since those are stored for each pixel.
+        own = self.p * slope if pull is None else self.p * slope - pull
+        return self.complement * own - self.p * self.link.of_others(own)
 
 
 class _Regions:
@@ -81,10 +78,7 @@ class _Regions:
         self._overlap = _Overlap(xp, loss, pixels.p, pixels.target, pixels.counted, total)
         self._share, self.value = 1, self._overlap.value
         if not self._pools_classes:
-            present = xp.astype(pixels.of_class(pixels.counted) > 0, pixels.p.dtype)
-            self._share = present * pixels.inverse(pixels.of_pixel(present))
-            if pixels.loss.class_weight is not None:
-                self._share = self._share * pixels.loss.max_over(xp, pixels.class_weight, "axis")
+            self._share = pixels.class_shares()
             self.value = pixels.of_pixel(self._share * self.value)
         # The slope is linear in the target, so all but that line is computed once for each class.
         no, yes = (self._share * self._overlap.rate(*loss._slopes(t)) for t in (0.0, 1.0))
@@ -101,18 +95,18 @@ class _Regions:
 
 
 class _FromLogits(Pooled):
-    """A subclass gives the `overlap`, as a loss of probabilities."""
+    """The inputs and settings that all the segmentation losses share."""
 
     sigmoid: bool = option(default=False, kw_only=True)
     include_background: bool = option(default=True, kw_only=True)
     batch: bool = option(default=False, kw_only=True)
     class_weight: Param | None = param(default=None, ge=0, per_class=True, kw_only=True)
-    ignore_index: int | None = option(default=None, convert=optional_integer, kw_only=True)
-    class_axis: int = option(default=-1, convert=integer, kw_only=True)
+    ignore_index: int | None = option(default=None, convert=_label, kw_only=True)
+    class_axis: int = option(default=-1, convert=operator.index, kw_only=True)
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
-        Input("target", PROBABILITY, classes=True),
+        Input("target", Domain.PROBABILITY, classes=True),
     )
     named_axes: ClassVar[tuple[str, ...]] = ("axis", "class_axis")
 
@@ -129,77 +123,42 @@ class _FromLogits(Pooled):
         return "sigmoid=True and include_background=True"
 
     @property
-    def _takes_places(self) -> bool:  # type: ignore[override]
+    def takes_class_index(self) -> bool:  # type: ignore[override]
         return not self.include_background
+
+
+class _OfRegions(_FromLogits):
+    """A subclass gives the `_overlaps`, which are losses of probabilities."""
 
     def formula(self, xp: Namespace, *inputs: Array) -> Array:
         pixels = _Pixels(xp, self, *inputs)
+        value = sum(factor * _Regions(pixels, x).value for factor, x in self._overlaps())
         # Each element has the sample's value.
-        return xp.max(self._value(pixels, self._regions(pixels)), axis=-1, keepdims=True)
+        return xp.max(value + self._other_term(pixels, 0), axis=-1, keepdims=True)
 
     def derivative(self, xp: Namespace, *inputs: Array) -> Array:
         pixels = _Pixels(xp, self, *inputs)
-        return self._slope(pixels, self._regions(pixels))
+        by_p = sum(factor * _Regions(pixels, x).by_p for factor, x in self._overlaps())
+        return self._slope(pixels, by_p)
 
     def second_derivative(self, xp: Namespace, *inputs: Array) -> Array:
         pixels = _Pixels(xp, self, *inputs)
-        return self._curvature(pixels, self._regions(pixels))
+        bend = sum(factor * _Regions(pixels, x).curvature() for factor, x in self._overlaps())
+        return bend + self._other_term(pixels, 2)
 
-    def _regions(self, pixels: _Pixels) -> _Regions:
-        return _Regions(pixels, cast(Any, self).overlap)
+    def _slope(self, pixels: _Pixels, by_p: Array) -> Array:
+        return pixels.to_logits(by_p) + self._other_term(pixels, 1)
 
-    def _value(self, pixels: _Pixels, regions: _Regions) -> Array:
-        return regions.value
+    def _overlaps(self) -> list[tuple[Array, Any]]:
+        """Each after its factor."""
+        raise NotImplementedError
 
-    def _slope(self, pixels: _Pixels, regions: _Regions) -> Array:
-        return pixels.to_logits(regions.by_p)
-
-    def _curvature(self, pixels: _Pixels, regions: _Regions) -> Array:
-        return regions.curvature()
-
-
-class _WithOverlap(Definition):
-    """Makes the class of the field `overlap` an option, and its parameters the loss's own."""
-
-    def __post_init__(self: Any) -> None:
-        name, overlap = type(self).__name__, self.overlap
-        if getattr(type(overlap), "formula", None) is not TverskyLoss.formula:
-            raise TypeError(
-                f"{name}: overlap is {overlap!r}, but must be a DiceLoss, JaccardLoss, TverskyLoss "
-                "or GeneralizedDiceLoss, such as xploss.DiceLoss()."
-            )
-        for key, default in (("axis", None), ("class_axis", -1), ("reduction", "mean")):
-            if getattr(overlap, key, default) != default:
-                raise ValueError(f"{name}: give {key} to {name} itself, and not to its overlap.")
-        if isinstance(overlap, GeneralizedDiceLoss) and self.class_weight is not None:
-            raise ValueError(f"{name}: GeneralizedDiceLoss sets its own class_weight.")
-
-        options: list[Any] = []
-        parameters: list[Any] = []
-        for key, declared in self._declared.items():
-            if key == "overlap":
-                options.append((type(overlap), tuple(overlap._spec.options.values())))
-            else:
-                value = clean(declared, f"{name}: {key}", getattr(self, key))
-                (parameters if isinstance(declared, Parameter) else options).append(value)
-        self._assemble(Spec.of(type(self), tuple(options)), (*parameters, *overlap._parameters))
-
-    @classmethod
-    def _operands_for(
-        cls, options: Mapping[str, Any]
-    ) -> tuple[tuple[Input, ...], dict[str, Parameter]]:
-        inputs, own = super()._operands_for(options)
-        return inputs, own | Spec.of(*options["overlap"]).parameters
-
-    def _assemble(self, spec: Spec, parameters: tuple[Any, ...]) -> Self:
-        super()._assemble(spec, parameters)
-        inner = Spec.of(*spec.options["overlap"])
-        overlap = inner.bind([getattr(self, name) for name in inner.parameters])
-        object.__setattr__(self, "overlap", overlap)
-        return self
+    def _other_term(self, pixels: _Pixels, order: int) -> Array:
+        """What is added to the overlap loss, or its first or second derivative."""
+        return 0.0
 
 
-class Segmentation(_WithOverlap, _FromLogits):
+class Segmentation(_OfRegions):
     r"""An overlap loss for each class, from logits and labels, averaged over the classes.
 
     Use it for segmentation into several classes. The target is integer labels, which may keep a
@@ -211,7 +170,7 @@ class Segmentation(_WithOverlap, _FromLogits):
     of the labels masks pixels.
 
     Args:
-        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`.
+        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`, or a sum.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether p = σ(x), for classes that may overlap, or for just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.
@@ -230,56 +189,43 @@ class Segmentation(_WithOverlap, _FromLogits):
         volumetric medical image segmentation.
     """
 
-    overlap: Loss = option(default=DiceLoss())
+    overlap: Loss = nested(default=DiceLoss())
 
-    def replace(self, **changes: Any) -> Self:
-        """A copy with some settings changed, which may be parameters of its overlap."""
-        overlap = changes.pop("overlap", self.overlap)
-        names = changes.keys() & self.overlap._spec.parameters.keys()
-        inner = {name: changes.pop(name) for name in names}
-        return super().replace(overlap=overlap.replace(**inner) if inner else overlap, **changes)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        name = type(self).__name__
+        for _, overlap in self._overlaps():
+            if getattr(type(overlap), "formula", None) is not TverskyLoss.formula:
+                raise TypeError(
+                    f"{name}: overlap is {overlap!r}, but must be a DiceLoss, JaccardLoss, "
+                    "TverskyLoss or GeneralizedDiceLoss, or a sum of them."
+                )
+            for key, default in (("axis", None), ("class_axis", -1), ("reduction", "mean")):
+                if getattr(overlap, key, default) != default:
+                    raise ValueError(f"{name}: give {key} to {name} itself, not to its overlap.")
+            if isinstance(overlap, GeneralizedDiceLoss) and self.class_weight is not None:
+                raise ValueError(f"{name}: GeneralizedDiceLoss sets its own class_weight.")
+
+    def _overlaps(self) -> list[tuple[Array, Any]]:
+        x = self.overlap
+        return [*zip(x.coefficients, x.terms, strict=True)] if isinstance(x, Sum) else [(1, x)]
 
 
-_DICE, _JACCARD, _LOGISTIC, _FOCAL = (
-    cls()._spec for cls in (DiceLoss, JaccardLoss, BCEWithLogitsLoss, BinaryFocalLoss)
-)
-
-
-class _DiceAndTerm(_FromLogits):
-    """A subclass gives a `_term` for each element, which is already divided by its count."""
-
+class _DiceAndTerm(_OfRegions):
     jaccard: bool = option(default=False, kw_only=True)
     smooth: Param = param(default=1e-5, ge=0, kw_only=True)
     lambda_dice: Param = param(default=1.0, ge=0, kw_only=True)
 
-    def _regions(self, pixels: _Pixels) -> _Regions:
-        overlap = (_JACCARD if self.jaccard else _DICE).bind([self.smooth / 2])
-        return _Regions(pixels, cast(TverskyLoss, overlap))
-
-    def _value(self, pixels: _Pixels, regions: _Regions) -> Array:
-        factor, terms = self._term(pixels, VALUE)
-        return self.lambda_dice * regions.value + times(pixels.xp, factor, pixels.of_sample(terms))
-
-    def _slope(self, pixels: _Pixels, regions: _Regions) -> Array:
-        factor, terms = self._term(pixels, _SLOPE)
-        return self.lambda_dice * pixels.to_logits(regions.by_p) + factor * terms
-
-    def _curvature(self, pixels: _Pixels, regions: _Regions) -> Array:
-        factor, terms = self._term(pixels, HESSIAN)
-        return self.lambda_dice * regions.curvature() + factor * terms
-
-    def _term(self, pixels: _Pixels, output: str) -> tuple[Array, Array]:
-        """A factor for the sample, and each element's term or one of that term's derivatives."""
-        raise NotImplementedError
+    def _overlaps(self) -> list[tuple[Array, Any]]:
+        return [(self.lambda_dice, (JaccardLoss if self.jaccard else DiceLoss)(self.smooth / 2))]
 
 
-def _mean_of(
-    pixels: _Pixels, output: str, spec: Spec, parameters: Iterable[Array], weight: Array
-) -> tuple[Array, Array]:
-    """The two parts of the mean of an elementwise loss."""
-    terms = evaluate(spec.bind(parameters), output, pixels.xp, (pixels.logits, pixels.target))
-    terms = times(pixels.xp, weight * pixels.class_weight, terms)
-    return pixels.inverse(pixels.of_sample(weight)), terms
+def _mean_of(pixels: _Pixels, order: int, factor: Array, loss: Pointwise, weight: Array) -> Array:
+    """A factor times the mean of an elementwise loss, or a derivative of that."""
+    xp, factor = pixels.xp, factor * pixels.inverse(pixels.of_sample(weight))
+    terms = loss.elementwise(xp, pixels.logits, pixels.target, order=order)
+    terms = times(xp, weight * pixels.class_weight, terms)
+    return factor * terms if order else times(xp, factor, pixels.of_sample(terms))
 
 
 class DiceCELoss(_DiceAndTerm):
@@ -317,22 +263,21 @@ class DiceCELoss(_DiceAndTerm):
 
     lambda_ce: Param = param(default=1.0, ge=0, kw_only=True)
 
-    def _term(self, pixels: _Pixels, output: str) -> tuple[Array, Array]:
+    def _other_term(self, pixels: _Pixels, order: int) -> Array:
         if self.sigmoid:
-            factor, terms = _mean_of(pixels, output, _LOGISTIC, (None, None), pixels.weight)
-            return self.lambda_ce * factor, terms
-        factor, mass = self._mass(pixels)
-        if output == VALUE:
-            return factor, times(pixels.xp, mass, pixels.surprisal)
-        return factor, pixels.of_pixel(mass) * pixels.p * pixels.complement
+            return _mean_of(pixels, order, self.lambda_ce, BCEWithLogitsLoss(), pixels.weight)
+        xp, (factor, mass) = pixels.xp, self._mass(pixels)
+        if order == 0:
+            return times(
+                xp, factor, pixels.of_sample(times(xp, mass, -pixels.link.log_probability))
+            )
+        return factor * pixels.of_pixel(mass) * pixels.p * pixels.complement
 
-    def _slope(self, pixels: _Pixels, regions: _Regions) -> Array:
+    def _slope(self, pixels: _Pixels, by_p: Array) -> Array:
         if self.sigmoid:
-            return super()._slope(pixels, regions)
-        # Both terms share one sum for each pixel, since that is stored.
+            return super()._slope(pixels, by_p)
         factor, mass = self._mass(pixels)
-        slope, pull = self.lambda_dice * regions.by_p, factor * mass
-        return pixels.p * (slope - pixels.of_pixel(pixels.p * slope - pull)) - pull
+        return pixels.to_logits(by_p, pull=factor * mass)
 
     def _mass(self, pixels: _Pixels) -> tuple[Array, Array]:
         """λ / n, and w · t."""
@@ -382,6 +327,6 @@ class DiceFocalLoss(_DiceAndTerm):
     alpha: Param | None = param(default=None, ge=0, le=1, kw_only=True)
     lambda_focal: Param = param(default=1.0, ge=0, kw_only=True)
 
-    def _term(self, pixels: _Pixels, output: str) -> tuple[Array, Array]:
-        factor, terms = _mean_of(pixels, output, _FOCAL, (self.gamma, self.alpha), pixels.counted)
-        return self.lambda_focal * factor, terms
+    def _other_term(self, pixels: _Pixels, order: int) -> Array:
+        focal = BinaryFocalLoss(gamma=self.gamma, alpha=self.alpha)
+        return _mean_of(pixels, order, self.lambda_focal, focal, pixels.counted)

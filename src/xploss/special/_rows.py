@@ -74,6 +74,8 @@ logsumexp.rule(0)(lambda xp, t, _, x: row_sum(xp, softmax(xp, x) * t))
 class Softmax:
     """The softmax p of each row of `x`, with the quantities that cancel if taken from it.
 
+    In a loss with several `named_axes`, `axis` may be one of them, in place of the whole row.
+
     Attributes:
         probability: p.
         complement: 1 − p.
@@ -83,7 +85,8 @@ class Softmax:
         rest: 1 / p − 1 for those classes.
     """
 
-    def __init__(self, xp: Namespace, x: Array) -> None:
+    def __init__(self, xp: Namespace, x: Array, axis: str | None = None) -> None:
+        xp = xp if axis is None else xp.along(axis)
         self._xp, self._row = xp, x
         self.peak, _, self.rest = _softmax_statistics(xp, x)
         self.top = x == self.peak
@@ -99,7 +102,11 @@ class Softmax:
 
     def centered(self, x: Array) -> Array:
         """x − Σ p·x."""
-        return self.complement * x - sum_of_others(self._xp, self.probability * x, self.top)
+        return self.complement * x - self.of_others(self.probability * x)
+
+    def of_others(self, x: Array) -> Array:
+        """For each class, the sum of `x` over the others. It is accurate beside a large `top`."""
+        return sum_of_others(self._xp, x, self.top)
 
 
 class _Reduced(NamedTuple):

@@ -2,9 +2,9 @@
 
 from xploss.torch import _generated
 from xploss.torch import functional as functional
-from xploss.torch._generated import *  # noqa: F403
-from xploss.torch._head import LinearCrossEntropyLoss, LinearHead
-from xploss.torch._module import LossModule, SumModule, module
+from xploss.torch._generated import *
+from xploss.torch._head import LinearCrossEntropyLoss
+from xploss.torch._wrappers import LinearHead, LossModule, SumModule, module
 
 __all__ = ["LinearCrossEntropyLoss", "LinearHead", "LossModule", "SumModule", "module"]
 __all__ += _generated.__all__

@@ -10,8 +10,7 @@ from xploss import losses
 from xploss._backends import backend_of
 from xploss._backends import torch as torch_backend
 from xploss._loss.loss import Loss
-from xploss._plan.declarations import Parameter
-from xploss._plan.request import VALUE
+from xploss._plan import VALUE, Parameter
 from xploss.torch import _conventions, _generated
 from xploss.torch._module import unbatched
 
@@ -48,7 +47,7 @@ def evaluate(
     else:
         loss, parameters = _with_arrays(cls, settings)
     backend = torch_backend if type(pred) is Tensor else backend_of(pred)
-    operands = (*cls._all_inputs(inputs, {}), *parameters, sample_weight, where, None, None)
+    operands = (*loss._all_inputs(inputs, {}), *parameters, sample_weight, where, None, None)
     return loss._run_on(backend, (VALUE,), operands)[0]
 
 

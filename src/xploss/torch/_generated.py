@@ -475,9 +475,7 @@ class CTCLoss(_Module, nn.CTCLoss):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value(
-            self._loss_class._all_inputs((log_probs, targets, input_lengths, target_lengths), {}),
-            sample_weight,
-            where,
+            (log_probs, targets, input_lengths, target_lengths), sample_weight, where
         )
 
 
@@ -2099,35 +2097,54 @@ class LovaszSoftmaxLoss(_Module):
 
     $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
 
-    The target holds integer labels, in the shape of `pred` without its class axis. A class that a
-    sample lacks costs its largest probability there.
+    Its inputs are those of `Segmentation`, except that a mask for each class holds only 0 and 1. A
+    class that a sample lacks costs its largest probability there.
 
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
     Args:
-        weight: A factor for each class. It does not change the mean's denominator.
-        class_axis: The axis of the classes. Axis 0 has the samples, and the rest the pixels.
-        ignore_index: A label that removes its pixel.
+        class_weight: The weight w of each class, the background included.
+        axis: The axes of the pixels. By default all but the first and the classes'.
+        sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
+        include_background: Whether class 0 is among the C classes. It is always in the softmax.
+        batch: Whether the whole batch is one sample.
+        ignore_index: A label that masks its pixel.
+        class_axis: The axis of the classes.
     """
 
     _loss_class = losses.LovaszSoftmaxLoss
     _class_axis_option = "class_axis"
 
-    weight: Param | None
+    class_weight: Param | None
     reduction: Reduction
-    class_axis: int
+    axis: int | tuple[int, ...] | None
+    sigmoid: bool
+    include_background: bool
+    batch: bool
     ignore_index: int | None
+    class_axis: int
 
     def __init__(
         self,
-        weight: Param | None = None,
+        class_weight: Param | None = None,
         *,
         reduction: Reduction = "mean",
-        class_axis: int = 1,
+        axis: int | tuple[int, ...] | None = None,
+        sigmoid: bool = False,
+        include_background: bool = True,
+        batch: bool = False,
         ignore_index: int | None = None,
+        class_axis: int = 1,
     ) -> None:
         super().__init__(
-            weight=weight, reduction=reduction, class_axis=class_axis, ignore_index=ignore_index
+            class_weight=class_weight,
+            reduction=reduction,
+            axis=axis,
+            sigmoid=sigmoid,
+            include_background=include_background,
+            batch=batch,
+            ignore_index=ignore_index,
+            class_axis=class_axis,
         )
 
     def forward(
@@ -3133,7 +3150,7 @@ class Segmentation(_Module):
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
     Args:
-        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`.
+        overlap: A `DiceLoss`, `JaccardLoss`, `TverskyLoss` or `GeneralizedDiceLoss`, or a sum.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether p = σ(x), for classes that may overlap, or for just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.

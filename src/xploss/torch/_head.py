@@ -1,56 +1,13 @@
-"""The modules that fuse a linear layer with its loss."""
+"""The drop-ins for torch's linear layer with a cross-entropy."""
 
 import math
 from typing import Any
 
 from torch import Tensor, nn
 
+from xploss._head import LinearHead
 from xploss._loss.loss import Loss
-from xploss.losses import linear_head
 from xploss.torch import _conventions
-from xploss.torch._module import SumModule, _Module, module
-
-
-class LinearHead(nn.Module):
-    """`xploss.LinearHead` as a Module. It has no weight of its own, so that one can be shared.
-
-    Args:
-        loss: A loss, or a module of `xploss.torch`, whose classes are then on the last axis.
-        block_size: The most rows of logits that exist at once.
-
-    Attributes:
-        criterion: The loss of the logits as a module, whose settings can be assigned.
-
-    Examples:
-        >>> import torch, xploss.torch
-        >>> head = xploss.torch.LinearHead(xploss.torch.CrossEntropyLoss())
-        >>> head(torch.ones(1, 2, 3), torch.ones(4, 3), torch.tensor([[0, -100]]))
-        tensor(1.3863)
-    """
-
-    def __init__(self, loss: Loss | nn.Module, *, block_size: int | None = None) -> None:
-        super().__init__()
-        if not isinstance(loss, _Module | SumModule):
-            loss = module(linear_head.LinearHead(loss, block_size=block_size).loss)  # type: ignore[arg-type]
-        self.criterion, self.block_size = loss, block_size
-
-    @property
-    def loss(self) -> linear_head.LinearHead:
-        """The head with the current settings, for `grad`, `sum_and_weight` and so on."""
-        loss: Any = self.criterion.loss
-        if getattr(self.criterion, "_class_axis_option", None) == "axis":
-            loss = _with(loss, axis=-1)
-        return linear_head.LinearHead(loss, block_size=self.block_size)
-
-    def forward(self, hidden: Tensor, weight: Tensor, *others: Any, **named: Any) -> Tensor:
-        """The value of the loss."""
-        return self.loss(hidden, weight, *others, **named)
-
-    def statistics(
-        self, hidden: Tensor, weight: Tensor, *others: Any, **named: Any
-    ) -> linear_head.TokenStatistics:
-        """As `xploss.LinearHead.statistics`."""
-        return self.loss.statistics(hidden, weight, *others, **named)
 
 
 class LinearCrossEntropyLoss(getattr(nn, "LinearCrossEntropyLoss", nn.Module)):  # type: ignore[misc]
@@ -147,14 +104,14 @@ def linear_cross_entropy(
     See `xploss.torch.LinearCrossEntropyLoss`.
     A drop-in for `torch.nn.functional.linear_cross_entropy`.
     """
-    loss = _with(_of_logits(reduction, ignore_index, label_smoothing), class_weight=weight)
+    loss = _of_logits(reduction, ignore_index, label_smoothing)._with_fields(class_weight=weight)
     weights = {"sample_weight": sample_weight, "where": where}
     if linear_weight.ndim > 2:
         bias = None if linear_bias is None else linear_bias.flatten()
         logits = nn.functional.linear(input, linear_weight.flatten(0, -2), bias)
         logits = logits.unflatten(-1, linear_weight.shape[:-1])
-        return _with(loss, axis=1 - linear_weight.ndim)(logits, target, **weights)
-    head = linear_head.LinearHead(loss, block_size=getattr(options, "batch_chunk_size", None))
+        return loss._with_fields(axis=1 - linear_weight.ndim)(logits, target, **weights)
+    head = LinearHead(loss, block_size=getattr(options, "batch_chunk_size", None))
     return head(input, linear_weight, target, linear_bias, **weights)
 
 
@@ -164,11 +121,3 @@ def _of_logits(reduction: Any, ignore_index: int | None, label_smoothing: float)
         ignore_index=-100 if ignore_index is None else ignore_index,
         reduction=reduction,
     )
-
-
-def _with(loss: Any, **changes: Any) -> Any:
-    """As `replace`, without its checks, which would read a tensor back from its GPU."""
-    spec = loss._spec
-    options = tuple([changes.get(name, x) for name, x in spec.options.items()])
-    pairs = zip(spec.parameters, loss._parameters, strict=True)
-    return spec.of(spec.cls, options).bind([changes.get(name, x) for name, x in pairs])

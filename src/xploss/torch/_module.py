@@ -12,11 +12,9 @@ from torch import Tensor, fx, nn
 from xploss._backends import backend_of
 from xploss._backends import torch as torch_backend
 from xploss._backends.torch.namespace import on_device, widest_float
+from xploss._loss import Loss, Multiclass
 from xploss._loss.fields import clean
-from xploss._loss.loss import Loss
-from xploss._loss.sums import Sum, clean_coefficient
 from xploss._plan.request import VALUE
-from xploss.losses.linear_head import LinearHead
 
 _VALUE_ONLY = (VALUE,)
 _PRIVATE = "_Module__"
@@ -53,10 +51,15 @@ class _Module(nn.Module):
     def loss(self, value: Any) -> None:
         vars(self)["loss"] = value  # a subclass may want the name for itself
 
-    def _loss_value(self, inputs: tuple[Any, ...], sample_weight: Any, where: Any) -> Tensor:
+    def _loss_value(
+        self, inputs: tuple[Any, ...], sample_weight: Any, where: Any, **named: Any
+    ) -> Tensor:
         pred, loss = inputs[0], self.__loss
         if type(pred) is not Tensor and isinstance(pred, fx.Proxy):
-            return self.__as_one_node(pred.tracer, inputs, sample_weight, where)
+            return as_one_node(
+                self, pred.tracer, "_loss_value", (inputs, sample_weight, where), named
+            )
+        inputs = loss._all_inputs(inputs, named)
         if self._class_axis_option and getattr(pred, "ndim", None) == 1:
             inputs = unbatched(type(self), *inputs)
             loss = self.__unbatched_loss if inputs[0].ndim == 1 else loss
@@ -77,15 +80,6 @@ class _Module(nn.Module):
         for index, name in self.__tensor_slots:
             current[index] = self._buffers[name] if name in self._buffers else getattr(self, name)
         return current
-
-    def __as_one_node(self, tracer: Any, *arguments: Any) -> Any:
-        """torch.fx traces without shapes, so it records the call as it does a leaf module's."""
-        if self is tracer.root:  # which has no name to be called by
-            vars(self)[path := _PRIVATE + "traced"] = copy.deepcopy(self)
-        else:
-            path = tracer.path_of_module(self)
-        module = tracer.create_proxy("get_attr", path, (), {})
-        return tracer.create_proxy("call_method", "_loss_value", (module, *arguments), {})
 
     def __fields(self) -> dict[str, str]:
         """The field of the loss for each setting."""
@@ -148,6 +142,12 @@ class _Module(nn.Module):
 
         return super()._apply(move, *others, **options)
 
+    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+        for old, new in self._loss_class._former_names.items():
+            if prefix + old in state:
+                state[prefix + new] = state.pop(prefix + old)
+        super()._load_from_state_dict(state, prefix, *others)
+
     def __setattr__(self, name: str, value: Any) -> None:
         if _PRIVATE + "loss" in vars(self) and name in self.__fields():
             self.__update({name: value})
@@ -172,6 +172,9 @@ class _Module(nn.Module):
         return {k: v.tolist() if isinstance(v, np.ndarray) else v for k, v in state.items()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        former = (state.get("loss_class") or self._loss_class)._former_names
+        for names in (state, state["_buffers"], state["_parameters"]):
+            names.update({new: names.pop(old) for old, new in former.items() if old in names})
         super().__setstate__(state)
         # A setting that is newer than the checkpoint takes its default.
         defaults = inspect.signature(self._loss_class).parameters
@@ -186,112 +189,17 @@ class _Module(nn.Module):
 def unbatched(module: type[_Module], pred: Any, target: Any) -> tuple[Any, Any]:
     """The inputs for a single row, whose label torch also takes in shape (1,)."""
     is_integer = isinstance(target, Tensor) and not target.is_floating_point()
-    if not (module._loss_class._takes_class_target and is_integer and target.shape == (1,)):
+    if not (issubclass(module._loss_class, Multiclass) and is_integer and target.shape == (1,)):
         return pred, target
     # The result of this one has the label's shape.
     return (pred[None], target) if issubclass(module, nn.MultiMarginLoss) else (pred, target[0])
 
 
-class LossModule(_Module):
-    """Any loss as a Module. Its parameters and options are attributes that can be assigned."""
-
-    def __init__(self, loss: Loss) -> None:
-        if not isinstance(loss, Loss):
-            raise TypeError(
-                f"xploss.torch.module needs a loss such as xploss.MSELoss(), not {loss!r}."
-            )
-        if isinstance(loss, Sum | LinearHead):
-            raise TypeError(
-                "LossModule takes one loss. For a sum or a head, use xploss.torch.module."
-            )
-        vars(self)["loss_class"] = type(loss)
-        super().__init__(**{name: getattr(loss, name) for name in loss._declared})
-
-    @property
-    def _loss_class(self) -> type[Loss]:  # type: ignore[override]
-        return vars(self)["loss_class"]
-
-    def forward(
-        self,
-        input: Tensor,
-        *others: Any,
-        sample_weight: Any = None,
-        where: Any = None,
-        **named: Any,
-    ) -> Tensor:
-        """The value of the loss."""
-        if "target" in named and not others:  # torch's name for the second input, whatever ours is
-            others = (named.pop("target"),)
-        inputs = self._loss_class._all_inputs((input, *others), named)
-        return self._loss_value(inputs, sample_weight, where)
-
-    def _get_name(self) -> str:
-        return self._loss_class.__name__
-
-
-class SumModule(nn.Module):
-    """A sum of losses as a Module, with a `LossModule` for each of its `terms`.
-
-    The attributes `coefficient_0`, `coefficient_1` and so on can be assigned, as can `reduction`.
-    """
-
-    def __init__(self, loss: Sum) -> None:
-        super().__init__()
-        self.terms = nn.ModuleList(map(LossModule, loss.terms))
-        for index, x in enumerate(loss.coefficients):
-            if isinstance(x, Tensor) and not isinstance(x, nn.Parameter):
-                self.register_buffer(f"coefficient_{index}", x)
-            else:
-                setattr(self, f"coefficient_{index}", x)
-
-    @property
-    def loss(self) -> Sum:
-        """The loss with the current settings, for `grad`, `hvp`, `explain` and so on."""
-        terms = [cast(Loss, term.loss) for term in self.terms]
-        return object.__new__(Sum)._join(terms, self._coefficients())
-
-    @property
-    def reduction(self) -> str | None:
-        """That of the terms, or None if they differ."""
-        return self.loss.reduction
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        terms = cast(list[LossModule], self._modules.get("terms") or [])
-        owners = [index for index, term in enumerate(terms) if name in term._loss_class._declared]
-        if name == "reduction":
-            for term in terms:
-                term.reduction = value
-        elif owners:
-            raise AttributeError(f"{name} belongs to a term. Assign to terms[{owners[0]}].{name}.")
-        else:
-            is_coefficient = name.startswith("coefficient_")
-            super().__setattr__(name, clean_coefficient(value) if is_coefficient else value)
-
-    def forward(self, input: Tensor, *others: Any, **named: Any) -> Tensor:
-        """The value of the loss."""
-        if isinstance(input, fx.Proxy):
-            pairs = zip(self._coefficients(), self.terms, strict=True)
-            return sum(x * term(input, *others, **named) for x, term in pairs)
-        if "target" in named and not others:
-            others = (named.pop("target"),)
-        return self.loss(input, *others, **named)
-
-    def _coefficients(self) -> list[Any]:
-        return [getattr(self, f"coefficient_{index}") for index in range(len(self.terms))]
-
-
-def module(loss: Loss) -> Any:
-    """Wraps any loss, such as one of your own, as a `torch.nn.Module`. It keeps the loss's axis.
-
-    Examples:
-        >>> import torch, xploss.torch
-        >>> criterion = xploss.torch.module(xploss.MSELoss())
-        >>> criterion.reduction = "sum"
-        >>> criterion(torch.tensor([1.0, 3.0]), torch.zeros(2))
-        tensor(10.)
-    """
-    if isinstance(loss, LinearHead):
-        from xploss.torch import _head  # whose criterion this function makes
-
-        return _head.LinearHead(loss.loss, block_size=loss.block_size)
-    return SumModule(loss) if isinstance(loss, Sum) else LossModule(loss)
+def as_one_node(module: nn.Module, tracer: Any, method: str, arguments: Any, named: Any) -> Any:
+    """torch.fx traces without shapes, so it records the call as it does a leaf module's."""
+    if module is tracer.root:  # which has no name to be called by
+        vars(module)[path := _PRIVATE + "traced"] = copy.deepcopy(module)
+    else:
+        path = tracer.path_of_module(module)
+    proxy = tracer.create_proxy("get_attr", path, (), {})
+    return tracer.create_proxy("call_method", method, (proxy, *arguments), named)

@@ -7,6 +7,7 @@ from typing import Literal
 from torch import Tensor
 
 from xploss import losses
+from xploss._former_names import resolve_former_names
 from xploss._loss.loss import Loss
 from xploss.torch._function import both_weights, evaluate, reduction_of
 from xploss.torch._head import linear_cross_entropy
@@ -18,7 +19,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "binary_focal_loss",
-    "box_io_u_loss",
+    "box_iou_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
     "cauchy_loss",
@@ -89,7 +90,7 @@ __all__ = [
     "rmse_loss",
     "scale_invariant_log_loss",
     "segmentation",
-    "sig_lip_loss",
+    "siglip_loss",
     "sigmoid_margin_loss",
     "smooth_hinge_loss",
     "smooth_l1_loss",
@@ -97,7 +98,7 @@ __all__ = [
     "sparsemax_loss",
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
-    "student_tnll_loss",
+    "student_t_nll_loss",
     "sum_squared_error_loss",
     "sup_con_loss",
     "triplet_margin_loss",
@@ -242,7 +243,7 @@ def binary_focal_loss(
     )
 
 
-def box_io_u_loss(
+def box_iou_loss(
     input: Tensor,
     target: Array,
     *,
@@ -1289,10 +1290,14 @@ def lovasz_softmax_loss(
     input: Tensor,
     target: Array,
     *,
-    weight: Param | None = None,
+    class_weight: Param | None = None,
     reduction: Reduction = "mean",
-    class_axis: int = 1,
+    axis: int | tuple[int, ...] | None = None,
+    sigmoid: bool = False,
+    include_background: bool = True,
+    batch: bool = False,
     ignore_index: int | None = None,
+    class_axis: int = 1,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> Tensor:
@@ -1305,10 +1310,14 @@ def lovasz_softmax_loss(
         (input, target),
         sample_weight,
         where,
-        weight=weight,
+        class_weight=class_weight,
         reduction=reduction,
-        class_axis=class_axis,
+        axis=axis,
+        sigmoid=sigmoid,
+        include_background=include_background,
+        batch=batch,
         ignore_index=ignore_index,
+        class_axis=class_axis,
     )
 
 
@@ -1934,7 +1943,7 @@ def segmentation(
     )
 
 
-def sig_lip_loss(
+def siglip_loss(
     queries: Tensor,
     keys: Array,
     *,
@@ -2107,7 +2116,7 @@ def squared_hinge_loss(
     return evaluate("SquaredHingeLoss", (input, target), sample_weight, where, reduction=reduction)
 
 
-def student_tnll_loss(
+def student_t_nll_loss(
     input: Tensor,
     target: Array,
     *,
@@ -2280,3 +2289,6 @@ def wasserstein_critic_loss(
     return evaluate(
         "WassersteinCriticLoss", (input, target), sample_weight, where, reduction=reduction
     )
+
+
+resolve_former_names(globals())

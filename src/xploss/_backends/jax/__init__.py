@@ -1,5 +1,6 @@
 """JAX arrays: every call is jitted, and runs CPU kernels or the formulas."""
 
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -7,39 +8,38 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from xploss._backends.formulas import Library as Library
-from xploss._backends.formulas import plan_for, run_formulas
+from xploss._backends import numpy as numpy_backend
 from xploss._backends.fused import SWITCHED_OFF, backward
 from xploss._backends.host import as_numpy
 from xploss._backends.jax import autodiff
-from xploss._backends.labelled import paired
+from xploss._backends.labelled import converted
 from xploss._kernels import switch
 from xploss._kernels.executable import Unfused
-from xploss._plan.definition import Definition
-from xploss._plan.request import VALUE as VALUE
-from xploss._plan.request import Operands, Request, gradient_of
-from xploss._plan.spec import Spec, named
+from xploss._plan import TOTAL_WEIGHT, VALUE, Definition, Operands, Request, Spec, operand_of
 from xploss.typing import Array
 
 
 def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
     spec = loss._spec
-    operands = _convert(spec, operands)
+    operands = converted(spec, operands, as_jax)
     *outputs, fault = _run(spec, request, switch.enabled, operands)
     if _on_host(fault) and fault:
-        # This names the value, which it could not pick out of a sharded array.
-        run_formulas(spec, request, jax.device_get(operands), autodiff.library(concrete=True))
+        # These raise, and name the value. JAX cannot do so from within a loop.
+        if spec.has_plan:
+            spec.run(replace(autodiff.library(), concrete=True), request, jax.device_get(operands))
+        elif not any(isinstance(x, jax.core.Tracer) for x in operands):
+            numpy_backend.run_plain(spec, (VALUE,), jax.device_get(operands))
     return tuple(outputs)
 
 
 def explain(loss: Definition, request: Request, operands: Operands) -> str:
-    spec, operands = loss._spec, _convert(loss._spec, operands)
-    plan_for(spec, request, operands, autodiff.library())
+    spec, operands = loss._spec, converted(loss._spec, operands, as_jax)
+    autodiff.library().plan(spec, request, operands)
     found = autodiff.choose(spec, request, operands) if switch.enabled else SWITCHED_OFF
     if isinstance(found, Unfused):
         return f"jitted JAX code, because {found.reason}"
     kernel = f"{found.summary}, on XLA's threads"
-    return kernel + backward(autodiff.takes_gradients_early(spec, operands[:1]))
+    return kernel + backward(bool(autodiff.early_gradients(spec, operands, spec.input_names[:1])))
 
 
 def to_numpy(x: Array, label: str) -> np.ndarray | None:
@@ -60,13 +60,6 @@ def as_jax(x: Any, label: str) -> Array:
     return jnp.asarray(array)
 
 
-def _convert(spec: Spec, operands: Operands) -> Operands:
-    return tuple(
-        x if x is None or type(x) is float else as_jax(x, f"{spec.name}: {name}")
-        for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
-    )
-
-
 def _on_host(x: Array) -> bool:
     if isinstance(x, jax.core.Tracer):
         return False
@@ -76,7 +69,6 @@ def _on_host(x: Array) -> bool:
 @partial(jax.jit, static_argnums=(0, 1, 2), inline=True)
 def _run(spec: Spec, request: Request, fused: bool, operands: Operands) -> tuple[Array, ...]:
     """The outputs, and whether an input was outside its domain."""
-    operands = _varying_alike(operands)
     shardings = [jax.typeof(x).sharding for x in operands if x is not None]
     mesh = next((sharding.mesh for sharding in shardings if any(sharding.spec)), None)
     if mesh is None:
@@ -92,24 +84,9 @@ def _run(spec: Spec, request: Request, fused: bool, operands: Operands) -> tuple
 
 
 def _partitions(spec: Spec, request: Request, operands: Operands) -> list[jax.P]:
-    """A gradient is sharded like its input, and any other output like the prediction."""
-    stages = plan_for(spec, request, operands, autodiff.library()).stages
-    axes = {slot.name: slot.axes for stage in stages for slot in stage.results}
-    inputs = named(spec, operands).items()
-    own = {gradient_of(name): jax.typeof(x).sharding.spec for name, x in inputs}
-    pred = jax.typeof(operands[0]).sharding.spec
-    return [*(own.get(out, jax.P(*(pred[axis] for axis in axes[out]))) for out in request), jax.P()]
-
-
-def _varying_alike(operands: Operands) -> Operands:
-    """Under `shard_map`, a gradient varies between shards if any operand does."""
-
-    def varying(x: Array) -> frozenset[Any]:
-        return frozenset() if x is None else jax.typeof(x).manual_axis_type.varying
-
-    def cast(x: Array) -> Array:
-        missing = tuple(axes - varying(x))
-        return jax.lax.pcast(x, missing, to="varying") if missing and x is not None else x
-
-    axes = frozenset[Any]().union(*map(varying, operands))
-    return tuple(map(cast, operands))
+    """A derivative is sharded like its input, and a value for each unit like those units."""
+    inputs = {name: jax.typeof(x).sharding.spec for name, x in spec.named(operands).items()}
+    pred = inputs[spec.input_names[0]]
+    units = spec.unit_axes(len(pred)) if spec.reduction == "none" else ()
+    own = inputs | {VALUE: jax.P(*(pred[axis] for axis in units)), TOTAL_WEIGHT: jax.P()}
+    return [*(own.get(operand_of(output), pred) for output in request), jax.P()]

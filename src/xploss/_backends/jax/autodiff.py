@@ -1,7 +1,7 @@
 """Computes a request on traced arrays, with the closed form as the value's derivative rule."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -9,15 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from xploss._backends.formulas import Library, run_formulas
 from xploss._backends.jax import ffi
-from xploss._backends.jax.namespace import xp
+from xploss._backends.jax.library import JaxLibrary, as_function, xp
 from xploss._backends.jax.primitives import Kernel, Linear
+from xploss._backends.library import Library
 from xploss._internals.jax import HAS_PRIMITIVES
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Executable, Unfused, compile_call
-from xploss._plan.request import VALUE, Operands, Request, gradient_of
-from xploss._plan.spec import Spec
+from xploss._plan import TOTAL_WEIGHT, UPSTREAM, VALUE, Operands, Request, Spec, gradient_of
 from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
 
@@ -25,15 +24,36 @@ FEWEST_IN_EXAMPLE = 2**8
 """With fewer elements the formulas are as quick, however many examples a `vmap` adds."""
 
 
-def library(*, concrete: bool = False) -> Library:
-    return Library(
+def library(fused: bool = False) -> Library:
+    """If `fused`, the losses within a loop over blocks may run as kernels."""
+
+    def evaluate(spec: Spec, request: Request, operands: Operands) -> Sequence[Array]:
+        # A kernel would store the product that a denominator is given only for its shape.
+        return outputs(spec, request, fused and request != (TOTAL_WEIGHT,), operands)[:-1]
+
+    return JaxLibrary(
         xp,
-        lambda name: jax.dtypes.canonicalize_dtype(jnp.dtype(name)),
-        str,
         str(jax.dtypes.canonicalize_dtype(float)),
-        concrete=concrete,
+        lambda name: jax.dtypes.canonicalize_dtype(jnp.dtype(name)),
+        on_gpu=jax.default_backend() != "cpu",
         detach=jax.lax.stop_gradient,
+        sums_in_memory_order=False,
+        fused=evaluate,
     )
+
+
+def _varying_alike(operands: Operands) -> Operands:
+    """Under `shard_map`, a gradient varies between shards if any operand does."""
+
+    def varying(x: Array) -> frozenset[Any]:
+        return frozenset() if x is None else jax.typeof(x).manual_axis_type.varying
+
+    def cast(x: Array) -> Array:
+        missing = tuple(axes - varying(x))
+        return jax.lax.pcast(x, missing, to="varying") if missing and x is not None else x
+
+    axes = frozenset[Any]().union(*map(varying, operands))
+    return tuple(map(cast, operands))
 
 
 def choose(spec: Spec, request: Request, operands: Operands) -> Executable | Unfused:
@@ -59,20 +79,21 @@ def choose(spec: Spec, request: Request, operands: Operands) -> Executable | Unf
 
 def outputs(spec: Spec, request: Request, fused: bool, operands: Operands) -> tuple[Array, ...]:
     """The outputs, and whether an input was outside its domain. Only if `fused` may kernels run."""
+    operands = _varying_alike(tuple(None if x is None else jnp.asarray(x) for x in operands))
     if request == (VALUE,):
         return _value(spec, fused, *operands)
     if kernel := fused and _kernel(spec, request, operands):
         return tuple(kernel(*_given(operands)))
-    results = run_formulas(spec, request, operands, library(), flag_faults=True)
-    return (_value(spec, False, *operands)[0], *results[1:]) if request[0] == VALUE else results
+    results = spec.run(library(fused), request, operands, flag_faults=True)
+    if request[0] == VALUE and spec.has_plan:  # so that its derivative is the closed form
+        return _value(spec, False, *operands)[0], *results[1:]
+    return results
 
 
-def takes_gradients_early(spec: Spec, arrays: Sequence[Array]) -> bool:
-    """Whether the value's kernel gives their gradients too, which saves backward a pass.
-
-    In half precision, a gradient could underflow before a loss scale reached it.
-    """
-    return spec.options["reduction"] != "none" and all(x.dtype.itemsize >= 4 for x in arrays)
+def early_gradients(spec: Spec, operands: Operands, names: Iterable[str]) -> Request:
+    """As `Spec.early_gradients`, for the operands of these names."""
+    dtypes = {name: str(jax.typeof(x).dtype) for name, x in spec.named(operands).items()}
+    return spec.early_gradients({x: dtypes[x] for x in names}, dtypes[spec.input_names[0]], False)
 
 
 def _given(operands: Operands) -> list[Array]:
@@ -101,35 +122,38 @@ def _kernel(spec: Spec, request: Request, operands: Operands) -> Kernel | None:
 def _value(spec: Spec, fused: bool, *operands: Array) -> tuple[Array, ...]:
     if kernel := fused and _kernel(spec, (VALUE,), operands):
         return tuple(kernel(*_given(operands)))
-    return run_formulas(spec, (VALUE,), operands, library(), flag_faults=True)
+    return spec.run(library(fused), (VALUE,), operands, flag_faults=True)
 
 
 @partial(_value.defjvp, symbolic_zeros=True)
 def _value_jvp(
-    spec: Spec, fused: bool, operands: Operands, tangents: Sequence[Any]
+    spec: Spec, fused: bool, operands: Operands, tangents: Operands
 ) -> tuple[tuple[Array, ...], tuple[Array, ...]]:
     moving = {
-        index: x
-        for index, x in enumerate(tangents)
-        if x is not None and not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
+        name: x
+        for name, x in spec.named(tangents).items()
+        if not isinstance(x, SymbolicZero) and x.dtype != jax.dtypes.float0
     }
-    closed = {i: x for i, x in moving.items() if spec.operand_names[i] in spec.closed_forms}
-    others = {i: x for i, x in moving.items() if i not in closed}
-    request = tuple(gradient_of(spec.operand_names[index]) for index in closed)
-    has_kernel = fused and closed and isinstance(choose(spec, request, operands), Executable)
+    closed = {name: x for name, x in moving.items() if name in spec.differentiable}
+    others = {name: x for name, x in moving.items() if name not in closed}
+    request = tuple(map(gradient_of, closed))
+    # XLA cannot move the gradients of a kernel or a loop to where they are needed, so we must.
+    opaque = closed and (
+        not spec.has_plan or (fused and isinstance(choose(spec, request, operands), Executable))
+    )
 
     terms = []
-    if has_kernel and takes_gradients_early(spec, [*closed.values()]):
-        value, *grads, fault = outputs(spec, (VALUE, *request), fused, operands)
+    if opaque and (early := early_gradients(spec, operands, closed)):
+        value, *grads, fault = outputs(spec, (VALUE, *early), fused, operands)
         terms.append(Linear(_dot, _scaled, len(grads))(value, *grads, *closed.values()))
     else:
         value, fault = _value(spec, fused, *operands)
         if closed:
-            tangent = _tangent(spec, request, operands)
-            function = tangent if has_kernel else lambda *x: tangent.formulas(*x)[0]
+            tangent = _tangent(spec, fused, [*closed], operands)
+            function = tangent if opaque else lambda *x: tangent.formulas(*x)[0]
             terms.append(function(value, *_given(operands), *closed.values()))
     if others:
-        terms.append(_differentiate_formula(spec, operands, others))
+        terms.append(_by_autodiff(spec, operands, others))
     change = sum(terms[1:], terms[0]) if terms else jnp.zeros_like(value)
     return (value, fault), (change, SymbolicZero(jax.typeof(fault).to_tangent_aval()))
 
@@ -148,26 +172,26 @@ def _scaled(value: Array, *arrays: Array) -> list[Array]:
     return [jnp.where(jnp.isfinite(scale) | (g != 0), g * scale.astype(g.dtype), 0) for g in grads]
 
 
-def _tangent(spec: Spec, request: Request, operands: Operands) -> Linear:
+def _tangent(spec: Spec, fused: bool, names: Sequence[str], operands: Operands) -> Linear:
     """The gradients are linear in the upstream value, and their transpose is the tangent."""
-    place, count = _placer(operands), len(request)
+    place, count, request = _placer(operands), len(names), tuple(map(gradient_of, names))
 
     def gradients(fused: bool, value: Array, *arrays: Array) -> Sequence[Array]:
-        return outputs(spec, request, fused, (*place(arrays)[:-1], arrays[-1]))[:-1]
+        given = spec.replacing(place(arrays), {UPSTREAM: arrays[-1]})
+        return outputs(spec, request, fused, given)[:-1]
 
     def formulas(value: Array, *arrays: Array) -> Sequence[Array]:
+        if not spec.has_plan:  # the transpose of a loop would store every block
+            return [
+                _by_autodiff(spec, place(arrays), dict(zip(names, arrays[-count:], strict=True)))
+            ]
         plain = partial(gradients, False, value, *arrays[:-count])
         return jax.linear_transpose(plain, value)(arrays[-count:])
 
-    return Linear(formulas, partial(gradients, True), count)
+    return Linear(formulas, partial(gradients, fused), count)
 
 
-def _differentiate_formula(spec: Spec, operands: Operands, tangents: dict[int, Array]) -> Array:
-    """The value's tangent, for the operands that have no closed form."""
-
-    def formula(*changed: Array) -> Array:
-        replaced = dict(zip(tangents, changed, strict=True))
-        current = tuple(replaced.get(index, x) for index, x in enumerate(operands))
-        return run_formulas(spec, (VALUE,), current, library())[0]
-
-    return jax.jvp(formula, [operands[index] for index in tangents], [*tangents.values()])[1]
+def _by_autodiff(spec: Spec, operands: Operands, tangents: dict[str, Array]) -> Array:
+    """The value's tangent, from the array code that computes it."""
+    function, primals = as_function(library(), spec, (VALUE,), operands, tangents)
+    return jax.jvp(function, primals, [*tangents.values()])[1][0]

@@ -160,7 +160,9 @@ def _transpose(cotangents: Sequence[Any], *arrays: Any, function: Linear) -> lis
     if type(cotangents[0]) is Zero:
         return [None] * len(arrays)
     pairs = zip(arrays[len(fixed) :], function.transposed(*fixed, *cotangents), strict=True)
-    return [None] * len(fixed) + [grad if is_undefined_primal(x) else None for x, grad in pairs]
+    return [None] * len(fixed) + [
+        grad.astype(x.aval.dtype) if is_undefined_primal(x) else None for x, grad in pairs
+    ]
 
 
 _bind_kernel = internals.primitive(

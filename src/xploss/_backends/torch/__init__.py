@@ -12,9 +12,7 @@ from xploss._backends.host import as_numpy
 from xploss._backends.torch import autograd, execution, func_grad
 from xploss._backends.torch.memory import PLAIN_TYPES, holds_data
 from xploss._internals.torch import HAS_SINGLE_LEVEL, transforms_active
-from xploss._plan.definition import Definition
-from xploss._plan.request import VALUE, Operands, Request
-from xploss._plan.spec import Spec, named
+from xploss._plan import VALUE, Definition, Operands, Request, Spec, operand_of
 from xploss.typing import Array
 
 _READY_TYPES = frozenset({type(None), float, *PLAIN_TYPES})
@@ -26,6 +24,8 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
         return dynamo.run(loss, request, operands)
     if _READY_TYPES.issuperset(map(type, operands)):
+        if not loss._spec.has_plan:
+            return _run_blocks(loss._spec, request, operands)
         lone_value = HAS_SINGLE_LEVEL and transforms_active() and request == (VALUE,)
         if lone_value and (value := func_grad.value(loss._spec, operands)) is not None:
             return (value,)
@@ -35,18 +35,37 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
 def run_tensors(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     """As `run`, for tensors of any kind."""
-    if runner := _dtensor_runner(operands[0]):
+    if spec.has_plan and (runner := _dtensor_runner(operands[0])):
         return runner.run(spec, request, operands)
-    if not (subclasses := _subclasses(spec, operands)):
-        return autograd.run(spec, request, operands)
+    execution.refuse_nested(spec, operands)
 
     def loss(*operands: Array) -> tuple[Array, ...]:
-        return autograd.run(spec, request, _as_plain(operands))
+        return (autograd.run if spec.has_plan else _run_blocks)(spec, request, _as_plain(operands))
 
-    if not torch.overrides.has_torch_function(subclasses):
+    if not torch.overrides.has_torch_function(subclasses := [*filter(_is_tagged, operands)]):
         return loss(*operands)
     # As for one of torch's own functions, the subclass decides what kind of tensor comes back.
     return tuple(torch.overrides.handle_torch_function(loss, subclasses, *operands))
+
+
+def _run_blocks(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
+    """Applies autocast here, since a backward pass and compiled code both run without it."""
+    arrays = spec.named(operands)
+    for name in (name for name, x in arrays.items() if _dtensor_runner(x)):
+        raise TypeError(
+            f"{spec.name}: {name} is a DTensor, but must be an ordinary tensor. Pass .to_local() "
+            "of what is sharded by rows, and .full_tensor() of a weight."
+        )
+    if not (spec.multiplies_in_half and (dtype := execution.autocast_dtype(operands[0].device))):
+        return autograd.run(spec, request, operands)
+    factors = {k: x for k in spec.axes(arrays) if isinstance(x := arrays.get(k), Tensor)}
+    cast = {name: x.to(dtype) for name, x in factors.items() if x.dtype != torch.float64}
+    results = autograd.run(spec, request, spec.replacing(operands, cast))
+    pairs = zip(results, map(factors.get, map(operand_of, request)), strict=True)
+    return tuple(
+        x.to(like.dtype) if like is not None and like.is_floating_point() else x
+        for x, like in pairs
+    )
 
 
 def explain(loss: Definition, request: Request, operands: Operands) -> str:
@@ -57,9 +76,8 @@ def explain(loss: Definition, request: Request, operands: Operands) -> str:
     operands = execution.as_tensors(loss._spec, operands)
     if runner := _dtensor_runner(operands[0]):
         return runner.explain(loss._spec, request, operands)
-    if _subclasses(loss._spec, operands):
-        operands = _as_plain(operands)
-    return autograd.explain(loss._spec, request, operands)
+    execution.refuse_nested(loss._spec, operands)
+    return autograd.explain(loss._spec, request, _as_plain(operands))
 
 
 def to_numpy(x: Tensor, label: str) -> np.ndarray | None:
@@ -71,7 +89,7 @@ def to_numpy(x: Tensor, label: str) -> np.ndarray | None:
 
 def _dtensor_runner(pred: Tensor) -> Any:
     """The module that runs a DTensor, or None for any other tensor."""
-    if type(pred) is Tensor or "torch.distributed.tensor" not in sys.modules:
+    if type(pred) in _READY_TYPES or "torch.distributed.tensor" not in sys.modules:
         return None
     from torch.distributed.tensor import DTensor
 
@@ -83,13 +101,6 @@ def _dtensor_runner(pred: Tensor) -> Any:
 def _is_tagged(x: Array) -> bool:
     """Whether it is a subclass whose numbers are plain memory, as MONAI's `MetaTensor` is."""
     return type(x) not in _READY_TYPES and type(x).__torch_dispatch__ is Tensor.__torch_dispatch__
-
-
-def _subclasses(spec: Spec, operands: Operands) -> list[Tensor]:
-    for name, x in named(spec, operands).items():
-        if type(x) not in _READY_TYPES and x.is_nested:
-            raise execution.nested_error(spec, name)
-    return [x for x in operands if _is_tagged(x)]
 
 
 def _as_plain(operands: Operands) -> Operands:

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from xploss._backends.fused import Allocate, Call, Memory
-from xploss._backends.gpu import check_same_gpu, is_constant, resident, tried
+from xploss._backends.gpu import check_same_gpu, resident, tried
+from xploss._backends.host import is_constant
 from xploss._backends.torch.memory import TensorMemory, holds_data
 from xploss._internals import torch as internals
 from xploss._kernels.cuda.executable import Kernel, executable_on
 from xploss._kernels.executable import Argument, Unfused
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec
-from xploss._plan.stage import ITEM_SIZES, SCALAR, ArrayInfo
+from xploss._plan import ITEM_SIZES, SCALAR, ArrayInfo, Operands, Request, Spec
 
 _ROCM = Unfused("there are no kernels for ROCm")
 
@@ -40,9 +39,10 @@ class _CudaMemory(TensorMemory):
     ) -> tuple[Call | Unfused, list[Argument]]:
         call, arguments = super().prepare(spec, request, operands)
         if isinstance(call, Unfused):
-            for name, x in zip(spec.operand_names, operands, strict=False):
-                if isinstance(x, Tensor) and x.is_cuda:
-                    check_same_gpu(spec, name, x.get_device(), self._gpu)
+            pairs = zip(spec.operand_names, operands, strict=False)
+            check_same_gpu(
+                spec, {k: x.get_device() for k, x in pairs if getattr(x, "is_cuda", False)}
+            )
         return call, arguments
 
     def locate(self, x: Tensor) -> tuple[Hashable, Argument] | None:

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from xploss._backends.blocks import IN_BLOCKS
 from xploss._backends.fused import NOT_PLAIN, SWITCHED_OFF, Call, Memory
+from xploss._backends.library import dtype_name
 from xploss._backends.torch import execution
-from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory, name_of
+from xploss._backends.torch.memory import PLAIN_TYPES, TensorMemory
 from xploss._cache import cached
 from xploss._internals import torch as internals
 from xploss._internals.dynamo import torch_is_compiling
@@ -22,10 +24,10 @@ from xploss._internals.torch import size_hint
 from xploss._kernels import switch
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Unfused, compile_call
+from xploss._kernels.halves import FORWARD, saved_slots
+from xploss._plan import SCALAR, TOTAL_WEIGHT, VALUE, ArrayInfo, Operands, Request, Spec
 from xploss._plan.planning import working_dtype
-from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request, gradient_of
-from xploss._plan.spec import Spec
-from xploss._plan.stage import SCALAR, ArrayInfo
+from xploss._plan.request import UPSTREAM, gradient_of, operand_of
 from xploss.typing import Array
 
 FEWEST_COMPILED = 2**14
@@ -42,70 +44,97 @@ _run = torch.ops.xploss.run.default
 
 
 class _Call(NamedTuple):
-    """All that the operator is told beside tensors and numbers. It travels as a string."""
+    """All that the operator is told beside tensors and numbers. It travels as a string.
+
+    A training step is two calls. The first gives the value, and tensors that it keeps for the
+    second. The second gives the gradients from those, or else anew, so that both calls are pure.
+
+    On the CPU the first call computes the gradients, and hides them on a *ticket*: an empty tensor
+    that a compiler will neither copy nor scale. A CUDA graph must own all its memory, so there the
+    kept tensors are real.
+
+    Attributes:
+        roles: For each operand: `-` if absent, `f` for a float, `t` for a tensor, and `m` for a
+            tensor whose first axis is mapped over. Any further tensors are the kept ones.
+        forward: The `forward_request` of the step.
+        kept: For each real kept tensor, its dtype and an operand's axes that give its shape.
+            `float32:0:0:2` has the axes 0 and 2 of operand 0.
+    """
 
     key: str
     roles: str
-    """For each operand: `-` if absent, `f` for a float, `t` for a tensor, and `m` for a tensor
-    whose first axis is mapped over. After them may come `k`, for the ticket."""
     request: Request
-    early: Request = ()
-    """Gradients to compute with the value, and to keep on a *ticket*: one more, empty output.
-
-    A later call that is given the ticket takes them from it, where a compiler would have copied or
-    scaled them. It computes them anew if they are gone, so both calls stay pure."""
+    forward: Request
+    kept: tuple[str, ...]
 
     def __str__(self) -> str:
-        return " ".join([self.key, self.roles, ",".join(self.request), ",".join(self.early)])
+        return " ".join([*self[:2], *map(",".join, self[2:])])
 
-    def operands(self, tensors: Sequence[Array], numbers: Sequence[float]) -> list[Array]:
+    def split(
+        self, tensors: Sequence[Array], numbers: Sequence[float]
+    ) -> tuple[Spec, list[Array], list[Tensor]]:
+        """The spec, the operands, and the kept tensors."""
         given = {"f": iter(numbers), "t": (rest := iter(tensors)), "m": rest}
-        return [None if role == "-" else next(given[role]) for role in self.roles.rstrip("k")]
+        operands = [None if role == "-" else next(given[role]) for role in self.roles]
+        return Spec.find(self.key), operands, list(rest)
+
+    @property
+    def gives_ticket(self) -> bool:
+        return (
+            self.request == (VALUE,) != self.forward and self.forward[0] == VALUE and not self.kept
+        )
+
+    def declared(self, operands: Sequence[Array]) -> list[tuple[tuple[int, ...], str]]:
+        """The shape and dtype of each real tensor that this call is to give for keeping."""
+        described = (text.split(":") for text in self.kept if self.request == (VALUE,))
+        return [
+            (tuple(operands[int(index)].shape[int(axis)] for axis in axes), dtype)
+            for dtype, index, *axes in described
+        ]
 
 
 @cached(1000)
 def _parse(text: str) -> _Call:
-    key, roles, *requests = text.split(" ")
-    return _Call(key, roles, *(tuple(filter(None, names.split(","))) for names in requests))
+    key, roles, *lists = text.split(" ")
+    return _Call(key, roles, *(tuple(filter(None, names.split(","))) for names in lists))
 
 
 def run(
-    spec: Spec,
-    request: Request,
-    operands: Operands,
-    early: Request = (),
-    ticket: Tensor | None = None,
+    spec: Spec, request: Request, operands: Operands, forward: Request, kept: Sequence[Tensor]
 ) -> list[Tensor]:
-    """The outputs, and then a ticket if any gradient is `early`."""
-    return _run(*encode(spec, request, operands, early, ticket))
-
-
-def encode(
-    spec: Spec,
-    request: Request,
-    operands: Operands,
-    early: Request = (),
-    ticket: Tensor | None = None,
-) -> tuple[str, list[Tensor], list[float]]:
-    """A call as the arguments of an operator."""
+    """The outputs. After the value come the tensors to keep for the gradients."""
     roles = "".join(["-" if x is None else "f" if type(x) is float else "t" for x in operands])
-    tensors = [x for x in (*operands, ticket) if isinstance(x, Tensor)]
-    call = _Call(spec.key, roles + "k" * (ticket is not None), request, early)
-    return str(call), tensors, [x for x in operands if type(x) is float]
+    tensors = [x for x in (*operands, *kept) if isinstance(x, Tensor)]
+    is_real = not operands[0].is_cpu and torch_is_compiling()
+    described = (
+        _describe_kept(spec, forward, spec.replacing(operands, {UPSTREAM: None})) if is_real else ()
+    )
+    call = _Call(spec.key, roles, request, forward, described)
+    return _run(str(call), tensors, [x for x in operands if type(x) is float])
 
 
-def decode(
-    text: str, tensors: list[Tensor], numbers: list[float]
-) -> tuple[Spec, Request, Operands]:
-    """The first three arguments of `encode`."""
-    call = _parse(text)
-    return Spec.find(call.key), call.request, tuple(call.operands(tensors, numbers))
+def can_keep(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request:
+    """The `forward_request`, if the operator can keep its results. Otherwise the value alone."""
+    forward = execution.forward_request(spec, operands, wanted)
+    if operands[0].is_cpu or not torch_is_compiling():
+        possible = forward[0] == VALUE  # on a ticket
+    else:
+        possible = not (internals.transforms_active() or internals.in_forward_mode())
+    closed = spec.closed_forms.issuperset(spec.operand_names[index] for index in wanted)
+    return forward if possible and closed else (VALUE,)
 
 
-def is_compiling() -> bool:
-    """Whether `torch.compile` traces the call, with no transform within."""
-    transformed = internals.transforms_active() or internals.in_forward_mode()
-    return torch_is_compiling() and not transformed
+def _describe_kept(spec: Spec, forward: Request, operands: Operands) -> tuple[str, ...]:
+    default_float = dtype_name(torch.get_default_dtype())
+    given = {name: like(x) for name, x in spec.named(operands).items()}
+    if forward[0] == FORWARD:
+        slots = saved_slots(spec, forward[1:], given, default_float)
+        return tuple(":".join(map(str, [x.dtype, 0, *x.axes])) for x in slots)
+    owners = [(spec.operand_names.index(x), given[x]) for x in map(operand_of, forward[1:])]
+    return tuple(
+        ":".join(map(str, [working_dtype(x.dtype, default_float), index, *range(len(x.shape))]))
+        for index, x in owners
+    )
 
 
 def choose(spec: Spec, request: Request, operands: Operands) -> str | Unfused:
@@ -122,7 +151,11 @@ def choose(spec: Spec, request: Request, operands: Operands) -> str | Unfused:
     arrays = tuple([None if x is None else like(x) for x in operands])
     elements = tensors[0].numel() if compiling else None
     found = choose_for(spec, request, arrays, tensors[0], elements, "Vmap" in transforms)
-    if isinstance(found, Unfused) and any(size_hint(n) is None for x in tensors for n in x.shape):
+    if (
+        spec.has_plan
+        and isinstance(found, Unfused)
+        and any(size_hint(n) is None for x in tensors for n in x.shape)
+    ):
         # Only the operator can wait until the sizes are known, to check them.
         return f"plain torch code within an operator, because {found.reason}"
     return found
@@ -137,6 +170,10 @@ def choose_for(
     mapped: bool,
 ) -> str | Unfused:
     """As `choose`, for arrays like these on the device of `pred`."""
+    if not spec.has_plan:
+        names = [operand_of(output) for output in request if output not in (VALUE, TOTAL_WEIGHT)]
+        closed = spec.closed_forms.issuperset(names)
+        return IN_BLOCKS if closed else Unfused("autograd does not work within an operator")
     if not switch.enabled:
         return SWITCHED_OFF
     if isinstance(memory := execution.memory_for(pred), Unfused):
@@ -167,7 +204,7 @@ def like(x: Array) -> ArrayInfo:
     if type(x) is float:
         return ArrayInfo((), SCALAR)
     shape = tuple([_STAND_IN_SIZE if size is None else size for size in map(size_hint, x.shape)])
-    return ArrayInfo.contiguous(shape, name_of(x.dtype), x.dtype.itemsize)
+    return ArrayInfo.contiguous(shape, dtype_name(x.dtype), x.dtype.itemsize)
 
 
 @cached(500)
@@ -181,82 +218,95 @@ def _owners(spec: Spec, request: Request) -> list[int | None]:
 @partial(torch.library.register_fake, "xploss::run", lib=_library)
 def _declare(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
     """Without a plan, whose checks would need sizes that may be unknown until the call runs."""
-    call = _parse(text)
-    spec, operands = Spec.find(call.key), call.operands(tensors, numbers)
+    spec, operands, _ = (call := _parse(text)).split(tensors, numbers)
     pred, first = operands[0], int("m" in call.roles)
-    dtype = getattr(torch, working_dtype(name_of(pred.dtype), name_of(torch.get_default_dtype())))
+    shapes = [x.shape[first:] if isinstance(x, Tensor) else () for x in operands]
+    is_product = len(spec.inputs) > 1 and "features" in spec.inputs[1].axes
+    stored = torch.promote_types(pred.dtype, operands[1].dtype) if is_product else pred.dtype
+    dtype = getattr(torch, working_dtype(dtype_name(stored), dtype_name(torch.get_default_dtype())))
 
     def declare(output: str, owner: int | None) -> Tensor:
         if owner is not None:
             model = operands[owner]
             return torch.empty_like(model, dtype=None if model.is_floating_point() else dtype)
-        shape, rows = pred.shape[first:], spec.template._row_axes(pred.ndim - first) or ()
-        per_unit = output == VALUE and spec.options["reduction"] == "none"
-        units = [size for axis, size in enumerate(shape) if per_unit and axis not in rows]
-        return pred.new_empty([*pred.shape[:first], *units], dtype=dtype)
+        shape = spec.value_shape(shapes) if output == VALUE else ()
+        return pred.new_empty([*pred.shape[:first], *shape], dtype=dtype)
 
-    return [
-        *map(declare, call.request, _owners(spec, call.request)),
-        *[pred.new_empty(1)] * bool(call.early),
-    ]
+    outputs = map(declare, call.request, _owners(spec, call.request))
+    return [*outputs, *[pred.new_empty(1)] * call.gives_ticket, *_placeholders(call, operands)]
+
+
+def _placeholders(call: _Call, operands: Sequence[Array]) -> list[Tensor]:
+    full = operands[0].new_full
+    return [full(shape, math.nan, dtype=getattr(torch, x)) for shape, x in call.declared(operands)]
 
 
 @partial(torch.library.register_vmap, "xploss::run", lib=_library)
 def _map(
     info: Any, axes: tuple[Any, ...], text: str, tensors: list[Tensor], numbers: list[float]
 ) -> tuple[list[Tensor], list[int | None]]:
-    """Maps every tensor over a first axis, into which the axis of an inner `vmap` is merged."""
-    call, count = _parse(text), len(tensors) - ("k" in _parse(text).roles)
+    """Maps every operand over a first axis, into which the axis of an inner `vmap` is merged."""
+    ticket = (call := _parse(text)).split(tensors, numbers)[2]
     moved = [
         x.expand(info.batch_size, *x.shape) if axis is None else x.movedim(axis, 0)
-        for x, axis in zip(tensors[:count], axes[1], strict=False)
+        for x, axis in zip(tensors[: len(tensors) - len(ticket)], axes[1], strict=False)
     ]
     nested, sizes = "m" in call.roles, moved[0].shape[:2]
     moved = [x.flatten(0, 1) for x in moved] if nested else moved
     mapped = call._replace(roles=call.roles.replace("t", "m"))
-    results = _run(str(mapped), moved + tensors[count:], numbers)
+    results = _run(str(mapped), moved + ticket, numbers)
     outputs = [x.unflatten(0, sizes) if nested else x for x in results[: len(call.request)]]
-    return outputs + results[len(outputs) :], [0] * len(outputs) + [None] * bool(call.early)
+    return outputs + results[len(outputs) :], [0] * len(outputs) + [None] * call.gives_ticket
 
 
 @partial(_library.impl, "run", dispatch_key="CompositeExplicitAutograd")
 def _execute(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
-    call = _parse(text)
-    if "k" in call.roles and (grads := _redeem(tensors[-1], call, upstream=tensors[-2])):
-        return grads
-    spec, operands = Spec.find(call.key), call.operands(tensors, numbers)
-    request = call.request + call.early
+    spec, operands, kept = (call := _parse(text)).split(tensors, numbers)
+    if kept and (grads := _from_kept(spec, call, tuple(operands), kept)):
+        return _as_declared(spec, call.request, operands, grads)
+    starts_step = call.request == (VALUE,) and (call.gives_ticket or call.kept)
+    request = call.forward if starts_step else call.request
     results = (_map_examples if "m" in call.roles else _compute)(spec, request, operands)
-    outputs = as_declared(spec, request, operands, results)
-    if not call.early:
-        return outputs
-    ticket = internals.empty_on_cpu((1,), (1,), operands[0].dtype)
-    vars(ticket.untyped_storage())["early"] = call.early, outputs[1:], outputs[0].shape
-    return [outputs[0], ticket]
+    outputs, kept = results[: len(call.request)], list(results[len(call.request) :])
+    if call.gives_ticket:
+        ticket = internals.empty_on_cpu((1,), (1,), operands[0].dtype)
+        vars(ticket.untyped_storage())["kept"] = kept, outputs[0].shape
+        kept = [ticket]
+    elif [(x.shape, dtype_name(x.dtype)) for x in kept] != call.declared(operands):
+        # These sizes have the forward half keep other tensors than the traced sizes did.
+        kept = _placeholders(call, operands)
+    return _as_declared(spec, call.request, operands, outputs) + [x.contiguous() for x in kept]
 
 
-def _redeem(ticket: Tensor, call: _Call, upstream: Tensor) -> list[Tensor] | None:
-    request, grads, shape = vars(ticket.untyped_storage()).pop("early", ((), None, None))
-    if (request, shape) != (call.request, upstream.shape):
+def _from_kept(
+    spec: Spec, call: _Call, operands: Operands, kept: list[Tensor]
+) -> Sequence[Tensor] | None:
+    """The gradients from what the first call of the step kept, or None if that is of no use."""
+    forward, upstream = call.forward, spec.named(operands)[UPSTREAM]
+    if [*map(operand_of, forward[forward.index(VALUE) + 1 :])] != [*map(operand_of, call.request)]:
         return None
-    scales = set(upstream.flatten().tolist()) if shape else {upstream.item()}
-    if len(scales) != 1 or not math.isfinite(scale := scales.pop()):  # a masked 0 must stay 0
-        return None
-    return grads if scale == 1 else [grad.mul_(scale) for grad in grads]
+    if forward[0] == FORWARD:
+        operands = spec.replacing(operands, {UPSTREAM: None})
+        half = execution.prepare(spec, forward, operands)[0]
+        found = [(x.shape, dtype_name(x.dtype)) for x in kept]
+        is_filled = isinstance(half, Call) and [x[:2] for x in half.executable.outputs[1:]] == found
+        return execution.finish(spec, forward, operands, kept, upstream) if is_filled else None
+    if call.kept:
+        return execution.scaled(kept, upstream, owned=False)
+    grads, shape = vars(kept[0].untyped_storage()).pop("kept", (None, None))
+    return execution.scaled(grads, upstream, owned=True) if shape == upstream.shape else None
 
 
 def _compute(spec: Spec, request: Request, operands: list[Array]) -> tuple[Tensor, ...]:
     # A compiled function passes each setting as a tensor, so as to serve every value of it.
+    wanted = [*map(operand_of, request)]
     for index, (name, declared) in enumerate(spec.parameters.items(), len(spec.input_names)):
         x = operands[index]
-        if isinstance(x, Tensor) and x.is_cpu and not x.ndim and gradient_of(name) not in request:
+        if isinstance(x, Tensor) and x.is_cpu and not x.ndim and name not in wanted:
             number = float(x.item())
             if math.isfinite(number) and not declared.domain.outside(number):
                 operands[index] = None if number == declared.neutral else number
-    call, arguments = execution.prepare(spec, request, tuple(operands))
-    if isinstance(call, Call) and (results := call.run(arguments, checked=False)):
-        return results
-    return execution.run_plain(spec, request, tuple(operands), differentiable=False, raises=False)
+    return execution.compute(spec, request, tuple(operands), raises=False)
 
 
 def _map_examples(spec: Spec, request: Request, operands: list[Array]) -> tuple[Tensor, ...]:
@@ -278,7 +328,7 @@ def _map_examples(spec: Spec, request: Request, operands: list[Array]) -> tuple[
     )
 
 
-def as_declared(
+def _as_declared(
     spec: Spec, request: Request, operands: Sequence[Array], results: Sequence[Tensor]
 ) -> list[Tensor]:
     """The results, with the strides that `_declare` promised."""
@@ -287,7 +337,10 @@ def as_declared(
 
 
 def _laid_out(x: Tensor, model: Tensor | None) -> Tensor:
-    if not isinstance(model, Tensor) or model.is_contiguous():
+    if not isinstance(model, Tensor):
+        return x.contiguous()
+    x = x.to(model.dtype) if model.is_floating_point() else x
+    if model.is_contiguous():
         return x.contiguous()
     like = torch.empty_like(model, dtype=x.dtype)
     return x if like.stride() == x.stride() else like.copy_(x)

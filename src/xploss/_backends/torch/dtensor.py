@@ -7,12 +7,10 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from xploss._backends.formulas import plan_for
 from xploss._backends.torch import autograd, execution
 from xploss._graph.nodes import Level
+from xploss._plan import TOTAL_WEIGHT, UPSTREAM, VALUE, Operands, Plan, Request, Slot
 from xploss._plan.programs import as_divisor
-from xploss._plan.request import TOTAL_WEIGHT, VALUE, Operands, Request
-from xploss._plan.stage import Plan, Slot
 from xploss.typing import Array
 
 
@@ -27,7 +25,7 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     if request == (TOTAL_WEIGHT,):
         return (_total_weight(spec, split, operands, local),)
     divisor = None
-    if spec.options["reduction"] in ("mean", "batchmean"):
+    if spec.reduction in ("mean", "batchmean"):
         divisor = as_divisor(torch, _total_weight(spec, split, operands, local))
         spec = spec.summing()
 
@@ -36,15 +34,17 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
         value = split.from_local(VALUE, autograd.run(spec, (VALUE,), local)[0])
         results[VALUE] = value if divisor is None else value / divisor
     if derivatives := tuple(output for output in request if output != VALUE):
-        upstream = None if divisor is None else 1 / split.to_local(TOTAL_WEIGHT, divisor)
-        outputs = autograd.run(spec, derivatives, (*local[:-1], upstream))
+        if divisor is not None:
+            upstream = spec.named(local).get(UPSTREAM, 1) / split.to_local(TOTAL_WEIGHT, divisor)
+            local = spec.replacing(local, {UPSTREAM: upstream})
+        outputs = autograd.run(spec, derivatives, local)
         results |= zip(derivatives, map(split.from_local, derivatives, outputs), strict=True)
     return tuple(results[output] for output in request)
 
 
 def _total_weight(spec: Any, split: "_Split", operands: Operands, local: Operands) -> Tensor:
     request = (TOTAL_WEIGHT,)
-    if spec.options["reduction"] != "batchmean" or not split.divides_samples:
+    if spec.reduction != "batchmean" or not split.divides_samples:
         return split.from_local(TOTAL_WEIGHT, autograd.run(spec, request, local)[0])
     # No rank can tell alone whether a sample has anything left, so each gathers what says so.
     (stage,) = _plan(spec, request, operands).stages
@@ -66,9 +66,7 @@ def explain(spec: Any, request: Request, operands: Operands) -> str:
 
 
 def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
-    return plan_for(
-        spec, request, operands, execution.library_for(spec, operands, differentiable=False)
-    )
+    return execution.library_for(spec, operands).plan(spec, request, operands)
 
 
 class _Split:
@@ -80,8 +78,7 @@ class _Split:
             s.name: s for stage in plan.stages for s in (*stage.operands, *stage.results)
         }
         self._slots[TOTAL_WEIGHT] = Slot(TOTAL_WEIGHT, (), (), plan.dtype, Level.FINAL)
-        rows = spec.template._row_axes(pred.ndim) or ()
-        units = [axis for axis in range(pred.ndim) if axis not in rows]
+        units = spec.unit_axes(pred.ndim)
 
         classes = [slot.axes[0] for slot in self._slots.values() if slot.name in plan.positions]
         # A stage that reads the mean itself cannot be finished from one rank's sum.

@@ -14,15 +14,12 @@ import torch
 from xploss._backends.fused import backward, describe
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import paired
-from xploss._backends.torch import autograd, custom_op, run_tensors
-from xploss._backends.torch.memory import name_of
+from xploss._backends.library import dtype_name
+from xploss._backends.torch import custom_op, execution, run_tensors
 from xploss._backends.torch.namespace import on_device
 from xploss._kernels import switch
 from xploss._kernels.executable import Unfused
-from xploss._plan.definition import Definition
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec
-from xploss._plan.stage import ArrayInfo
+from xploss._plan import VALUE, ArrayInfo, Definition, Operands, Request, Spec
 from xploss.typing import Array
 
 _TRACEABLE = (np.ndarray, list, tuple, float, int)
@@ -71,10 +68,12 @@ def _opaque(key: str, request: Request, kernels: bool, *operands: Array) -> tupl
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _explain(key: str, request: Request, layouts: list[Any], device: torch.device) -> str:
-    arrays = tuple(x and ArrayInfo.contiguous(x[0], name_of(x[1]), x[1].itemsize) for x in layouts)
+    arrays = tuple(
+        x and ArrayInfo.contiguous(x[0], dtype_name(x[1]), x[1].itemsize) for x in layouts
+    )
     pred, elements = torch.empty(0, dtype=layouts[0][1], device=device), math.prod(layouts[0][0])
     found = custom_op.choose_for(Spec.find(key), tuple(request), arrays, pred, elements, False)
     spec, text = Spec.find(key), describe(found, "compiled torch")
     if isinstance(found, Unfused):
         return text
-    return text + backward(bool(autograd.early_gradients(spec, (pred,), (0,))))
+    return text + backward(execution.forward_request(spec, (pred,), (0,))[0] == VALUE)

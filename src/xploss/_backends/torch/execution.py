@@ -1,37 +1,41 @@
 """Computes a request on tensors, by a kernel where one can run. Autograd is not its concern."""
 
 import contextlib
+import math
+from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from xploss._backends.formulas import Library, plan_for, run_formulas
 from xploss._backends.fused import Call, Memory
 from xploss._backends.host import as_numpy
-from xploss._backends.labelled import paired
-from xploss._backends.torch.memory import cpu_memory, holds_data, is_traced, name_of
+from xploss._backends.labelled import converted, paired
+from xploss._backends.library import Library, dtype_name
+from xploss._backends.torch.memory import cpu_memory, holds_data, is_traced
 from xploss._backends.torch.namespace import eager_xp, on_device, xp
+from xploss._cache import cached
 from xploss._kernels.executable import Argument, Unfused
-from xploss._plan.request import Operands, Request
-from xploss._plan.spec import Spec, named
+from xploss._kernels.halves import BACKWARD, FORWARD
+from xploss._plan import UPSTREAM, VALUE, Operands, Request, Spec, gradient_of
 from xploss.typing import Array
 
 
 def as_tensors(spec: Spec, operands: Operands) -> Operands:
     """The operands, with lists and other libraries' arrays moved to the prediction's device."""
-    operands, device = paired(spec, operands), operands[0].device
+    device = operands[0].device
     if operands[0].is_cuda and not is_traced():
         import xploss._backends.torch.cuda as cuda
 
-        operands = cuda.with_resident_parameters(spec, operands)
+        operands = cuda.with_resident_parameters(spec, paired(spec, operands))
     # Autograd would not notice a write through NumPy between the forward and backward passes.
     kept = torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in operands)
 
-    def convert(name: str, x: Array) -> Array:
-        if x is None or type(x) is float or isinstance(x, Tensor):
+    def convert(x: Array, label: str) -> Array:
+        if isinstance(x, Tensor):
             return x
-        array = as_numpy(x, f"{spec.name}: {name}")
+        array = as_numpy(x, label)
         if array.dtype.kind not in "biuf":
             array = array.astype(np.float32)
         # torch takes neither read-only memory nor strides that are not whole steps forward.
@@ -40,7 +44,7 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
             array = array.copy(order="K")
         return on_device(torch.from_numpy(array), device, non_blocking=device.type == "cuda")
 
-    return tuple(map(convert, spec.operand_names, operands))
+    return converted(spec, operands, convert)
 
 
 def memory_for(pred: Tensor) -> Memory | Unfused:
@@ -57,56 +61,166 @@ def memory_for(pred: Tensor) -> Memory | Unfused:
 def prepare(
     spec: Spec, request: Request, operands: Operands
 ) -> tuple[Call | Unfused, list[Argument]]:
-    """The compiled call for tensors that nothing traces, and their arguments."""
+    """The compiled call for tensors that nothing traces, and its arguments."""
     memory = memory_for(operands[0])
     return (memory, []) if isinstance(memory, Unfused) else memory.prepare(spec, request, operands)
 
 
-def compute(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
-    """The outputs for tensors that nothing traces, with no graph for autograd."""
+def compute(
+    spec: Spec, request: Request, operands: Operands, raises: bool = True
+) -> tuple[Array, ...]:
+    """The outputs for tensors that nothing traces, with no graph for autograd.
+
+    Unless it `raises`, a value outside its domain gives NaN.
+    """
     call, arguments = prepare(spec, request, operands)
+    if isinstance(call, Call) and (results := call.run(arguments, None, raises)):
+        return results
+    if request[0] == FORWARD:  # then nothing is kept, and the backward pass starts afresh
+        return compute(spec, (VALUE,), operands, raises)
     # If a kernel met a bad value, plain code says which it was.
-    results = None if isinstance(call, Unfused) else call.run(arguments)
-    return results or run_plain(spec, request, operands, differentiable=False)
+    return run_plain(spec, request, operands, differentiable=False, raises=raises)
+
+
+# The two passes of a training step
+
+
+def forward_request(spec: Spec, operands: Operands, wanted: Sequence[int]) -> Request:
+    """What the forward pass computes, if the operands at these indices need a gradient.
+
+    Its first output is the value. The others are kept for `finish`: the gradients themselves, or
+    else each row's reductions, which spare the backward pass one reading of the row.
+    """
+    dtypes = [operands[index].dtype for index in wanted]
+    return _forward_request(spec, wanted, operands[0].is_cpu, operands[0].dtype, *dtypes)
+
+
+@cached(500)
+def _forward_request(
+    spec: Spec, wanted: Sequence[int], on_cpu: bool, *dtypes: torch.dtype
+) -> Request:
+    names, (first, *others) = [spec.operand_names[i] for i in wanted], map(dtype_name, dtypes)
+    if early := spec.early_gradients(dict(zip(names, others, strict=True)), first, not on_cpu):
+        return VALUE, *early
+    has_halves = names and spec.has_plan and spec.closed_forms.issuperset(names)
+    return (FORWARD, VALUE, *map(gradient_of, names)) if has_halves else (VALUE,)
+
+
+def finish(
+    spec: Spec, forward: Request, operands: Operands, kept: Sequence[Tensor], upstream: Tensor
+) -> Sequence[Tensor] | None:
+    """The gradients from the reductions that a forward pass kept, or None if no kernel runs."""
+    operands = (*spec.replacing(operands, {UPSTREAM: upstream}), *kept)
+    call, arguments = prepare(spec, (BACKWARD, *forward[1:]), operands)
+    return call.run(arguments) if isinstance(call, Call) else None
+
+
+def scaled(grads: Sequence[Tensor], upstream: Tensor, owned: bool) -> Sequence[Tensor] | None:
+    """Early gradients times the upstream gradient. If they are `owned`, they are overwritten.
+
+    The result is None if they must be computed again, as for an infinite loss scale: its product
+    with the 0 of a masked element would be NaN.
+    """
+    if not holds_data(upstream):
+        return None
+    scale: Array = upstream  # on a GPU, reading it would make the host wait
+    if upstream.is_cpu or upstream.ndim:
+        # Under `vmap` there is one for each example, and they must be the same.
+        scales = set(upstream.flatten().tolist()) if upstream.ndim else {upstream.item()}
+        if len(scales) != 1 or not math.isfinite(scale := scales.pop()):
+            return None
+        if owned and scale == 1:
+            return grads
+    return [grad.mul_(scale) if owned else grad * scale for grad in grads]
+
+
+# Array code
 
 
 def run_plain(
     spec: Spec, request: Request, operands: Operands, *, differentiable: bool, raises: bool = True
 ) -> tuple[Array, ...]:
-    """The outputs by the formulas, which autograd records like any tensor code."""
+    """The outputs by array code, which autograd records like any other."""
     library = library_for(spec, operands, differentiable, raises)
-    kind = library.device.type
-    autocasts = torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind)
-    with torch.autocast(kind, enabled=False) if autocasts else contextlib.nullcontext():
-        return run_formulas(spec, request, operands, library)
+    off = autocast_dtype(library.device) and torch.autocast(library.device.type, enabled=False)
+    with off or contextlib.nullcontext():
+        return spec.run(library, request, operands)
 
 
-def check(spec: Spec, request: Request, operands: Operands) -> None:
-    """Raises if the shapes or dtypes are wrong."""
-    plan_for(spec, request, operands, library_for(spec, operands, differentiable=False))
+def differentiate(
+    spec: Spec, request: Request, operands: Operands, wanted: Sequence[str], *upstream: Array
+) -> Sequence[Tensor]:
+    """The gradients for the `wanted` operands by autograd, given one for each output."""
+
+    def outputs(*changed: Tensor) -> tuple[Tensor, ...]:
+        current = spec.replacing(operands, dict(zip(wanted, changed, strict=True)))
+        return run_plain(spec, request, current, differentiable=True)
+
+    results, pull_back, *_ = torch.func.vjp(outputs, *map(spec.named(operands).get, wanted))
+    pairs = zip(results, upstream, strict=True)
+    return pull_back(tuple((torch.ones_like(x) * pull).to(x.dtype) for x, pull in pairs))
 
 
-def nested_error(spec: Spec, name: str) -> TypeError:
-    return TypeError(
-        f"{spec.name}: {name} is a nested tensor, but must be an ordinary one. Pass its .values(), "
-        "or pad it and mask the padding with where=."
-    )
+def autocast_dtype(device: torch.device) -> torch.dtype | None:
+    """The dtype of matrix products under autocast, or None if that is off."""
+    on = torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type)
+    return torch.get_autocast_dtype(device.type) if on else None
+
+
+def refuse_nested(spec: Spec, operands: Operands) -> None:
+    for name, x in zip(spec.operand_names, operands, strict=True):
+        if isinstance(x, Tensor) and x.is_nested:
+            raise TypeError(
+                f"{spec.name}: {name} is a nested tensor, but must be an ordinary one. Pass its "
+                ".values(), or pad it and mask the padding with where=."
+            )
 
 
 def library_for(
-    spec: Spec, operands: Operands, differentiable: bool, raises: bool = True
+    spec: Spec, operands: Operands, differentiable: bool = False, raises: bool = True
 ) -> Library:
-    tensors = {name: x for name, x in named(spec, operands).items() if isinstance(x, Tensor)}
-    for name, x in tensors.items():
-        if x.is_nested:
-            raise nested_error(spec, name)
-    readable = not is_traced() and all(x.is_cpu and holds_data(x) for x in tensors.values())
-    return Library(
+    refuse_nested(spec, operands)
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    real = not is_traced() and all(map(holds_data, tensors))
+    unwatched = real and not differentiable
+    return _Torch(
         xp if differentiable else eager_xp,
-        lambda name: getattr(torch, name),
-        name_of,
-        name_of(torch.get_default_dtype()),
-        operands[0].device,
-        concrete=raises and readable,
+        dtype_name(torch.get_default_dtype()),
+        partial(getattr, torch),
+        device=operands[0].device,
+        on_gpu=not operands[0].is_cpu,
+        concrete=raises and real and all(x.is_cpu for x in tensors),
+        in_place=unwatched,
         detach=torch.detach if differentiable else None,
+        sums_in_memory_order=False,
+        fused=partial(compute, raises=raises) if unwatched else None,
     )
+
+
+class _Torch(Library):
+    pull_back = staticmethod(differentiate)
+
+    def product_dtype(self, left: Array, right: Array) -> torch.dtype:
+        dtype = torch.promote_types(left.dtype, right.dtype)
+        return dtype if dtype.is_floating_point else torch.get_default_dtype()
+
+    def product(self, left: Array, right: Array, bias: Array | None, spare: Array | None) -> Array:
+        out = {} if spare is None else {"out": spare}
+        return (
+            torch.mm(left, right.T, **out)
+            if bias is None
+            else torch.addmm(bias, left, right.T, **out)
+        )
+
+    def add_product(self, total: Array, grad: Array, left: Array) -> Array:
+        if self.in_place and total.dtype == grad.dtype:
+            return total.addmm_(grad.T, left)
+        return super().add_product(total, grad, left)
+
+    def nonzero(self, mask: Array) -> Array | None:
+        """On a GPU the host waits for the indices, which it cannot while it captures a graph."""
+        capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        return None if capturing else super().nonzero(mask)
+
+    def blank(self, like: Array, count: int) -> Array:
+        return like.new_zeros((count, *like.shape[1:]))  # under `vmap`, for each example

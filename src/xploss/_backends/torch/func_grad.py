@@ -14,22 +14,22 @@ from xploss._backends.fused import Call
 from xploss._backends.torch import autograd, execution
 from xploss._backends.torch.memory import holds_data, is_intercepted
 from xploss._internals.torch import SingleLevelFunction, functorch
-from xploss._plan.request import VALUE, Operands
-from xploss._plan.spec import Spec
+from xploss._plan import UPSTREAM, VALUE, Operands, Spec
 from xploss.typing import Array
 
 
 def value(spec: Spec, operands: Operands) -> Tensor | None:
     """The value, or None if the call needs the general way."""
     level, wanted = _lone_level(), autograd.tracked(operands)
-    if not (level and wanted and (early := autograd.early_gradients(spec, operands, wanted))):
+    if not (level and wanted and spec.has_plan and (within := _within(operands, level))):
         return None
-    if not (within := _within(operands, level)):
-        return None
-    call, arguments = execution.prepare(spec, (VALUE, *early), within)
+    first, *early = request = execution.forward_request(spec, operands, wanted)
+    call, arguments = (
+        execution.prepare(spec, request, within) if first == VALUE and early else (None, [])
+    )
     if not (isinstance(call, Call) and (results := call.run(arguments, checked=False))):
         return None
-    return _apply(_Value, (spec, operands, wanted, early, level), results, operands, wanted)
+    return _apply(_Value, (spec, operands, wanted, tuple(early), level), results, operands, wanted)
 
 
 def _lone_level() -> int | None:
@@ -72,8 +72,9 @@ class _Value(SingleLevelFunction):  # type: ignore[misc]
         grads, ctx.grads = ctx.grads, None
         within = grads and _lone_level() == ctx.level and _within((upstream,), ctx.level)
         if not (within and holds_data(within[0]) and math.isfinite(scale := upstream.item())):
-            return None, *map(autograd.pull_back(spec, operands, wanted, upstream).get, wanted)
-        operands, wanted = (*operands[:-1], upstream), (*wanted, len(operands) - 1)
+            return None, *autograd.pull_back(spec, operands, wanted, upstream)
+        operands = spec.replacing(operands, {UPSTREAM: upstream})
+        wanted = (*wanted, spec.operand_names.index(UPSTREAM))
         call = spec, operands, wanted, ctx.early, ctx.level, scale
         return None, *_apply(_Gradients, call, grads, operands, wanted)
 
@@ -89,5 +90,5 @@ class _Gradients(SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         spec, operands = autograd.restore(ctx, ctx.saved_tensors)
-        grads = autograd.differentiate_formulas(spec, ctx.request, operands, ctx.wanted, upstream)
-        return None, *grads.values()
+        names = [spec.operand_names[index] for index in ctx.wanted]
+        return None, *execution.differentiate(spec, ctx.request, operands, names, *upstream)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from xploss._backends.fused import Allocate, Memory
+from xploss._backends.library import dtype_name
 from xploss._graph.nodes import NotFusableError
 from xploss._internals.torch import (
     EXTENSION_PATH,
@@ -32,11 +33,6 @@ PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 # `torch.jit` is deprecated, and once it is gone nothing can be tracing with it.
 is_jit_tracing = getattr(getattr(torch, "jit", None), "is_tracing", lambda: False)
-
-
-@cache
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def holds_data(x: Tensor) -> bool:
@@ -63,7 +59,7 @@ class TensorMemory(Memory):
     device: type[Executable] = CpuExecutable
 
     def __init__(self, default_float: torch.dtype) -> None:
-        self.default_float = name_of(default_float)
+        self.default_float = dtype_name(default_float)
 
     def locate(self, x: Tensor) -> tuple[Hashable, Argument] | None:
         if type(x) not in PLAIN_TYPES or not x.is_cpu or x.is_neg():
@@ -76,7 +72,9 @@ class TensorMemory(Memory):
 
     def describe(self, layout: Any) -> ArrayInfo:
         shape, dtype, strides = layout
-        return ArrayInfo(tuple(shape), name_of(dtype), tuple(map(dtype.itemsize.__mul__, strides)))
+        return ArrayInfo(
+            tuple(shape), dtype_name(dtype), tuple(map(dtype.itemsize.__mul__, strides))
+        )
 
     def allocator(self, array: ArrayInfo) -> Allocate:
         shape, dtype, item = array.shape, getattr(torch, array.dtype), ITEM_SIZES[array.dtype]

@@ -80,6 +80,8 @@ xp = SimpleNamespace(**vars(array_api_compat.torch))
 # With `take_along_dim`, torch.compile would compile anew for every batch size.
 xp.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indices)
 xp.scatter_into_zeros = lambda shape, index, x: x.new_zeros(shape).scatter(-1, index, x)
+# `torch.jit.trace` cannot record a fill value that is a bool.
+xp.full_like = lambda x, fill, **options: torch.full_like(x, fill * 1, **options)
 xp.sign = _sign
 xp.where = _where
 xp.is_readable = lambda x: x.is_cpu and not is_traced() and holds_data(x)

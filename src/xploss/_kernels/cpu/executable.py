@@ -8,9 +8,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple, Self
 
-from xploss._kernels.cpu import materialised, runtime
+from xploss._kernels.cpu import runtime
 from xploss._kernels.cpu.emit import KERNEL_NAME
 from xploss._kernels.cpu.jit import Kernel, compile_kernel
+from xploss._kernels.cpu.materialised import buffers_of, offsets
 from xploss._kernels.cpu.signature import WIDEST_VECTOR, Block, Signature
 from xploss._kernels.cpu.threads import Threads
 from xploss._kernels.executable import Argument, Executable
@@ -45,7 +46,7 @@ class _Program(NamedTuple):
     addresses: "ctypes.Array[ctypes.c_int64]"
     enter: Callable[[bytes, bytes], int]
     pack_call: Callable[..., bytes]
-    """Takes the threads and the words."""
+    """Takes the threads and the arguments."""
     pack_table: Callable[..., bytes]
     summary: str
     has_workspace: bool
@@ -149,10 +150,10 @@ class CpuExecutable(Executable):
         threads = max(wanted, self._threads)
         return type(self)(self.program, outputs, scratch, table, threads, count * self._elements)
 
-    def run(self, words: Sequence[Argument], context: Threads) -> bool:
+    def run(self, arguments: Sequence[Argument], context: Threads) -> bool:
         if self._threads == 1:
-            return self._enter(self.table, self._pack(0, 0, 1, *words)) != 0
-        return self._enter(self.table, self._pack(*context(self._threads), *words)) != 0
+            return self._enter(self.table, self._pack(0, 0, 1, *arguments)) != 0
+        return self._enter(self.table, self._pack(*context(self._threads), *arguments)) != 0
 
     def describe(self, context: Threads) -> str:
         *_, count = context(self._threads)
@@ -176,11 +177,7 @@ def _work(sweep: Sweep) -> int:
 
 
 def _workspace_bytes(sweep: Sweep, signature: Signature) -> int:
-    return (
-        materialised.offsets(materialised.buffers_of(signature), sweep.row.sizes)[-1]
-        if sweep.extents
-        else 0
-    )
+    return offsets(buffers_of(signature), sweep.row.sizes)[-1] if sweep.extents else 0
 
 
 class _Split(NamedTuple):

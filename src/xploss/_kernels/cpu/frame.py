@@ -118,7 +118,7 @@ class Frame:
         return [known[node] for node in roots]
 
     def evaluate_body(self, roots: Sequence[Node], known: Known, read: Read) -> Carried:
-        """As `evaluate`, for the body of a hot loop. It may take a shortcut, and adds no result."""
+        """As `evaluate`, for a hot loop, which may get a fast path. `known` gains no root."""
         if (fast_path := find_fast_path(roots, known)) is None:
             return self.evaluate(roots, known, read)
         checked = zip(

@@ -7,8 +7,8 @@ A kernel is `kernel(block, chunk, worker)`. No two threads that are in a call at
 the same `worker`, which counts from 0, so it tells each which part of the scratch is its own.
 
 Threads come from whichever library made the call, so that two pools never fight for the cores.
-`start_helpers(context, job, threads)` has that library's threads call `work`, or `help` if it does not
-wait for them. The caller never waits for a helper to start: it takes whatever chunks are left.
+`start_helpers(context, job, threads)` has that library's threads call `work`, or `help` if it does
+not wait for them. The caller never waits for a helper to start: it takes whatever chunks are left.
 """
 
 import ctypes

@@ -14,7 +14,7 @@ units. `tiled` is `across` for short rows, which are first transposed into a til
 LONGEST_TILED_ROW = 64
 WIDEST_VECTOR = 32
 STACK_BUFFER_ELEMENTS = 4096
-"""A *shelf* is memory on the stack, with a value for each element of a group's rows."""
+"""The size of a stack buffer, which holds one spilled value for each element of a group's rows."""
 _SHORT_LOOPS = (4, 8, 127)
 _NARROW_TILES = (4, 7, 8, 15, 16)
 """Rows of 5 to 7 and of 9 to 15 have kernels of their own, which copy them in narrower blocks."""
@@ -37,7 +37,7 @@ class Signature(NamedTuple):
     loop_size: int
     """A bound on the size of the innermost axis, if that is short whatever the batch; else 0."""
     has_stack_buffers: bool
-    """Whether the rows are short enough for them."""
+    """Whether the rows are short enough for their values to be spilled to the stack."""
     unit_rank: int
     row_rank: int
     arrays: tuple[Access, ...]
@@ -47,10 +47,8 @@ class Signature(NamedTuple):
     def of(cls, sweep: Sweep) -> "Signature":
         ranks = len(sweep.units.sizes), len(sweep.row.sizes)
         if sweep.extents:
-            arrays = tuple(
-                Access(k, x.dtype, "strided", "strided") for k, x in sweep.arrays.items()
-            )
-            return cls(sweep.schedule, "along", 0, False, *ranks, arrays, sweep.extents)
+            anyhow = (Access(k, x.dtype, "strided", "strided") for k, x in sweep.arrays.items())
+            return cls(sweep.schedule, "along", 0, False, *ranks, tuple(anyhow), sweep.extents)
         lanes: Lanes = "across"
         if sweep.rows_are_innermost:
             whole = sweep.row.count == sweep.row.sizes[-1] == sweep.last_row_size

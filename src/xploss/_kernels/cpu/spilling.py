@@ -1,4 +1,4 @@
-"""Chooses the values that one pass over a row leaves in memory for later ones."""
+"""Chooses what to spill: the values that a pass over a row stores for later passes to reload."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -9,14 +9,14 @@ from xploss._kernels.cpu.signature import Signature
 from xploss._kernels.schedule import RowPass
 
 SpillSlot = str | int
-"""A result that is yet to be written, by its name, or a shelf on the stack, by its number."""
+"""Where a spilled value waits: a result not yet written, by name, or a stack buffer, by number."""
 
 _STACK_BUFFERS_BY_DTYPE = {"float32": 4, "float64": 2}
 _COST_OF_A_STORE, _COST_OF_A_GATHER = 1.5, 20
 
 
 class Spills(NamedTuple):
-    """What one pass does with the slots."""
+    """The values that one pass over a row reloads from memory, and those that it spills there."""
 
     reloaded: Mapping[Node, SpillSlot]
     spilled: Mapping[SpillSlot, Node]
@@ -25,7 +25,7 @@ class Spills(NamedTuple):
 
 
 def plan_spills(signature: Signature) -> list[Spills]:
-    """For each pass. Each slot in turn goes to the value that saves most."""
+    """The spills of each pass. Each slot in turn goes to the value whose reloading saves most."""
     schedule = signature.schedule
     passes, access = schedule.passes, {x.name: x for x in signature.arrays}
     last_pass: dict[SpillSlot, int] = {
@@ -70,9 +70,9 @@ def _with_slots(passes: list[RowPass], slots: Mapping[Node, SpillSlot]) -> list[
         roots = [*(node.args[0] for node in row_pass.reductions), *row_pass.stores.values()]
         body = ancestry(roots, {*row_pass.invariants, *spilled})
         used = {*roots, *(arg for node in body for arg in node.args)}
-        leaves = {slots[node]: node for node in body if node in slots}
-        plan.append(Spills({n: x for n, x in spilled.items() if n in used}, leaves, body))
-        spilled |= {node: slot for slot, node in leaves.items()}
+        stored = {slots[node]: node for node in body if node in slots}
+        plan.append(Spills({n: x for n, x in spilled.items() if n in used}, stored, body))
+        spilled |= {node: slot for slot, node in stored.items()}
     return plan
 
 

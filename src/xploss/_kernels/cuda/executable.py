@@ -48,7 +48,7 @@ class _Launch(NamedTuple):
     """One sweep."""
 
     select: Callable[[Sequence[Argument]], tuple[Argument, ...]]
-    """Takes its own words from those of the call."""
+    """Picks the sweep's own arguments from those of the call."""
     arguments: struct.Struct
     fixed: Shape
     kernels: list[tuple[Kernel, int, int]]
@@ -107,11 +107,11 @@ class CudaExecutable(Executable):
         self.outputs, self.scratch = outputs, scratch
         self._launches, self._constants, self.summary = launches, constants, summary
 
-    def run(self, words: Sequence[Argument], context: int) -> bool:
+    def run(self, arguments: Sequence[Argument], context: int) -> bool:
         # The caller frees the scratch at once. A pool gives it only to later work on this stream.
-        words = [*words, *self._constants]
+        arguments = [*arguments, *self._constants]
         for select, layout, fixed, kernels in self._launches:
-            packed = layout.pack(*select(words), *fixed)
+            packed = layout.pack(*select(arguments), *fixed)
             for kernel, blocks, threads in kernels:
                 kernel(blocks, threads, packed, context)
         return False

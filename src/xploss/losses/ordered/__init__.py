@@ -5,6 +5,7 @@ from xploss.losses.ordered.ctc import CTCLoss
 from xploss.losses.ordered.lovasz import LovaszSoftmaxLoss
 from xploss.losses.ordered.pairwise import PairwiseLogisticLoss
 from xploss.losses.ordered.risk_sets import CoxLoss, ListMLELoss
+from xploss.losses.ordered.sparsemax import SparsemaxLoss
 
 __all__ = [
     "CTCLoss",
@@ -13,4 +14,5 @@ __all__ = [
     "ListMLELoss",
     "LovaszSoftmaxLoss",
     "PairwiseLogisticLoss",
+    "SparsemaxLoss",
 ]

@@ -3,9 +3,7 @@
 from typing import ClassVar
 
 from xploss._graph.ordered import rank
-from xploss._loss.fields import option
-from xploss._loss.shapes import Rowwise
-from xploss._plan.declarations import Input
+from xploss._loss import Input, Rowwise, option
 from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace
 

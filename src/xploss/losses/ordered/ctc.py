@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 
 from xploss._backends.ragged import with_padded_targets
 from xploss._graph.ordered import Rows, add_at, count, places, previous, scan, take
+from xploss._loss import Input
 from xploss._loss.fields import integer, option
 from xploss._loss.shapes import Framed
-from xploss._plan.declarations import Input
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
 
@@ -149,7 +149,7 @@ class CTCLoss(Framed):
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("log_probs"),
-        Input("targets", integer=True),
+        Input("targets", integer=True, axes=("...", "labels")),
         Input("input_lengths", integer=True, per_row=True),
         Input("target_lengths", integer=True, per_row=True),
     )
@@ -175,12 +175,11 @@ class CTCLoss(Framed):
     def _row_axes(self, ndim: int) -> tuple[int, ...]:
         return (int(self.batch_first and ndim == 3), ndim - 1)
 
-    @classmethod
-    def _all_inputs(cls, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
+    def _all_inputs(self, inputs: tuple[Array, ...], named: dict[str, Array]) -> tuple[Array, ...]:
         """With a row of targets for each sample, which ends in one spare place."""
-        return with_padded_targets(cls.__name__, *super()._all_inputs(inputs, named))
+        return with_padded_targets(self._spec.name, *super()._all_inputs(inputs, named))
 
-    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
+    def _shape_error(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
         shape, order = (
             shapes["log_probs"],
             "samples, frames" if self.batch_first else "frames, samples",

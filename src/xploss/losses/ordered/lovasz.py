@@ -1,17 +1,16 @@
 """The Lovász extension of the Jaccard loss, which sorts each class's errors."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import ClassVar
 
-from xploss._graph.ordered import Rows, count, put, rank, running_sum, scan, take
-from xploss._loss.fields import integer, option, optional_integer, param
-from xploss._loss.shapes import Framed
-from xploss._plan.declarations import Input
+from xploss._graph.ordered import map_over, previous, put, rank, running_sum, take
+from xploss._loss import Domain, Input, param
+from xploss.losses.segmentation import _FromLogits, _Pixels
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace, Param
 
 
-class LovaszSoftmaxLoss(Framed):
+class LovaszSoftmaxLoss(_FromLogits):
     r"""A convex stand-in for 1 − IoU, from logits and labels, for each sample and class.
 
     Use it to fine-tune a segmentation for its mean intersection over union. With the errors
@@ -20,13 +19,17 @@ class LovaszSoftmaxLoss(Framed):
 
     $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
 
-    The target holds integer labels, in the shape of `pred` without its class axis. A class that a
-    sample lacks costs its largest probability there.
+    Its inputs are those of `Segmentation`, except that a mask for each class holds only 0 and 1. A
+    class that a sample lacks costs its largest probability there.
 
     Args:
-        weight: A factor for each class. It does not change the mean's denominator.
-        class_axis: The axis of the classes. Axis 0 has the samples, and the rest the pixels.
-        ignore_index: A label that removes its pixel.
+        class_weight: The weight w of each class, the background included.
+        axis: The axes of the pixels. By default all but the first and the classes'.
+        sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
+        include_background: Whether class 0 is among the C classes. It is always in the softmax.
+        batch: Whether the whole batch is one sample.
+        ignore_index: A label that masks its pixel.
+        class_axis: The axis of the classes.
 
     Examples:
         >>> float(xploss.LovaszSoftmaxLoss()([[[0.0, 0.0], [0.0, 0.0]]], [[0, 1]]))
@@ -36,83 +39,46 @@ class LovaszSoftmaxLoss(Framed):
         Berman, Rannen Triki and Blaschko (2018), The Lovász-Softmax loss.
     """
 
-    weight: Param | None = param(default=None, ge=0, per_class=True)
-    class_axis: int = option(default=1, convert=integer, kw_only=True)
-    ignore_index: int | None = option(default=None, convert=optional_integer, kw_only=True)
+    class_weight: Param | None = param(default=None, ge=0, per_class=True)
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", integer=True))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred"),
+        Input("target", Domain.FLAG, classes=True),
+    )
+    _former_names: ClassVar[Mapping[str, str]] = {"weight": "class_weight"}
 
-    def formula(self, xp: Namespace, pred: Array, target: Array, classes: Array) -> Array:
-        return row_sum(xp, self._by_class(xp, pred, target, classes)[1][0])
+    def formula(self, xp: Namespace, *inputs: Array) -> Array:
+        pixels, error, slope = self._errors(xp, *inputs)
+        value = pixels.of_pixel(pixels.class_shares() * pixels.of_class(error * slope))
+        return xp.max(value, axis=-1, keepdims=True)  # each element has the sample's value
 
-    def derivative(self, xp: Namespace, pred: Array, target: Array, classes: Array) -> Array:
-        (total,), (_, *parts) = self._by_class(xp, pred, target, classes)
+    def derivative(self, xp: Namespace, *inputs: Array) -> Array:
+        pixels, _, slope = self._errors(xp, *inputs)
+        return pixels.to_logits(pixels.class_shares() * xp.where(pixels.target > 0, -slope, slope))
 
-        def through_softmax(c: Array, _: Rows, p: Array, pull: Array) -> tuple[Rows, Rows]:
-            return [], [pull - p * total]
+    def second_derivative(self, xp: Namespace, *inputs: Array) -> Array:
+        pixels = _Pixels(xp, self, *inputs)  # the loss is piecewise linear in p
+        return (pixels.complement - pixels.p) * self.derivative(xp, *inputs)
 
-        return scan(xp, through_softmax, [], like=target, over=classes, cut=parts)[1][0]
-
-    def _by_class(
-        self, xp: Namespace, pred: Array, target: Array, classes: Array
-    ) -> tuple[Rows, Rows]:
-        """For each class its loss, p, and p times the slope for p; before these, the last's sum."""
-        kept = self._kept(target)
-        zero = xp.zeros_like(target, dtype=pred.dtype)
-
-        def over_classes(step: Callable[..., tuple[Rows, Rows]], start: Array) -> tuple[Rows, Rows]:
-            def on_kept(c: Array, carried: Rows, x: Array) -> tuple[Rows, Rows]:
-                return step(c, carried[0], xp.where(kept, x, 0.0))
-
-            return scan(xp, on_kept, [start], like=target, over=classes, cut=[pred])
-
-        (peak,), _ = over_classes(lambda c, top, x: ([xp.maximum(top, x)], []), zero - xp.inf)
-        (total,), _ = over_classes(lambda c, total, x: ([total + xp.exp(x - peak)], []), zero)
-
-        def one_class(c: Array, pulls: Array, x: Array) -> tuple[Rows, Rows]:
-            p, own = xp.exp(x - peak) / total, kept & (target == c)
-            error = xp.where(own, 1 - p, p)
-            ranks = rank(xp, xp.where(kept, -error, 1.0))
-            slope = take(xp, _jaccard_steps(xp, put(xp, xp.astype(own, p.dtype), ranks)), ranks)
-            slope = xp.where(kept, slope, 0.0) / count(xp, classes)
-            slope = slope if self.weight is None else slope * take(xp, self.weight, c)
-            pull = p * xp.where(own, -slope, slope)
-            return [pulls + pull], [row_sum(xp, error * slope), p, pull]
-
-        return over_classes(one_class, zero)
-
-    def _kept(self, target: Array) -> Array:
-        return target == target if self.ignore_index is None else target != self.ignore_index
-
-    def _row_axes(self, ndim: int) -> tuple[int, ...]:
-        first = self.class_axis % ndim
-        return first, *(axis for axis in range(1, ndim) if axis != first)
-
-    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        shape, axis = shapes["pred"], self.class_axis
-        if len(shape) < 3 or not 0 < abs(axis) < len(shape):
-            return f"pred has shape {shape}, but needs samples, classes on axis {axis}, and pixels."
-        classes, *pixels = (shape[axis] for axis in self._row_axes(len(shape)))
-        for name, need in (("target", (shape[0], *pixels)), ("weight", (classes,))):
-            if shapes.get(name, need) != need:
-                return (
-                    f"pred has shape {shape} but {name} has shape {shapes[name]}. With the classes "
-                    f"on axis {axis}, it must have shape {need}."
-                )
-        if classes == 1:
-            return f"pred has shape {shape}, with one class. Give a logit for the background too."
-        return None
-
-    def _faults(self, xp: Namespace, *inputs: Array) -> list[tuple[str, Array, str]]:
-        target, classes = inputs[1], count(xp, inputs[2])
-        outside = self._kept(target) & ((target < 0) | (target >= classes))
-        return [("target", outside, f"{classes} classes have labels in [0, {classes})")]
+    def _errors(self, xp: Namespace, *inputs: Array) -> tuple[_Pixels, Array, Array]:
+        """The pixels, each element's error, and the slope of its class's loss for that error."""
+        pixels = _Pixels(xp, self, *inputs)
+        own = pixels.target > 0
+        error = xp.where(own, pixels.complement, pixels.p)
+        rows = error, xp.astype(own, error.dtype), pixels.counted
+        return pixels, error, map_over(xp, _jaccard_steps, "axis", *rows)
 
 
-def _jaccard_steps(xp: Namespace, own: Array) -> Array:
-    """J(i) − J(i − 1), where `own` is 1 for the class's pixels. The difference would cancel."""
-    size = row_sum(xp, own)
-    union = size + running_sum(xp, 1 - own)
-    left = size - running_sum(xp, own)
-    first = (own == 1) | (union == 1)
-    return xp.where(first, 1.0, left / xp.where(first, 1.0, union - 1)) / union
+def _jaccard_steps(xp: Namespace, error: Array, own: Array, weight: Array) -> Array:
+    """J(i) − J(i − 1) for each pixel's rank i, in a form that does not cancel.
+
+    `own` is 1 for the class's pixels, and each pixel counts with its `weight`.
+    """
+    ranks = rank(xp, -error)
+    inside, outside = (put(xp, weight * x, ranks) for x in (own, 1 - own))
+    size, wrong = row_sum(xp, inside), running_sum(xp, outside)
+    union, before = size + wrong, size + previous(xp, wrong, 0.0)
+    left = xp.where(
+        before == 0, 1.0, (size - running_sum(xp, inside)) / xp.where(before == 0, 1.0, before)
+    )
+    return take(xp, (inside + outside * left) / xp.where(union == 0, 1.0, union), ranks)

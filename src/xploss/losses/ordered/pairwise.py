@@ -1,27 +1,17 @@
 """A loss over the pairs within each list, by a scan that holds one item's pairs at a time."""
 
 import math
-from collections.abc import Callable, Mapping
-from numbers import Integral
-from typing import Any
+from collections.abc import Callable
+from typing import ClassVar
 
 from xploss._graph.ordered import Rows, places, previous, put, rank, running_max, scan, take
-from xploss._loss.fields import integer, option
-from xploss._loss.shapes import Pooled
-from xploss.losses.ranking import lone_items
+from xploss._loss import Pooled
+from xploss._loss.fields import at_least_one, option
 from xploss.special import row_sum, sigmoid, softplus
 from xploss.typing import Array, Namespace
 
-_LONGEST_LIST = 100_000
-"""Such a list has 10¹⁰ pairs, which take some seconds. A kernel cannot be interrupted."""
 _LARGEST_UNSCALED = 32
 """Up to this relevance, no list's total gain is near overflow."""
-
-
-def _cutoff(value: Any) -> int | None:
-    if value is not None and integer(value) < 1:
-        raise ValueError("must be at least 1")
-    return None if value is None else integer(value)
 
 
 def _add(xp: Namespace, total: Array, excess: Array, x: Array) -> Rows:
@@ -55,24 +45,17 @@ class PairwiseLogisticLoss(Pooled):
     """
 
     lambdaweight: str | None = option(default=None, choices=(None, "dcg", "ndcg"))
-    topn: int | None = option(default=None, convert=_cutoff)
+    topn: int | None = option(default=None, convert=at_least_one)
     axis = -1
+
+    compares_items: ClassVar[bool] = True
+    longest_row: ClassVar[int | None] = 100_000
+    """Such a list has 10¹⁰ pairs, which take some seconds. A kernel cannot be interrupted."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.topn and not self.lambdaweight:
             raise ValueError(f'{type(self).__name__}: topn needs lambdaweight="ndcg" or "dcg".')
-
-    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        shape = shapes["pred"]
-        length = math.prod(shape[axis] for axis in self._row_axes(len(shape)))
-        if isinstance(length, Integral) and length > _LONGEST_LIST:
-            return (
-                f"pred has shape {shape}, so each list has {length} items, but the limit is "
-                f"{_LONGEST_LIST}, since the time grows with the square of that number. Give each "
-                "query a row of its own, or keep only the best candidates of each."
-            )
-        return lone_items(self, shape)
 
     def formula(self, xp: Namespace, *inputs: Array) -> Array:
         return row_sum(xp, self._loss_and_slope(xp, *inputs)[0])
@@ -127,7 +110,10 @@ class PairwiseLogisticLoss(Pooled):
             following: list[Array] = []
             for k, x in enumerate(terms(i, wins, xp.where(wins, -lead, lead))):
                 following += _add(
-                    xp, totals[2 * k], totals[2 * k + 1], xp.where(paired, scale * x, 0.0)
+                    xp,
+                    totals[2 * k],
+                    totals[2 * k + 1],
+                    xp.where(paired & (scale != 0), scale * x, 0.0),
                 )
             return following, []
 

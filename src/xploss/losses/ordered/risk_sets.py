@@ -1,6 +1,5 @@
 """The likelihood of an order, in which each element is drawn by a softmax from those still left."""
 
-from collections.abc import Mapping
 from typing import ClassVar, Literal
 
 from xploss._graph.ordered import (
@@ -13,10 +12,7 @@ from xploss._graph.ordered import (
     running_max,
     take,
 )
-from xploss._loss.fields import option
-from xploss._loss.shapes import Pooled
-from xploss._plan.declarations import FLAG, Input
-from xploss.losses.ranking import lone_items
+from xploss._loss import Domain, Input, Pooled, option
 from xploss.special import row_sum, times
 from xploss.typing import Array, Namespace
 
@@ -163,7 +159,7 @@ class CoxLoss(_OfRiskSets):
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
         Input("time", ordinal=True),
-        Input("event", FLAG),
+        Input("event", Domain.FLAG),
     )
     weights_inside: ClassVar[bool] = True
     pools_samples: ClassVar[bool] = True
@@ -198,9 +194,7 @@ class ListMLELoss(_OfRiskSets):
     """
 
     axis = -1
-
-    def _misfit(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        return lone_items(self, shapes["pred"])
+    compares_items: ClassVar[bool] = True
 
     def _sets(self, xp: Namespace, *inputs: Array) -> _RiskSets:
         pred, target, weight = inputs

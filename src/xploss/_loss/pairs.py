@@ -1,0 +1,248 @@
+"""The base class of the losses over all pairs of embeddings."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, cast
+
+from xploss._backends.blocks import BlockLoop, BlockSpec, Product, Term
+from xploss._backends.library import Arrays, Library
+from xploss._cache import cached
+from xploss._loss.fields import at_least_one, option, param
+from xploss._loss.loss import Loss
+from xploss._loss.shapes import Multiclass, Rowwise
+from xploss._plan import HVP, MASK, UPSTREAM, VECTOR, WEIGHT, Input, Request, Spec
+from xploss.special import Direction
+from xploss.typing import Array, Namespace, Param
+
+
+class Comparison(NamedTuple):
+    """A loss of each row of the scores between two inputs, whose target is the row's own index.
+
+    Attributes:
+        loss: The class of that loss. It gets any parameter that the `AllPairs` loss has too.
+        anchors: The input that has an embedding for each row.
+        others: The input that has one for each column.
+        share: A number that multiplies the loss.
+        operands: The loss's further inputs and parameters, by name. They get no gradient.
+    """
+
+    loss: type[Multiclass]
+    anchors: str
+    others: str
+    share: float = 1.0
+    operands: Mapping[str, Array] = MappingProxyType({})
+
+
+class _Length(Rowwise):
+    """The length of each row. Its gradient is the row's direction, or 0 for a zero row."""
+
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"),)
+
+    def formula(self, xp: Namespace, pred: Array) -> Array:
+        return Direction(xp, pred).length
+
+    def derivative(self, xp: Namespace, pred: Array) -> Array:
+        return Direction(xp, pred).unit
+
+    def hessian_product(self, xp: Namespace, pred: Array, vector: Array) -> Array:
+        direction = Direction(xp, pred)
+        return (vector - direction.along(vector)) * direction.inverse
+
+
+_LENGTH = _Length(reduction="sum")._spec
+_SCORES = Product("pred", "_anchors", "_others", "_offsets")
+
+
+class Pairs:
+    """One call of a loss over all pairs, as its hook `comparisons` sees it.
+
+    Attributes:
+        inputs: The inputs, by name.
+        scaled: Each that holds embeddings, at the length whose dot products are the scores.
+        dtype: The working dtype.
+        count: The number of samples, which is the length of the first input.
+        count_alike: Whether only the sum over the samples is needed, with no weights.
+    """
+
+    def __init__(
+        self, spec: Spec, library: Library, arrays: Arrays, with_scores: bool = True
+    ) -> None:
+        self._spec, self._library, self._xp, self.inputs = spec, library, library.xp, arrays
+        xp, names = library.xp, [x.name for x in spec.inputs if "features" in x.axes]
+        self.count = arrays[names[0]].shape[0]
+        self.dtype = library.working_dtype(*(arrays[name] for name in names))
+        self.count_alike = with_scores and WEIGHT not in arrays and spec.reduction != "none"
+        _check_lengths(spec, {name: getattr(x, "shape", ()) for name, x in arrays.items()})
+        self._numbers = {k: self._number(arrays[k]) for k in spec.parameters if k in arrays}
+        self._length = self._numbers["temperature"] ** -0.5
+        self._kept = None
+        if MASK in arrays:
+            mask = (
+                xp.asarray(arrays[MASK], device=library.device)
+                if type(arrays[MASK]) is float
+                else arrays[MASK]
+            )
+            self._kept = xp.broadcast_to(xp.astype(mask, xp.bool), (self.count,))
+        self._rows = {name: xp.astype(arrays[name], self.dtype, copy=False) for name in names}
+        self.scaled = {name: self._derivative(_LENGTH.first_gradient, name) for name in names}
+
+    def masked(self, x: Array, fill: float) -> Array:
+        """A number for each sample or key, with `fill` where that is masked."""
+        return (
+            x
+            if self._kept is None
+            else self._xp.where(self.padded(self._kept, x.shape[0], True), x, fill)
+        )
+
+    def padded(self, x: Array, count: int, fill: float) -> Array:
+        """`x`, lengthened to so many rows."""
+        if count == x.shape[0]:
+            return x
+        shape, device = (count - x.shape[0], *x.shape[1:]), self._library.device
+        return self._xp.concat([x, self._xp.full(shape, fill, dtype=x.dtype, device=device)])
+
+    def losses(self, comparison: Comparison) -> Array:
+        """The loss of each anchor in a comparison, which takes a matrix product of its own."""
+        loop, term = self._loop(comparison, "none")
+        return loop.run([term])[0][0]
+
+    def _loop(
+        self, comparison: Comparison, reduction: str | None, upstream: Array = None
+    ) -> tuple[BlockLoop, Term]:
+        xp, spec = self._xp, _spec_of(cast(Any, comparison.loss), reduction)
+        anchors, others = self.scaled[comparison.anchors], self.scaled[comparison.others]
+        arrays = {name: self.inputs[name] for name in (WEIGHT, MASK) if name in self.inputs}
+        arrays |= {**self._numbers, **comparison.operands, "_others": others}
+        arrays["_anchors"] = anchors if anchors.shape[0] == self.count else anchors[: self.count, :]
+        arrays["target"] = xp.arange(self.count, device=self._library.device)
+        if self._kept is not None:
+            arrays["_offsets"] = self.masked(xp.zeros_like(others[:, 0]), -math.inf)
+        loop = BlockLoop(self._library, [_SCORES], arrays, self._spec.options["block_size"])
+        return loop, Term(
+            spec, {x: x for x in spec.operand_names}, float(comparison.share), upstream
+        )
+
+    def _derivative(self, request: Request, name: str, vector: Array = None) -> Array:
+        """Embeddings at their common length, or with a `vector` the gradient for them."""
+        x = self._rows[name]
+        kept = None if self._kept is None else self.padded(self._kept, x.shape[0], True)
+        given = {"pred": x, MASK: kept, VECTOR: vector, UPSTREAM: self._length}
+        return self._library.evaluate(
+            _LENGTH, request, tuple(map(given.get, _LENGTH.operand_names))
+        )[0]
+
+    def _number(self, x: Array) -> Array:
+        return x if type(x) is float else self._xp.astype(self._xp.reshape(x, ()), self.dtype)
+
+
+@cached(100)
+def _spec_of(loss: type[Multiclass], reduction: str) -> Spec:
+    return loss(reduction=reduction)._spec  # type: ignore[arg-type]
+
+
+def _check_lengths(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
+    (first, *others), count = spec.input_names, shapes[spec.input_names[0]][0]
+    needs = {
+        **{
+            x: "a row for each sample before any further rows"
+            for x in others
+            if shapes[x][0] < count
+        },
+        **{x: "to be one number" for x in spec.parameters if math.prod(shapes.get(x, ())) != 1},
+        **{
+            x: "one number per sample"
+            for x in (WEIGHT, MASK)
+            if shapes.get(x, ()) not in ((), (1,), (count,))
+        },
+    }
+    for name, need in needs.items():
+        raise ValueError(
+            f"{spec.name}: {first} has shape {tuple(shapes[first])} but {name} has shape "
+            f"{tuple(shapes[name])}. It needs {need}."
+        )
+
+
+class _PairsSpec(BlockSpec):
+    @property
+    def closed_forms(self) -> frozenset[str]:
+        return self.differentiable - {WEIGHT}
+
+    def unit_axes(self, ndim: int) -> tuple[int, ...]:
+        return (0,)
+
+    def run(self, *call: Any, **keywords: Any) -> tuple[Array, ...]:
+        try:
+            return super().run(*call, **keywords)
+        except (
+            TypeError,
+            ValueError,
+        ) as error:  # it names a row loss, which the user does not know
+            raise type(error)(re.sub(r"^\w+:", f"{self.name}:", str(error))) from None
+
+    def total_weight(self, library: Library, arrays: Arrays) -> Array:
+        pairs = Pairs(self, library, arrays, with_scores=False)
+        if not pairs.count:
+            return library.xp.zeros((), dtype=pairs.dtype, device=library.device)
+        loop, term = pairs._loop(self.template.comparisons(library.xp, pairs)[0], "mean")
+        return loop.total_weight(term)
+
+    def outputs(
+        self, library: Library, arrays: Arrays, wanted: Sequence[str], with_value: bool
+    ) -> tuple[Array, Arrays]:
+        xp, pairs, values = library.xp, Pairs(self, library, arrays), []
+        # The temperature acts through the embeddings' length, so it needs their gradients.
+        scaled = [x for x in pairs.scaled if x in wanted or "temperature" in wanted]
+        parts: dict[str, list[Array]] = {name: [] for name in (*scaled, *wanted)}
+        for comparison in self.template.comparisons(xp, pairs) if pairs.count else ():
+            loop, term = pairs._loop(comparison, self.reduction, arrays.get(UPSTREAM, 1.0))
+            owners = {"_anchors": comparison.anchors, "_others": comparison.others}
+            owners = {
+                k: x
+                for k, x in (owners | dict(term.names)).items()
+                if x in parts and k not in pairs.scaled
+            }
+            value, found = loop.run([term], [*owners], with_value)
+            values += value
+            for name, grad in found.items():
+                parts[owners[name]].append(grad)
+
+        def total(parts: Sequence[Array], shape: Sequence[int]) -> Array:
+            return (
+                sum(parts[1:], parts[0])
+                if parts
+                else xp.zeros(shape, dtype=pairs.dtype, device=library.device)
+            )
+
+        grads = {}
+        for name in scaled:
+            like = pairs.scaled[name]
+            grad = total([pairs.padded(x, like.shape[0], 0.0) for x in parts[name]], like.shape)
+            if "temperature" in wanted:
+                parts["temperature"].append(
+                    xp.sum(grad * like) / (-2 * pairs._numbers["temperature"])
+                )
+            if name in wanted:
+                grads[name] = pairs._derivative((HVP,), name, grad)
+        for name in (name for name in wanted if name not in grads):
+            grads[name] = xp.reshape(total(parts[name], arrays[name].shape), arrays[name].shape)
+        return total(values, self.value_shape([(pairs.count, 0)])), grads
+
+
+class AllPairs(Loss):
+    """A loss of the cosines between all pairs of embeddings, each divided by a temperature.
+
+    The scores are made one block of rows at a time. A subclass has the hook
+    `comparisons(self, xp, pairs)`, which takes the `Pairs` of a call and lists the `Comparison`s
+    that add up to the loss. An input whose `axes` end in "features" holds embeddings.
+    """
+
+    block_size: int | None = option(default=None, convert=at_least_one, kw_only=True)
+    temperature: Param = param(default=0.07, gt=0)
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("queries", axes=("samples", "features")),
+        Input("keys", predicted=True, axes=("keys", "features")),
+    )
+    _spec_class: ClassVar[type[Spec]] = _PairsSpec

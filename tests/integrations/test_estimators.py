@@ -1,0 +1,279 @@
+"""The estimators of `xploss.boosting`, and boosting of several parameters and with side data."""
+
+import pickle
+import runpy
+from pathlib import Path
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+import scipy.sparse
+import xgboost
+from numpy.testing import assert_allclose, assert_array_equal
+from sklearn.base import clone
+from sklearn.datasets import load_diabetes, load_iris
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import xploss
+from benchmarks import boosted_distributions as contest
+from xploss import boosting
+
+pytestmark = pytest.mark.second_tier
+
+DIABETES = load_diabetes(return_X_y=True)
+IRIS, SPECIES = load_iris(return_X_y=True)
+
+
+class OwnNormalLoss(xploss.Rowwise):
+    inputs = (
+        xploss.Input("pred", components=("mean", "log_scale")),
+        xploss.Input("target", per_row=True),
+    )
+
+    def formula(self, xp, pred, target):
+        z = (pred.mean - target) * xp.exp(-pred.log_scale)
+        return z * z / 2 + pred.log_scale
+
+
+class OwnLifetimeLoss(xploss.Pointwise):
+    """Of an exponential time, which is censored where `event` is 0."""
+
+    inputs = (xploss.Input("pred"), xploss.Input("time"), xploss.Input("event"))
+
+    def formula(self, xp, pred, time, event):
+        return event * pred + time * xp.exp(-pred)
+
+
+@pytest.fixture(params=contest.BOOSTERS)
+def booster(request):
+    return request.param
+
+
+def make(booster, kind, loss=None, source=boosting, **settings):
+    settings = {"n_estimators": 10, "learning_rate": 0.3, "n_jobs": 1, **settings}
+    settings |= {"loss": loss} if source is boosting else {}
+    if booster == "lightgbm":
+        return getattr(source, f"LGBM{kind}")(verbose=-1, **settings)
+    return getattr(source, f"XGB{kind}")(**settings)
+
+
+def plain(booster, kind, **settings):
+    return make(booster, kind, source=globals()[booster], **settings)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("kind", ["Regressor", "Classifier"])
+def test_it_passes_the_checks_that_the_boosters_own_passes(booster, kind):
+    ours, theirs = (
+        {x["check_name"] for x in check_estimator(model, on_fail=None) if x["status"] == "passed"}
+        for model in (make(booster, kind), plain(booster, kind))
+    )
+    assert len(theirs) > 30
+    assert theirs - ours == set()
+
+
+def test_the_default_is_the_boosters_own_model(booster):
+    want = plain(booster, "Regressor").fit(*DIABETES).predict(DIABETES[0])
+    assert_allclose(make(booster, "Regressor").fit(*DIABETES).predict(DIABETES[0]), want, 1e-4)
+
+
+def test_it_keeps_its_start_and_link_through_pipelines_searches_and_pickles(booster):
+    x, y = DIABETES
+    model = make_pipeline(StandardScaler(), make(booster, "Regressor", xploss.TweedieLoss()))
+    assert cross_val_score(model, x, y, cv=2).min() > 0.2
+    name = f"{model.steps[-1][0]}__loss__power"
+    best = GridSearchCV(model, {name: [1.1, 1.9]}, cv=2).fit(x, y).best_estimator_
+    assert best[-1].loss_ in (xploss.TweedieLoss(1.1), xploss.TweedieLoss(1.9))
+    assert model[-1].loss == xploss.TweedieLoss()
+    stored = pickle.dumps(best)
+    assert b"xploss.boosting._" not in stored
+    assert_allclose(pickle.loads(stored).predict(x), np.exp(best.predict(x, raw_score=True)))
+
+
+def test_it_stops_early_on_the_loss_itself(booster):
+    (x, y), loss = DIABETES, xploss.GammaLoss()
+    model = contest.regressor(booster, loss, (x[:300], y[:300]), (x[300:], y[300:]))
+    ((name, history),) = (item for log in model.evals_result_.values() for item in log.items())
+    assert name == "GammaLoss"
+    assert len(history) < 200
+    assert loss(model.predict(x[300:], raw_score=True), y[300:]) == pytest.approx(
+        min(history), 1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    "loss", [xploss.PoissonNLLLoss(), xploss.NegativeBinomialNLLLoss()], ids=repr
+)
+def test_an_offset_is_an_exposure(booster, loss):
+    rng = np.random.default_rng(0)
+    x, exposure = rng.integers(2, size=(3000, 1)), rng.uniform(10, 200, 3000)
+    y, offset = rng.poisson(exposure * (0.1 + 0.2 * x[:, 0])), np.log(exposure)
+    model = make(booster, "Regressor", loss, n_estimators=30).fit(x, y, offset=offset)
+    assert np.exp(model.init_score_.flat[0]) == pytest.approx(0.2, 0.05)
+    assert_allclose(model.predict([[0], [1]]).reshape(2, -1)[:, 0], [0.1, 0.3], 0.02)
+    assert_allclose(model.predict([[1]], offset=np.log([50])).flat[0], 15, 0.02)
+    with pytest.raises(ValueError, match="needs eval_offset"):
+        model.fit(x, y, offset=offset, eval_set=[(x, y)])
+
+
+def test_weights_reach_the_start_and_the_trees(booster):
+    x, y = np.arange(200)[:, None] % 2, np.arange(200.0) % 4 + 1
+    model = make(booster, "Regressor", xploss.GammaLoss(), n_estimators=40)
+    model.fit(x, y, sample_weight=np.where(y > 2, 3, 1))
+    assert np.exp(model.init_score_) == pytest.approx(3)
+    assert_allclose(model.predict([[0], [1]]), [2.5, 3.5], 1e-3)
+
+
+def test_quantiles_do_not_cross(booster):
+    model = make(booster, "Regressor", xploss.QuantileLoss([0.55, 0.45, 0.5])).fit(*DIABETES)
+    raw, found = (model.predict(DIABETES[0], raw_score=x)[:, [1, 2, 0]] for x in (True, False))
+    assert (np.diff(raw) < 0).any()
+    assert_array_equal(found, np.sort(raw))
+    assert model.score(*DIABETES) < 0
+
+
+@pytest.mark.parametrize(
+    ("loss", "classes"),
+    [
+        (xploss.BinaryFocalLoss(), 2),
+        (xploss.HingeLoss(), 2),
+        (xploss.FocalLoss(), 2),
+        (xploss.FocalLoss(), 3),
+        (xploss.OrdinalLoss(), 2),
+        (xploss.OrdinalLoss(), 3),
+    ],
+    ids=lambda x: type(x).__name__ if isinstance(x, xploss.Loss) else x,
+)
+def test_labels_of_any_kind(booster, loss, classes):
+    names = [-1, 5, 7] if isinstance(loss, xploss.OrdinalLoss) else ["b", "c", "a"]
+    x, y = pd.DataFrame(IRIS, columns=list("wxyz")), pd.Series(np.take(names, SPECIES % classes))
+    model = make(booster, "Classifier", loss).fit(x, y, eval_set=[(x, y)])
+    assert model.score(x, y) > 0.9
+    assert list(model.classes_) == sorted(names[:classes])
+    assert hasattr(model, "predict_proba") == hasattr(loss, "inverse_link")
+    if hasattr(model, "predict_proba"):
+        assert_allclose(model.predict_proba(x).sum(axis=1), 1)
+        assert_array_equal(model.classes_[model.predict_proba(x).argmax(axis=1)], model.predict(x))
+
+
+def test_lightgbms_class_weights_reach_the_start():
+    model = make("lightgbm", "Classifier", class_weight="balanced").fit(IRIS, SPECIES == 1)
+    assert model.init_score_ == pytest.approx(0, abs=1e-9)
+
+
+@pytest.mark.filterwarnings("ignore::scipy.sparse.SparseEfficiencyWarning")
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_matrix])
+@pytest.mark.parametrize("loss", [xploss.GammaLoss(), xploss.NormalNLLLoss()], ids=repr)
+def test_lightgbms_contributions_add_up_to_the_raw_scores(loss, form):
+    model, x = make("lightgbm", "Regressor", loss).fit(*DIABETES), form(DIABETES[0][:5])
+    parts = model.predict(x, pred_contrib=True)
+    if form is not np.asarray:
+        parts = scipy.sparse.hstack(parts if type(parts) is list else [parts]).toarray()
+    assert_allclose(parts.reshape(5, -1, 11).sum(-1).squeeze(), model.predict(x, raw_score=True))
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "settings", "message"),
+    [
+        ("Regressor", None, {"objective": "poisson"}, "takes no objective"),
+        ("Classifier", xploss.HingeLoss(), {}, "for two classes, but y has 3"),
+        ("Classifier", xploss.GammaLoss(), {}, "Use the regressor"),
+        ("Regressor", xploss.AFTLoss(), {}, "y needs the columns lower, upper"),
+        (
+            "Regressor",
+            xploss.PoissonNLLLoss(),
+            {"metric": "mae", "eval_metric": "mae"},
+            "raw scores",
+        ),
+    ],
+)
+def test_what_would_go_wrong_is_refused(booster, kind, loss, settings, message):
+    with pytest.raises(ValueError, match=message):
+        make(booster, kind, loss, **settings).fit(IRIS, SPECIES)
+
+
+def test_a_fitted_estimator_takes_new_settings(booster):
+    model = make(booster, "Regressor", xploss.TweedieLoss()).fit(*DIABETES)
+    want = model.predict(DIABETES[0])
+    assert_array_equal(model.set_params(n_jobs=1, loss__power=1.2).predict(DIABETES[0]), want)
+    assert clone(model).loss == xploss.TweedieLoss(1.2)
+
+
+# Several parameters, and side data
+
+
+@pytest.mark.matrix(unless=lambda booster, loss, run: booster == "xgboost" and "max_depth" in run)
+@pytest.mark.parametrize("run", [{"max_depth": 2}, {"rows": 20_000}], ids=["shallow", "defaults"])
+@pytest.mark.parametrize("loss", contest.DISTRIBUTIONS, ids=lambda x: type(x).__name__)
+def test_a_distribution_is_within_005_nats_of_the_true_one(booster, loss, run):
+    assert contest.excess_nats(booster, loss, **run) < 0.05
+
+
+@pytest.mark.parametrize("unit", [1e-3, 1e4])
+def test_a_distribution_of_your_own_in_any_unit(booster, unit):
+    loss = OwnNormalLoss()
+    assert contest.excess_nats(booster, loss, "NormalNLLLoss", unit, max_depth=2) < 0.05
+
+
+def test_a_constant_target_shrinks_the_scale_at_a_finite_pace():
+    model = make("xgboost", "Regressor", xploss.NormalNLLLoss()).fit(IRIS, np.zeros(len(IRIS)))
+    mean, scale = model.predict(IRIS[:1])[0]
+    assert mean == 0
+    assert 1e-3 < scale < 0.1
+
+
+def test_the_start_stays_finite_where_the_best_constant_is_a_limit():
+    y = np.random.default_rng(0).uniform(size=500)  # lighter tails than any t has
+    start = boosting.lightgbm(xploss.StudentTNLLLoss()).init_score(y)
+    assert_allclose(start[:2], [y.mean(), np.log(y.std())], 0.01)
+    assert 3 < start[2] < 12
+
+
+@pytest.mark.parametrize("loss", contest.SURVIVAL, ids=["Cox", "normal", "logistic", "extreme"])
+def test_survival_is_within_2_percent_of_xgboosts_own(booster, loss):
+    assert contest.over_xgboosts_own(booster, loss) < 1.02
+
+
+def lifetimes():
+    rng = np.random.default_rng(0)
+    x = rng.integers(2, size=(2000, 1))
+    time = rng.exponential(1 + 2 * x[:, 0])
+    time, event = np.minimum(time, 2), time < 2
+    return x, time, event, [time[x[:, 0] == k].sum() / event[x[:, 0] == k].sum() for k in (0, 1)]
+
+
+@pytest.mark.parametrize("form", ["columns", "frame", "fields"])
+def test_side_data_of_your_own(booster, form):
+    x, time, event, means = lifetimes()
+    frame = pd.DataFrame({"event": event, "time": time})
+    y = {"columns": np.c_[time, event], "frame": frame, "fields": frame.to_records(index=False)}
+    model = make(booster, "Regressor", OwnLifetimeLoss(), n_estimators=60).fit(x, y[form])
+    assert_allclose(np.exp(model.predict([[0], [1]])), means, 0.01)
+
+
+def test_side_data_follows_its_rows_through_the_boosters_own_folds(booster):
+    x, time, event, means = lifetimes()
+    objective = getattr(boosting, booster)(loss := OwnLifetimeLoss())
+    label, keywords = objective.label(time, event), {"nfold": 2, "stratified": False}
+    assert objective.init_score(label) == pytest.approx(np.log(time.sum() / event.sum()))
+    if booster == "lightgbm":
+        params = {"objective": objective.objective, "verbose": -1, "num_threads": 1}
+        log = lightgbm.cv(
+            params, lightgbm.Dataset(x, label), 60, feval=objective.metric, **keywords
+        )
+        found = log["valid OwnLifetimeLoss-mean"][-1]
+    else:
+        keywords |= {"obj": objective.objective, "custom_metric": objective.metric}
+        log = xgboost.cv({"nthread": 1}, xgboost.DMatrix(x, label), 30, **keywords)
+        found = log["test-OwnLifetimeLoss-mean"].iloc[-1]
+    assert found == pytest.approx(loss(np.log(means)[x[:, 0]], time, event), 0.01)
+
+
+def test_the_forecast_example_covers_what_it_claims(tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "forecast.py"))
+    assert 0.86 < example["main"](picture := tmp_path / "forecast.png") < 0.94
+    assert picture.read_bytes().startswith(b"\x89PNG")
