@@ -68,7 +68,15 @@ def _params(item):
 def _tier(item):
     if mark := item.get_closest_marker("tier"):
         return mark.kwargs["of"](**_params(item))
-    return 3 if not _runs_by_default(item) else 2 if item.get_closest_marker("second_tier") else 1
+    if not _runs_by_default(item):
+        return 3
+    return 2 if item.get_closest_marker("second_tier") or _compiles_much(_params(item)) else 1
+
+
+def _compiles_much(params):
+    """Whether a test waits for XLA, Inductor or a C++ compiler, once for each of many cases."""
+    xp, case = params.get("xp"), params.get("case")
+    return isinstance(xp, Backend) and xp.slow and (case in CASES or xp.name != "jax")
 
 
 def _runs_by_default(item):

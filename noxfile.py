@@ -46,10 +46,17 @@ def tests(session):
     if not session.posargs:
         session.run("ruff", "check")
         session.run("ruff", "format", "--check")
-        for system in ("linux", "darwin", "win32"):
-            session.run("mypy", "--platform", system, "--cache-dir", f".mypy_cache/{system}")
+        session.run("mypy")
         session.run("lint-imports")
     pytest(session, "--quick-xla")
+
+
+@nox.session
+def oracle(session):
+    """Record mpmath's results for the tests of accuracy, after a case or a reference changed."""
+    install(session, "test")
+    workers = ("-n", "auto", "--dist", "loadgroup")
+    session.run("python", "-m", "tests.support.recorded", "--quick-xla", *workers)
 
 
 @nox.session
@@ -70,7 +77,7 @@ def fuzz(session):
 def crashes(session):
     """Run the programs that race threads, forks and exits, 25 times each in fresh processes."""
     install(session, "test")
-    pytest(session, "tests/processes", "--repeats", "25")
+    pytest(session, "tests/processes", "--tier", "both", "--repeats", "25")
 
 
 @nox.session(python=False)
@@ -92,7 +99,7 @@ def platforms(session, name):
 def python(session):
     """Run the tests on each supported Python."""
     install(session, "test")
-    pytest(session)
+    pytest(session, "--tier", "both")
 
 
 @nox.session(python="3.11")
@@ -108,7 +115,7 @@ def lowest(session):
         if not item.startswith("torch==")
     ]
     session.install("-e", ".[torch]", *tools, "-c", f"{constraints}/pins.txt")
-    pytest(session)
+    pytest(session, "--tier", "both")
 
 
 @nox.session

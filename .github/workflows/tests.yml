@@ -25,3 +25,4 @@ jobs:
       - run: python -m pip install nox
       - run: nox -s demo
       - run: nox -s tests
+      - run: nox -s tests -- --tier 2

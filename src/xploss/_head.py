@@ -84,9 +84,8 @@ class _HeadSpec(BlockSpec):
         return sum(values[1:], values[0]) if with_value else None, grads
 
     def _products(self, arrays: Arrays) -> list[Product]:
-        return [_STUDENT, self._teacher][
-            : 1 + ("teacher_weight" in arrays or "teacher_bias" in arrays)
-        ]
+        has_teacher = "teacher_weight" in arrays or "teacher_bias" in arrays
+        return [_STUDENT, self._teacher] if has_teacher else [_STUDENT]
 
     def _loop(self, library: Library, arrays: Arrays) -> BlockLoop:
         return BlockLoop(library, self._products(arrays), arrays, self.options["block_size"])
@@ -215,15 +214,12 @@ class _StatisticsSpec(_HeadSpec):
         capped = {**names, "softcap": path + "softcap"}
         surprise, entropy, prediction = self._figures
         terms = [Term(surprise, capped, -1.0, pull(0)), Term(entropy, capped, 1.0, pull(1))]
-        terms += [
-            Term(prediction, {**names, "numbers": "_numbers"}),
-            *self._terms(arrays, of_value),
-        ]
+        terms.append(Term(prediction, {**names, "numbers": "_numbers"}))
+        terms += self._terms(arrays, of_value)
         dtype = library.working_dtype(arrays["hidden"])
         numbers = xp.arange(1, classes + 1, dtype=dtype, device=library.device)
-        found, grads = self._loop(library, arrays | {"_numbers": numbers}).run(
-            terms, wanted, with_value
-        )
+        loop = self._loop(library, arrays | {"_numbers": numbers})
+        found, grads = loop.run(terms, wanted, with_value)
         if not with_value:
             return None, grads
         value: Array = sum(found[_FIGURES + 1 :], found[_FIGURES])
@@ -233,10 +229,8 @@ class _StatisticsSpec(_HeadSpec):
 
     @cached_property
     def _figures(self) -> list[Spec]:
-        ignored, kinds = (
-            self._parts[0][1].template.ignore_index,
-            (CrossEntropyLoss, Entropy, Prediction),
-        )
+        ignored = self._parts[0][1].template.ignore_index
+        kinds = CrossEntropyLoss, Entropy, Prediction
         return [kind(reduction="none", ignore_index=ignored)._spec for kind in kinds]
 
 

@@ -167,6 +167,7 @@ def test_no_tail_and_no_label_leaves_the_arrays(shape, axis, at_end):
 
 @over([CROSS_ENTROPY_CASES[0], CROSS_ENTROPY_CASES[1], CAPSULE_CASES[0]])
 @pytest.mark.parametrize("target", X86_TARGETS)
+@pytest.mark.second_tier
 def test_older_x86_cpus(case, dtype, target):
     with compiling_for(target):
         for shape in [(19, 2, 5), (3, 2, 70)]:

@@ -53,6 +53,7 @@ def by_default(xp, case, dtype, length):
 @pytest.mark.parametrize("length", [VECTORS, BLOCK, PARTS])
 @over(c for c in CASES if c.row_axes(len(c.shape)) and not c.loss.inputs[0].components)
 @needs("bound")
+@pytest.mark.second_tier
 def test_long_rows(xp, case, dtype, length, monkeypatch):
     if length == PARTS:  # a row that is really cut would take mpmath minutes
         monkeypatch.setattr("xploss._kernels.long_rows._LONG_ROW", PARTS)

@@ -36,6 +36,7 @@ def by_jax(loss, inputs, count, vector, keywords):
 @pytest.mark.parametrize("differentiate", [by_torch, by_jax])
 @pytest.mark.matrix(unless=lambda case, differentiate: case.typical or differentiate is by_torch)
 @needs("hessian")
+@pytest.mark.second_tier
 def test_gradients_and_second_derivatives(case, differentiate):
     """One sample is masked and holds NaN, and one has a prediction of 0, where false kinks lie."""
     inputs, names = case.sample("float64"), case.real_inputs

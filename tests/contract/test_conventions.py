@@ -295,7 +295,7 @@ class Model(torch.nn.Module):
 
 
 @every_loss
-@pytest.mark.tier(of=lambda case, framework: 1 if case.unusual else 2 if case in FIRST_CASES else 3)
+@pytest.mark.tier(of=lambda case, framework: 2 if case.unusual or case in FIRST_CASES else 3)
 @pytest.mark.parametrize("framework", ["jax", "torch"])
 def test_it_exports_with_a_symbolic_batch(case, framework):
     inputs, larger = case.sample(), case.sample(shape=(11, *case.shape[1:]), seed=1)
@@ -344,6 +344,7 @@ def with_two_extremes(case):
 
 
 @every_case
+@pytest.mark.second_tier
 def test_extremes_in_two_arguments_at_once(case):
     """Against float64, with room for what a change in the inputs' last digits does.
 

@@ -145,9 +145,10 @@ def test_a_number_for_each_class_counts_once_for_each_pixel(xp):
 
 @pytest.mark.parametrize("kind", [xploss.Segmentation, xploss.LovaszSoftmaxLoss])
 def test_the_gradient_for_a_class_weight_is_that_class_s_loss(xp, kind):
-    want = [kind(class_weight=x, class_axis=1)(LOGITS, LABELS) for x in np.eye(3)]
     loss = kind(class_weight=[1, 2, 3], class_axis=1)
-    assert_close(xp.run(loss, "grad", LOGITS, LABELS, wrt="class_weight"), np.array(want))
+    want = [loss.replace(class_weight=x)(LOGITS, LABELS, where=MASK) for x in np.eye(3)]
+    got = xp.run(loss, "grad", LOGITS, LABELS, wrt="class_weight", where=MASK)
+    assert_close(got.astype("float32"), np.array(want))
 
 
 def test_a_loss_with_a_check_of_its_own_takes_a_tuple_of_axes():

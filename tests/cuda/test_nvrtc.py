@@ -52,6 +52,7 @@ def sources_of_every_method(loss, inputs, real_inputs):
     [case for case in CASES if case.can("derive", "kernel", "bound")],
     by_default=lambda case: case.typical,
 )
+@pytest.mark.second_tier
 def test_every_loss_compiles_without_spills(case, arch):
     """With a block per row, where a thread holds the most elements and has the fewest registers."""
     for source in sources_of_every_method(*with_long_rows(case, 2100), case.real_inputs):

@@ -63,6 +63,7 @@ def test_the_torch_module_is_the_loss(case):
 
 @every_loss
 @needs("adapter")
+@pytest.mark.second_tier
 def test_the_jax_function_is_the_loss(case):
     inputs, weights = case.sample(), weights_for(case)
     function = getattr(xploss.jax, snake_case(type(case.loss).__name__))

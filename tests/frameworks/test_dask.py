@@ -59,6 +59,7 @@ def test_every_loss_matches_numpy(case):
 
 
 @over(case for case in CASES if case.typical or str(case) in UNUSUAL)
+@pytest.mark.second_tier
 def test_chunks_may_cut_every_axis(case):
     loss, inputs = case.loss.replace(reduction="batchmean"), case.sample("float64")
     mask = np.arange(case.shape[0]) != 1

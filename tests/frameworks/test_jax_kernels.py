@@ -170,6 +170,7 @@ print(f"{step(*inputs)[0].item():.4f}", "/jax/compilation_cache/cache_hits" in e
 """
 
 
+@pytest.mark.second_tier
 def test_a_program_from_the_persistent_cache_runs_in_a_new_process(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

@@ -285,6 +285,7 @@ def test_fx_traces_a_loss_alone():
 @every_loss
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")  # as shapes are checked
 @needs_jit
+@pytest.mark.second_tier
 def test_a_traced_model_saves_and_takes_another_batch_size(case):
     model, inputs = model_of(case)
     torch.jit.save(torch.jit.trace(model, inputs, check_trace=False), file := io.BytesIO())

@@ -21,7 +21,10 @@ LABELS, WEIGHT = np.arange(8) % 3, RNG.uniform(size=8).astype("float32")
 SPARSE = keras.losses.SparseCategoricalCrossentropy
 
 # Keras's own conversions, on NumPy 2.
-pytestmark = pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")
+pytestmark = [
+    pytest.mark.second_tier,
+    pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning"),
+]
 
 
 def assert_same(got, want):

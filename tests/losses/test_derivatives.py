@@ -70,6 +70,7 @@ class Model(torch.nn.Module):
 
 @every_loss
 @needs("bound")
+@pytest.mark.second_tier
 def test_an_exported_loss_takes_the_same_side_of_each_kink(case):
     """There autograd differentiates the formula, and never sees the closed form."""
     loss, names = case.loss.replace(reduction="sum"), case.real_inputs

@@ -58,7 +58,7 @@ def recorded(key, compute, bits):
 
 def main():
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "pytest", "-q", *_USERS, *sys.argv[1:]]
+        command = [sys.executable, "-m", "pytest", "-q", "--tier=both", *_USERS, *sys.argv[1:]]
         subprocess.run(command, env=os.environ | {_FOLDER: folder}, check=True)
         lines = [line for path in Path(folder).iterdir() for line in path.read_text().splitlines()]
     text = json.dumps(dict(map(json.loads, lines)), sort_keys=True, separators=(",", ":"))

@@ -69,17 +69,12 @@ class BlockSpec(Spec):
                 if type(arrays[name]) is float:
                     dtype = library.working_dtype(operands[0])
                     arrays[name] = xp.asarray(arrays[name], dtype=dtype, device=library.device)
-            value, grads = self.outputs(
-                library, arrays, [*dict.fromkeys(wanted.values())], VALUE in request
-            )
+            value, grads = self.outputs(library, arrays, [*wanted.values()], VALUE in request)
             results = [value] * (VALUE in request)
             for output, name in wanted.items():
-                stays = output.endswith(UNROUNDED) or "float" not in library.name_of(
-                    arrays[name].dtype
-                )
-                results.append(
-                    grads[name] if stays else library.rounded(grads[name], arrays[name].dtype)
-                )
+                dtype = arrays[name].dtype
+                stays = output.endswith(UNROUNDED) or "float" not in library.name_of(dtype)
+                results.append(grads[name] if stays else library.rounded(grads[name], dtype))
         # Within a trace, the losses in the loop give NaN for a value outside its domain.
         return (*results, xp.any(xp.isnan(results[0]))) if flag_faults else tuple(results)
 
@@ -162,10 +157,7 @@ class _Placement(NamedTuple):
 
 def _placement(spec: Spec, *given: tuple[str, ArrayInfo]) -> _Placement:
     layout, loss = Layout(spec.template, arrays := dict(given)), spec.template
-    if layout.row_axes not in (None, (len(layout.space) - 1,)) or loss._row_axes(2) not in (
-        None,
-        (1,),
-    ):
+    if any(loss._row_axes(rank) not in (None, (rank - 1,)) for rank in (len(layout.space), 2)):
         raise ValueError(
             f"{spec.name} pools the axes {layout.row_axes} of scores of shape {layout.space}, "
             "but blocks of rows need a loss along the last axis alone. Set its axis=-1."
@@ -173,9 +165,8 @@ def _placement(spec: Spec, *given: tuple[str, ArrayInfo]) -> _Placement:
     parameters = tuple(name for name in spec.parameters if name in arrays)
     counted = spec.hooks.counted(layout.labels is not None, parameters) or ()
     total = spec.plan((VALUE,), arrays, "float32", False).constants.get(TOTAL_WEIGHT)
-    return _Placement(
-        layout.axes, layout.ignoring, (*counted, WEIGHT), total if type(total) is int else None
-    )
+    known = total if type(total) is int else None
+    return _Placement(layout.axes, layout.ignoring, (*counted, WEIGHT), known)
 
 
 _known_placement = cached(2000)(_placement)
@@ -198,11 +189,8 @@ class BlockLoop:
         """For each of those, the leading axes that it had before it was broadcast."""
         for name, left, right, bias in products:
             dtype = library.product_dtype(arrays[left], arrays[right])
-            cast = {
-                k: self._xp.astype(arrays[k], dtype, copy=False)
-                for k in (left, right, bias)
-                if k in arrays
-            }
+            factors = [factor for factor in (left, right, bias) if factor in arrays]
+            cast = {x: self._xp.astype(arrays[x], dtype, copy=False) for x in factors}
             self._rows[left], self._leads[left] = self._flat(cast.pop(left)), self._lead
             self._whole |= cast
             self._shapes[name] = (*arrays[left].shape[:-1], arrays[right].shape[0])
@@ -210,9 +198,8 @@ class BlockLoop:
         # Each block reads all of `right` and its gradient, which takes some hundred rows to repay.
         least, elements = (768, 2**23) if library.on_gpu else (512, 2**19)
         columns = self._shapes[products[0].name][-1]
-        self._size = block_size or max(
-            least, elements // max(columns, 1) if isinstance(columns, int) else 0
-        )
+        filling = elements // max(columns, 1) if isinstance(columns, int) else 0
+        self._size = block_size or max(least, filling)
 
     def total_weight(self, term: Term) -> Array:
         """The denominator of a term's mean, which needs no product."""
@@ -224,27 +211,17 @@ class BlockLoop:
     ) -> tuple[list[Array], Arrays]:
         """The value of each term, and the gradients of their sum for the `wanted` arrays."""
         xp, library = self._xp, self._library
-        by_key = {
-            f"_term_{i}": x for i, x in enumerate(terms) if with_values or x.upstream is not None
-        }
+        needed = [term for term in terms if with_values or term.upstream is not None]
+        by_key = {f"_term_{index}": term for index, term in enumerate(needed)}
         placed = {key: self._place(term) for key, term in by_key.items()}
         divisors = {key: self._divisor(term, placed[key]) for key, term in by_key.items()}
-        # The gradient for a coefficient needs the value, as does one for what a mean divides by.
-        counted = {
-            key: [
-                x
-                for x in placed[key].counted
-                if term.names.get(x) in wanted and "mean" in str(term.spec.reduction)
-            ]
-            for key, term in by_key.items()
-        }
-        valued = [
-            key
-            for key, x in by_key.items()
-            if with_values or x.coefficient in wanted or counted[key]
-        ]
-        whole, rows, factors = dict(self._whole), dict(self._rows), {}
+        whole, rows, factors, counted, valued = dict(self._whole), dict(self._rows), {}, {}, []
         for key, term in by_key.items():
+            in_divisor = placed[key].counted if "mean" in str(term.spec.reduction) else ()
+            counted[key] = [x for x in in_divisor if term.names.get(x) in wanted]
+            # The gradient for a coefficient needs the value, as does one for a mean's divisor.
+            if with_values or term.coefficient in wanted or counted[key]:
+                valued.append(key)
             factors[key] = self._number(term.coefficient) / divisors[key]
             if wanted and term.upstream is not None:
                 scale = term.upstream * factors[key]
@@ -263,10 +240,7 @@ class BlockLoop:
         totals = {name: zeros(name) for name in wanted if name not in rows}
         totals, results = library.scan(step, totals, rows, self._size)
         found = totals | results
-        grads = {
-            name: self._unplaced(name, found[name]) if name in found else zeros(name)
-            for name in wanted
-        }
+        grads = {x: self._unplaced(x, found[x]) if x in found else zeros(x) for x in wanted}
 
         values = []
         for key in valued:
@@ -278,9 +252,8 @@ class BlockLoop:
             if term.upstream is not None and counted[key]:  # the quotient rule
                 pull = -term.upstream * values[-1] / divisors[key]
                 arguments = term.spec, (TOTAL_WEIGHT,), self._without_products(term), counted[key]
-                for operand, grad in zip(
-                    counted[key], library.pull_back(*arguments, pull), strict=True
-                ):
+                of_divisor = library.pull_back(*arguments, pull)
+                for operand, grad in zip(counted[key], of_divisor, strict=True):
                     grads[term.names[operand]] = grads[term.names[operand]] + grad
         return values, grads
 
@@ -310,12 +283,11 @@ class BlockLoop:
         grads: Arrays = {}
         for key, term in terms.items():
             value, found = self._evaluate(term, given, needed, given.get(key), key in valued)
-            if key in valued:
+            if key in valued and term.spec.reduction == "none":
+                results[key] = value
+            elif key in valued:
                 # Spread over the rows, the blocks' sums are added up as accurately as rows are.
-                per_row = term.spec.reduction == "none"
-                results[key] = (
-                    value if per_row else xp.broadcast_to(value / max(count, 1), (count,))
-                )
+                results[key] = xp.broadcast_to(value / max(count, 1), (count,))
             for name, grad in found:
                 grads[name] = library.add(grads[name], grad) if name in grads else grad
 
@@ -348,16 +320,11 @@ class BlockLoop:
         results: list[Array] = [] if with_value else [None]
         if request := (VALUE,) * with_value + tuple(map(gradient_of, closed)):
             operands = arrays | {UPSTREAM: scale if closed else None}
-            results += self._library.evaluate(
-                spec, request, tuple(map(operands.get, spec.operand_names))
-            )
+            results += self._library.evaluate(spec, request, spec.ordered(operands))
         if others:
-            results += self._library.pull_back(
-                spec, (VALUE,), tuple(map(arrays.get, spec.operand_names)), others, scale
-            )
-        return results[0], list(
-            zip(map(term.names.__getitem__, closed + others), results[1:], strict=True)
-        )
+            results += self._library.pull_back(spec, (VALUE,), spec.ordered(arrays), others, scale)
+        names = [term.names[operand] for operand in closed + others]
+        return results[0], list(zip(names, results[1:], strict=True))
 
     def _place(self, term: Term) -> _Placement:
         """Checks a term's operands as if the products were whole, and cuts them like the rows."""

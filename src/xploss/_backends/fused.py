@@ -59,9 +59,8 @@ class Memory(ABC):
                 arguments.append(found[1])
             else:
                 return NOT_PLAIN, arguments
-        return _compile(
-            self, spec, request, *layouts
-        ) if switch.enabled else SWITCHED_OFF, arguments
+        call = _compile(self, spec, request, *layouts) if switch.enabled else SWITCHED_OFF
+        return call, arguments
 
 
 class Call:

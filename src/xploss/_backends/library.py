@@ -74,9 +74,9 @@ class Library:
 
     def evaluate(self, spec: Spec, request: Request, operands: Operands) -> Sequence[Array]:
         """The outputs of a loss within the loop."""
-        return (
-            self.fused(spec, request, operands) if self.fused else spec.run(self, request, operands)
-        )
+        if self.fused:
+            return self.fused(spec, request, operands)
+        return spec.run(self, request, operands)
 
     def pull_back(
         self,

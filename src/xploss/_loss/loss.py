@@ -171,9 +171,7 @@ class Loss(_Declarative):
         def changed(x: Any) -> Any:
             if not isinstance(x, Loss):
                 return x
-            return x.replace(
-                **{k: value for k, value in changes.items() if k in x._replaceable_settings()}
-            )
+            return x.replace(**{k: changes[k] for k in changes.keys() & x._replaceable_settings()})
 
         for name in self._nested_fields() if changes else ():
             x = own[name]
@@ -214,9 +212,8 @@ class Loss(_Declarative):
     def _explain_call(self, operands: Operands) -> str:
         spec = self._spec
         request = (VALUE, *spec.first_gradient * (spec.input_names[0] in spec.closed_forms))
-        way = (
-            backend_of(operands[0]).explain(self, request, operands) if spec.has_plan else IN_BLOCKS
-        )
+        backend = backend_of(operands[0])
+        way = backend.explain(self, request, operands) if spec.has_plan else IN_BLOCKS
         return f"{' + '.join(term.name for _, term, _ in spec.terms(''))} runs as {way}."
 
     @staticmethod

@@ -78,23 +78,17 @@ class Pairs:
         self._numbers = {k: self._number(arrays[k]) for k in spec.parameters if k in arrays}
         self._length = self._numbers["temperature"] ** -0.5
         self._kept = None
-        if MASK in arrays:
-            mask = (
-                xp.asarray(arrays[MASK], device=library.device)
-                if type(arrays[MASK]) is float
-                else arrays[MASK]
-            )
+        if (mask := arrays.get(MASK)) is not None:
+            mask = xp.asarray(mask, device=library.device) if type(mask) is float else mask
             self._kept = xp.broadcast_to(xp.astype(mask, xp.bool), (self.count,))
         self._rows = {name: xp.astype(arrays[name], self.dtype, copy=False) for name in names}
         self.scaled = {name: self._derivative(_LENGTH.first_gradient, name) for name in names}
 
     def masked(self, x: Array, fill: float) -> Array:
         """A number for each sample or key, with `fill` where that is masked."""
-        return (
-            x
-            if self._kept is None
-            else self._xp.where(self.padded(self._kept, x.shape[0], True), x, fill)
-        )
+        if self._kept is None:
+            return x
+        return self._xp.where(self.padded(self._kept, x.shape[0], True), x, fill)
 
     def padded(self, x: Array, count: int, fill: float) -> Array:
         """`x`, lengthened to so many rows."""
@@ -120,18 +114,15 @@ class Pairs:
         if self._kept is not None:
             arrays["_offsets"] = self.masked(xp.zeros_like(others[:, 0]), -math.inf)
         loop = BlockLoop(self._library, [_SCORES], arrays, self._spec.options["block_size"])
-        return loop, Term(
-            spec, {x: x for x in spec.operand_names}, float(comparison.share), upstream
-        )
+        names = {name: name for name in spec.operand_names}
+        return loop, Term(spec, names, float(comparison.share), upstream)
 
     def _derivative(self, request: Request, name: str, vector: Array = None) -> Array:
         """Embeddings at their common length, or with a `vector` the gradient for them."""
         x = self._rows[name]
         kept = None if self._kept is None else self.padded(self._kept, x.shape[0], True)
         given = {"pred": x, MASK: kept, VECTOR: vector, UPSTREAM: self._length}
-        return self._library.evaluate(
-            _LENGTH, request, tuple(map(given.get, _LENGTH.operand_names))
-        )[0]
+        return self._library.evaluate(_LENGTH, request, _LENGTH.ordered(given))[0]
 
     def _number(self, x: Array) -> Array:
         return x if type(x) is float else self._xp.astype(self._xp.reshape(x, ()), self.dtype)
@@ -144,19 +135,11 @@ def _spec_of(loss: type[Multiclass], reduction: str) -> Spec:
 
 def _check_lengths(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
     (first, *others), count = spec.input_names, shapes[spec.input_names[0]][0]
-    needs = {
-        **{
-            x: "a row for each sample before any further rows"
-            for x in others
-            if shapes[x][0] < count
-        },
-        **{x: "to be one number" for x in spec.parameters if math.prod(shapes.get(x, ())) != 1},
-        **{
-            x: "one number per sample"
-            for x in (WEIGHT, MASK)
-            if shapes.get(x, ()) not in ((), (1,), (count,))
-        },
-    }
+    short = [x for x in others if shapes[x][0] < count]
+    needs = dict.fromkeys(short, "a row for each sample before any further rows")
+    needs |= {x: "to be one number" for x in spec.parameters if math.prod(shapes.get(x, ())) != 1}
+    unfit = [x for x in (WEIGHT, MASK) if shapes.get(x, ()) not in ((), (1,), (count,))]
+    needs |= dict.fromkeys(unfit, "one number per sample")
     for name, need in needs.items():
         raise ValueError(
             f"{spec.name}: {first} has shape {tuple(shapes[first])} but {name} has shape "
@@ -175,10 +158,8 @@ class _PairsSpec(BlockSpec):
     def run(self, *call: Any, **keywords: Any) -> tuple[Array, ...]:
         try:
             return super().run(*call, **keywords)
-        except (
-            TypeError,
-            ValueError,
-        ) as error:  # it names a row loss, which the user does not know
+        except (TypeError, ValueError) as error:
+            # It names a row loss, which the user does not know.
             raise type(error)(re.sub(r"^\w+:", f"{self.name}:", str(error))) from None
 
     def total_weight(self, library: Library, arrays: Arrays) -> Array:
@@ -198,31 +179,25 @@ class _PairsSpec(BlockSpec):
         for comparison in self.template.comparisons(xp, pairs) if pairs.count else ():
             loop, term = pairs._loop(comparison, self.reduction, arrays.get(UPSTREAM, 1.0))
             owners = {"_anchors": comparison.anchors, "_others": comparison.others}
-            owners = {
-                k: x
-                for k, x in (owners | dict(term.names)).items()
-                if x in parts and k not in pairs.scaled
-            }
+            owners |= term.names
+            owners = {k: x for k, x in owners.items() if x in parts and k not in pairs.scaled}
             value, found = loop.run([term], [*owners], with_value)
             values += value
             for name, grad in found.items():
                 parts[owners[name]].append(grad)
 
         def total(parts: Sequence[Array], shape: Sequence[int]) -> Array:
-            return (
-                sum(parts[1:], parts[0])
-                if parts
-                else xp.zeros(shape, dtype=pairs.dtype, device=library.device)
-            )
+            if not parts:
+                return xp.zeros(shape, dtype=pairs.dtype, device=library.device)
+            return sum(parts[1:], parts[0])
 
         grads = {}
         for name in scaled:
             like = pairs.scaled[name]
             grad = total([pairs.padded(x, like.shape[0], 0.0) for x in parts[name]], like.shape)
             if "temperature" in wanted:
-                parts["temperature"].append(
-                    xp.sum(grad * like) / (-2 * pairs._numbers["temperature"])
-                )
+                temperature = pairs._numbers["temperature"]
+                parts["temperature"].append(xp.sum(grad * like) / (-2 * temperature))
             if name in wanted:
                 grads[name] = pairs._derivative((HVP,), name, grad)
         for name in (name for name in wanted if name not in grads):

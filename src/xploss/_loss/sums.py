@@ -94,9 +94,8 @@ class Sum(Loss):
                     "To weigh samples, use sample_weight."
                 )
             terms += term._summed_losses
-            coefficients += [
-                _product(outer, x) for x in (term.coefficients if isinstance(term, Sum) else [1.0])
-            ]
+            inner = term.coefficients if isinstance(term, Sum) else [1.0]
+            coefficients += [_product(outer, x) for x in inner]
         for first, second in [(terms[0]._spec, term._spec) for term in terms[1:]]:
             if first.input_names != second.input_names:
                 raise ValueError(
@@ -143,20 +142,15 @@ class Sum(Loss):
             require_one_denominator(self, rank)
             return (self._run_pass(spec.passes[0], backend, request, given, 1.0)[TOTAL_WEIGHT],)
         # Derivatives that we or autodiff will add up must not each be rounded to half precision.
-        owners = {
-            x: operand_of(x) if operand_of(x) in given else spec.input_names[0] for x in request
-        }
-        adds = len(spec.passes) > 1 and spec.passes[0].spec.has_plan
-        halves = {
-            x: given[name].dtype for x, name in owners.items() if adds and _is_half(given[name])
-        }
+        first, adds = spec.input_names[0], len(spec.passes) > 1 and spec.passes[0].spec.has_plan
+        owners = {x: operand_of(x) if operand_of(x) in given else first for x in request}
+        halves = {x: given[k].dtype for x, k in owners.items() if adds and _is_half(given[k])}
         given |= {owners[output]: _cast(given[owners[output]], "float32") for output in halves}
         halves.pop(VALUE, None)
         totals: dict[str, Array] = {}
         for each in spec.passes:
-            for output, x in self._run_pass(
-                each, backend, request, given, given.get(each.coefficient, 1.0)
-            ).items():
+            factor = given.get(each.coefficient, 1.0)
+            for output, x in self._run_pass(each, backend, request, given, factor).items():
                 if output in totals and totals[output].shape != x.shape:
                     raise ValueError(
                         f'Sum: with reduction="none", {spec.passes[0].spec.name} gives shape '
@@ -175,11 +169,8 @@ class Sum(Loss):
         factor: Array,
     ) -> dict[str, Array]:
         """Those of the outputs to which one pass adds anything, times a factor."""
-        renamed = dict(
-            zip(
-                map(gradient_of, each.names), map(gradient_of, each.spec.operand_names), strict=True
-            )
-        )
+        names = zip(each.names, each.spec.operand_names, strict=True)
+        renamed = {gradient_of(outer): gradient_of(inner) for outer, inner in names}
         own = [x for x in request if x in renamed or operand_of(x) not in self._spec.parameters]
         factor = factor if type(factor) is float or backend_of(factor) is backend else float(factor)
         # As the upstream gradient, it scales the derivatives within the kernel, before rounding.
@@ -202,9 +193,8 @@ class Sum(Loss):
 
     def _explain_call(self, operands: Operands) -> str:
         parts = [self._part(each, self._spec.named(operands)) for each in self._spec.passes]
-        return "\n".join(part._explain_call(own) for part, own in parts) or super()._explain_call(
-            operands
-        )
+        lines = [part._explain_call(own) for part, own in parts]
+        return "\n".join(lines) or super()._explain_call(operands)
 
     # As one formula
 
@@ -254,12 +244,10 @@ def has_one_denominator(loss: Loss, ndim: int) -> bool:
 
     def divides_by(index: int, term: Loss) -> object:
         spec = term._spec
-        given = tuple(
-            k for k, x in zip(spec.parameters, term._effective, strict=True) if x is not None
-        )
-        if not spec.has_plan or any(
-            spec.hooks.counted(x, given) is not None for x in (False, True)
-        ):
+        parameters = zip(spec.parameters, term._effective, strict=True)
+        given = tuple(name for name, x in parameters if x is not None)
+        counted = (spec.hooks.counted(labels, given) for labels in (False, True))
+        if not spec.has_plan or any(x is not None for x in counted):
             return index
         masks = term.ignore_index, term._masks_elements, term.weights_inside
         return term.reduction, term._row_axes(ndim), masks
@@ -301,11 +289,8 @@ def _can_share(a: Spec, b: Spec) -> bool:
 
 
 def _strictest(versions: Sequence[Input]) -> Input:
-    named = [
-        f"terms[{i}].{x.broadcasts}"
-        for i, x in enumerate(versions)
-        if isinstance(x.broadcasts, str)
-    ]
+    rules = enumerate(x.broadcasts for x in versions)
+    named = [f"terms[{index}].{rule}" for index, rule in rules if isinstance(rule, str)]
     return dataclasses.replace(
         next((x for x in versions if x.domain != Domain.REAL), versions[0]),
         classes=all(x.classes for x in versions),

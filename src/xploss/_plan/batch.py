@@ -197,9 +197,7 @@ class Batch:
         elif kept is not None:
             weight = self._operands[WEIGHT] = xp.where(kept, weight, 0.0)
         counted = weight != 0
-        harmless = {item.name: item.domain.example for item in self._template.inputs} | {
-            VECTOR: 0.0
-        }
+        harmless = {VECTOR: 0.0} | {x.name: x.domain.example for x in self._template.inputs}
         if self._traits.labels:
             harmless[self._traits.labels] = 0.0
         for name, value in harmless.items():
@@ -224,15 +222,13 @@ class Batch:
         xp, traits = self._xp, self._traits
         inputs = self._template.inputs
         predicted = {item.name for item in inputs if item.predicted} | {inputs[0].name}
+        integers = {item.name for item in inputs if item.integer and not item.axes}
         domains = {item.name: item.domain for item in inputs} | {WEIGHT: Domain.NON_NEGATIVE}
         domains |= {name: traits.spec.parameters[name].domain for name in parameters}
         for name, domain in domains.items():
             if (x := self._operands.get(name)) is None:
                 continue
-            is_integer = any(
-                item.integer and not item.axes and item.name == name for item in inputs
-            )
-            if is_integer and self._is_float(x):
+            if name in integers and self._is_float(x):
                 rule = "it must hold integers, or whole floats small enough to be exact"
                 self._violations.append(_Violation(name, ~(self._is_whole(x) | xp.isnan(x)), rule))
             if FRAMES in self._template._extra_arguments and name in traits.spec.input_names:

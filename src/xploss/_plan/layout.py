@@ -135,9 +135,8 @@ class Layout:
             raise self._error(f"{name} is {dtype}, but must hold integers.", TypeError)
         if declared.axes:
             return self.unit_axes + self.own_axes(len(shape) - len(self.unit_axes))
-        if declared.components and self.shape_of(self.row_axes or ()) != (
-            len(declared.components),
-        ):
+        row = self.shape_of(self.row_axes or ())
+        if declared.components and row != (len(declared.components),):
             raise self._error(
                 f"{self._first} has shape {self.space}, but each of its rows must hold "
                 f"{len(declared.components)} numbers: {', '.join(declared.components)}."
@@ -208,14 +207,11 @@ class Layout:
         if by_name and array.shape == kept:
             axes = dense_axes
         elif array.shape != self.shape_of(axes):
-            fix = ""
-            for axis in (
-                dense_axes if declared.as_class_target or declared.ordered or by_name else ()
-            ):
+            fix, has_option = "", declared.as_class_target or declared.ordered or by_name
+            for axis in dense_axes if has_option else ():
                 before, after = self.space[:axis], self.space[axis + 1 :]
-                if array.shape == before + after or (
-                    by_name and array.shape == (*before, 1, *after)
-                ):
+                keeps_axis = by_name and array.shape == (*before, 1, *after)
+                if keeps_axis or array.shape == before + after:
                     setting = f"{self._class_option}={axis if after else -1}"
                     fix = f"; if the classes are on another axis, set {setting}"
             if array.shape == (*self.shape_of(axes), 1):

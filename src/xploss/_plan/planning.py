@@ -83,11 +83,7 @@ class Planner:
         elif layout.row_axes and any(item.components for item in loss.inputs):
             self.arrays[CLASSES] = (layout.shape_of(layout.row_axes), layout.row_axes, "int32")
         elif layout.row_axes and FRAMES in loss._extra_arguments:
-            self.arrays[FRAMES] = (
-                layout.shape_of(layout.row_axes[:1]),
-                layout.own_axes(1),
-                "int32",
-            )
+            self.arrays[FRAMES] = layout.shape_of(layout.row_axes[:1]), layout.own_axes(1), "int32"
 
         parameters = tuple(name for name in loss._spec.parameters if name in given)
         counted = loss._spec.hooks.counted(layout.labels is not None, parameters)
@@ -249,9 +245,8 @@ class Planner:
             given = whole if len(step.spans) == len(layout.named_axes) else of_units
             program, operands = ComputeParts(self.traits, parts, step), [*given, *parts.reads(step)]
             self.add_stage(program, axes_of(step.reduces), operands, results, space)
-        for name in {name for step in parts.steps for name in parts.writes(step)} - {
-            *parts.reads()
-        }:
+        written = {name for step in parts.steps for name in parts.writes(step)}
+        for name in written.difference(parts.reads()):
             del self.arrays[name]
         return parts
 

@@ -11,14 +11,7 @@ from xploss._plan.batch import Batch, Traits, all_of
 from xploss._plan.definition import Definition
 from xploss._plan.hooks import denominator, derive, evaluate
 from xploss._plan.parts import Parts, run
-from xploss._plan.request import (
-    TOTAL_WEIGHT,
-    UPSTREAM,
-    VALUE,
-    WEIGHT,
-    Request,
-    operand_of,
-)
+from xploss._plan.request import TOTAL_WEIGHT, UPSTREAM, VALUE, WEIGHT, Request, operand_of
 from xploss._plan.stage import FAULT, Scope
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace
@@ -181,10 +174,11 @@ class _Evaluation:
             x = xp.where(batch.active | (self._kept & xp.isfinite(x)), x, 0.0) * scale
         else:
             x = self._masked(x) * scale
-        per_row = owner in self._spec.variables and owner not in self._within_units
-        return (
-            x if per_row or batch.kept_elements is None else xp.where(batch.kept_elements, x, 0.0)
-        )
+        # A mask removes elements of the inputs. The formula may still read a parameter there.
+        per_row = owner in self._spec.input_names and owner not in self._within_units
+        if per_row or owner in self._spec.parameters or batch.kept_elements is None:
+            return x
+        return xp.where(batch.kept_elements, x, 0.0)
 
     def fault(self) -> Array:
         xp, fault = self._xp, self._batch.fault()
@@ -201,7 +195,7 @@ class _Evaluation:
         return run(roots, self._scope, self._operands, (loss, inputs, vector))[output]
 
     def _scale(self, derivative: Array) -> Array:
-        """The derivative of the result for each unit's loss. It is NaN for a invalid unit."""
+        """The derivative of the result for each unit's loss. It is NaN for an invalid unit."""
         weight = self._batch.weight
         if self._divisor is not None:
             scale = (1 if weight is None else weight) / self._divisor

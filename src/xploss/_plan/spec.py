@@ -141,6 +141,10 @@ class Spec:
         pairs = zip(self.operand_names, operands, strict=True)
         return {name: x for name, x in pairs if x is not None}
 
+    def ordered(self, arrays: Mapping[str, Array]) -> Operands:
+        """The inverse of `named`."""
+        return tuple(map(arrays.get, self.operand_names))
+
     def full_name(self, name: str) -> str:
         """An operand's name, in which a nested parameter may omit its path if no other has it."""
         nested = [path for path in self.parameters if path.endswith("." + name)]
@@ -197,10 +201,8 @@ class Spec:
         scaling costs a pass too, since the host cannot see that the scale is 1 without waiting.
         """
         wide = all(dtype in ("float32", "float64") for dtype in dtypes.values())
-        possible = wide and not on_gpu and self.reduction != "none"
-        return (
-            tuple(map(gradient_of, dtypes)) if possible and self.closed_forms >= {*dtypes} else ()
-        )
+        possible = not on_gpu and self.reduction != "none" and self.closed_forms >= {*dtypes}
+        return tuple(map(gradient_of, dtypes)) if wide and possible else ()
 
 
 def _make(cls: type[Definition], options: tuple[Any, ...]) -> Spec:

@@ -51,9 +51,9 @@ class ArrayInfo(NamedTuple):
 
 def described(x: Array, name_of: Callable[[Any], str] = str) -> ArrayInfo:
     """The shape and dtype of an operand, without strides."""
-    return (
-        ArrayInfo((), SCALAR) if type(x) is float else ArrayInfo(tuple(x.shape), name_of(x.dtype))
-    )
+    if type(x) is float:
+        return ArrayInfo((), SCALAR)
+    return ArrayInfo(tuple(x.shape), name_of(x.dtype))
 
 
 class Slot(NamedTuple):

@@ -145,13 +145,9 @@ class TweedieLoss(_OfAmounts):
     """Far from the target, Newton's step in a logarithm would overflow a booster's scores."""
 
     def domains(self) -> dict[str, Domain]:
-        return {
-            "target": Domain.REAL
-            if self.power <= 0
-            else Domain.NON_NEGATIVE
-            if self.power < 2
-            else Domain.POSITIVE
-        }
+        if self.power <= 0:
+            return {"target": Domain.REAL}
+        return {"target": Domain.NON_NEGATIVE if self.power < 2 else Domain.POSITIVE}
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return Deviance(xp, pred, target, self.power).value()

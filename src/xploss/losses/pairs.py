@@ -92,10 +92,8 @@ class _AgainstNegatives(_InGroups):
         return row_sum(xp, softplus(xp, self._log_odds(xp, pred, target, inputs[0])))
 
     def derivative(self, xp: Namespace, pred: Array, target: ClassTarget, *inputs: Array) -> Array:
-        wrong, same = (
-            sigmoid(xp, self._log_odds(xp, pred, target, inputs[0])),
-            self.groups == inputs[0],
-        )
+        wrong = sigmoid(xp, self._log_odds(xp, pred, target, inputs[0]))
+        same = self.groups == inputs[0]
         pushed = Softmax(xp, self._without(xp, pred, same)).probability * row_sum(xp, wrong)
         return xp.where(same, -wrong, pushed)
 
@@ -164,10 +162,8 @@ class CLIPLoss(AllPairs):
     def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
         backward = Comparison(CrossEntropyLoss, "keys", "queries")
         if not pairs.count_alike:
-            return [
-                Comparison(CrossEntropyLoss, "queries", "keys", 0.5),
-                backward._replace(share=0.5),
-            ]
+            forward = Comparison(CrossEntropyLoss, "queries", "keys")
+            return [x._replace(share=0.5) for x in (forward, backward)]
         # Both directions can then share the products of their gradients.
         queries, keys, loss = pairs.scaled["queries"], pairs.scaled["keys"], pairs.losses(backward)
         totals = loss + xp.sum(queries * keys[: pairs.count, :], axis=-1)

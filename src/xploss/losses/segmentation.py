@@ -268,9 +268,8 @@ class DiceCELoss(_DiceAndTerm):
             return _mean_of(pixels, order, self.lambda_ce, BCEWithLogitsLoss(), pixels.weight)
         xp, (factor, mass) = pixels.xp, self._mass(pixels)
         if order == 0:
-            return times(
-                xp, factor, pixels.of_sample(times(xp, mass, -pixels.link.log_probability))
-            )
+            total = pixels.of_sample(times(xp, mass, -pixels.link.log_probability))
+            return times(xp, factor, total)
         return factor * pixels.of_pixel(mass) * pixels.p * pixels.complement
 
     def _slope(self, pixels: _Pixels, by_p: Array) -> Array:

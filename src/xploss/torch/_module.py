@@ -56,21 +56,14 @@ class _Module(nn.Module):
     ) -> Tensor:
         pred, loss = inputs[0], self.__loss
         if type(pred) is not Tensor and isinstance(pred, fx.Proxy):
-            return as_one_node(
-                self, pred.tracer, "_loss_value", (inputs, sample_weight, where), named
-            )
+            arguments = inputs, sample_weight, where
+            return as_one_node(self, pred.tracer, "_loss_value", arguments, named)
         inputs = loss._all_inputs(inputs, named)
         if self._class_axis_option and getattr(pred, "ndim", None) == 1:
             inputs = unbatched(type(self), *inputs)
             loss = self.__unbatched_loss if inputs[0].ndim == 1 else loss
-        operands = (
-            *inputs,
-            *self.__with_tensors(loss._effective),
-            sample_weight,
-            where,
-            None,
-            None,
-        )
+        parameters = self.__with_tensors(loss._effective)
+        operands = (*inputs, *parameters, sample_weight, where, None, None)
         backend = torch_backend if type(pred) is Tensor else backend_of(pred)
         return loss._run_on(backend, _VALUE_ONLY, operands)[0]
 

@@ -182,9 +182,8 @@ def _tangent(spec: Spec, fused: bool, names: Sequence[str], operands: Operands) 
 
     def formulas(value: Array, *arrays: Array) -> Sequence[Array]:
         if not spec.has_plan:  # the transpose of a loop would store every block
-            return [
-                _by_autodiff(spec, place(arrays), dict(zip(names, arrays[-count:], strict=True)))
-            ]
+            tangents = dict(zip(names, arrays[-count:], strict=True))
+            return [_by_autodiff(spec, place(arrays), tangents)]
         plain = partial(gradients, False, value, *arrays[:-count])
         return jax.linear_transpose(plain, value)(arrays[-count:])
 

@@ -137,9 +137,8 @@ def _scan_symbolic(step: Step, totals: Arrays, rows: Arrays, size: int) -> tuple
 
     def joined(whole: Array, last: Array) -> Array:
         block, row = jnp.divmod(jnp.arange(count), size)
-        return jnp.where(
-            (block < blocks).reshape(-1, *[1] * (last.ndim - 1)), whole[block, row], last[row]
-        )
+        in_whole = (block < blocks).reshape(-1, *[1] * (last.ndim - 1))
+        return jnp.where(in_whole, whole[block, row], last[row])
 
     totals, results = jax.lax.scan(on_block, totals, jnp.arange(blocks + 1))
     totals, last = step(totals, gathered(rows, blocks * size, rest))

@@ -180,9 +180,8 @@ def pull_back(
         call = spec, tuple(map(gradient_of, closed)), spec.replacing(operands, {UPSTREAM: upstream})
         grads = dict(zip(closed, _run_traced(*call, *kept) if kept else run(*call), strict=True))
     if others := [name for name in names if name not in closed]:
-        grads |= zip(
-            others, differentiate(spec, _VALUE_ONLY, operands, others, upstream), strict=True
-        )
+        by_autograd = differentiate(spec, _VALUE_ONLY, operands, others, upstream)
+        grads |= zip(others, by_autograd, strict=True)
     return [grads[name] for name in names]
 
 
@@ -238,9 +237,8 @@ class _Value(torch.autograd.Function):
         if upstream is not None:
             wanted = [index for index, need in enumerate(needed) if need]
             kept = (ctx.request, *saved[-len(for_kept) :]) if for_kept else ()
-            grads = dict(
-                zip(wanted, pull_back(*restore(ctx, saved), wanted, upstream, *kept), strict=True)
-            )
+            found = pull_back(*restore(ctx, saved), wanted, upstream, *kept)
+            grads = dict(zip(wanted, found, strict=True))
         return None, *map(grads.get, range(len(needed)))
 
     @staticmethod

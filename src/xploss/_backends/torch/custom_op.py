@@ -80,9 +80,8 @@ class _Call(NamedTuple):
 
     @property
     def gives_ticket(self) -> bool:
-        return (
-            self.request == (VALUE,) != self.forward and self.forward[0] == VALUE and not self.kept
-        )
+        has_early_gradients = self.forward[0] == VALUE and len(self.forward) > 1
+        return self.request == (VALUE,) and has_early_gradients and not self.kept
 
     def declared(self, operands: Sequence[Array]) -> list[tuple[tuple[int, ...], str]]:
         """The shape and dtype of each real tensor that this call is to give for keeping."""
@@ -106,9 +105,7 @@ def run(
     roles = "".join(["-" if x is None else "f" if type(x) is float else "t" for x in operands])
     tensors = [x for x in (*operands, *kept) if isinstance(x, Tensor)]
     is_real = not operands[0].is_cpu and torch_is_compiling()
-    described = (
-        _describe_kept(spec, forward, spec.replacing(operands, {UPSTREAM: None})) if is_real else ()
-    )
+    described = _describe_kept(spec, forward, operands) if is_real else ()
     call = _Call(spec.key, roles, request, forward, described)
     return _run(str(call), tensors, [x for x in operands if type(x) is float])
 
@@ -126,7 +123,7 @@ def can_keep(spec: Spec, operands: Operands, wanted: tuple[int, ...]) -> Request
 
 def _describe_kept(spec: Spec, forward: Request, operands: Operands) -> tuple[str, ...]:
     default_float = dtype_name(torch.get_default_dtype())
-    given = {name: like(x) for name, x in spec.named(operands).items()}
+    given = {name: like(x) for name, x in spec.named(operands).items() if name != UPSTREAM}
     if forward[0] == FORWARD:
         slots = saved_slots(spec, forward[1:], given, default_float)
         return tuple(":".join(map(str, [x.dtype, 0, *x.axes])) for x in slots)

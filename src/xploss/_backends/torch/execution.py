@@ -206,11 +206,9 @@ class _Torch(Library):
 
     def product(self, left: Array, right: Array, bias: Array | None, spare: Array | None) -> Array:
         out = {} if spare is None else {"out": spare}
-        return (
-            torch.mm(left, right.T, **out)
-            if bias is None
-            else torch.addmm(bias, left, right.T, **out)
-        )
+        if bias is None:
+            return torch.mm(left, right.T, **out)
+        return torch.addmm(bias, left, right.T, **out)
 
     def add_product(self, total: Array, grad: Array, left: Array) -> Array:
         if self.in_place and total.dtype == grad.dtype:

@@ -24,9 +24,9 @@ def value(spec: Spec, operands: Operands) -> Tensor | None:
     if not (level and wanted and spec.has_plan and (within := _within(operands, level))):
         return None
     first, *early = request = execution.forward_request(spec, operands, wanted)
-    call, arguments = (
-        execution.prepare(spec, request, within) if first == VALUE and early else (None, [])
-    )
+    if first != VALUE or not early:
+        return None
+    call, arguments = execution.prepare(spec, request, within)
     if not (isinstance(call, Call) and (results := call.run(arguments, checked=False))):
         return None
     return _apply(_Value, (spec, operands, wanted, tuple(early), level), results, operands, wanted)

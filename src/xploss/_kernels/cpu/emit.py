@@ -80,10 +80,8 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
 def _emit_materialised_chunk(frame: Frame, chunk: Value, worker: Value) -> None:
     function, words, block = frame.function, frame.words, frame.block
     workspace = words[block.workspace] + worker * words[block.workspace_size]
-    rows, size = (
-        MaterialisedRows(frame, workspace, buffers_of(frame.signature)),
-        words[block.chunk_size],
-    )
+    rows = MaterialisedRows(frame, workspace, buffers_of(frame.signature))
+    size = words[block.chunk_size]
     totals = Reductions(function, frame.signature.schedule.totals, lanes=0, lanes_apart=True)
 
     def emit_unit(unit: Value, state: Carried) -> Carried:

@@ -121,9 +121,8 @@ class Frame:
         """As `evaluate`, for a hot loop, which may get a fast path. `known` gains no root."""
         if (fast_path := find_fast_path(roots, known)) is None:
             return self.evaluate(roots, known, read)
-        checked = zip(
-            self.evaluate(fast_path.bounds, known, read), fast_path.bounds.values(), strict=True
-        )
+        values = self.evaluate(fast_path.bounds, known, read)
+        checked = zip(values, fast_path.bounds.values(), strict=True)
         ordinary = reduce(operator.and_, (abs(x) <= bound for x, bound in checked)).all()
         return self.function.choose_many(
             ordinary,

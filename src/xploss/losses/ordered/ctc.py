@@ -180,10 +180,8 @@ class CTCLoss(Framed):
         return with_padded_targets(self._spec.name, *super()._all_inputs(inputs, named))
 
     def _shape_error(self, shapes: Mapping[str, tuple[int, ...]]) -> str | None:
-        shape, order = (
-            shapes["log_probs"],
-            "samples, frames" if self.batch_first else "frames, samples",
-        )
+        shape = shapes["log_probs"]
+        order = "samples, frames" if self.batch_first else "frames, samples"
         if len(shape) not in (2, 3):
             return (
                 f"log_probs has shape {shape}, but must be ({order}, classes) or (frames, classes)."
@@ -203,21 +201,11 @@ class CTCLoss(Framed):
         log_probs, targets, duration, length, frames = inputs
         steps, width = count(xp, frames), count(xp, targets) - 1
         classes, real = count(xp, log_probs, per=frames), places(xp, targets) < length
+        too_long, unknown = (length < 0) | (length > width), (targets < 0) | (targets >= classes)
+        is_blank = targets == self.blank
         return [
             ("input_lengths", (duration < 0) | (duration > steps), f"there are {steps} frames"),
-            (
-                "target_lengths",
-                (length < 0) | (length > width),
-                f"a target has 0 to {width} labels",
-            ),
-            (
-                "targets",
-                real & ((targets < 0) | (targets >= classes)),
-                f"there are {classes} classes",
-            ),
-            (
-                "targets",
-                real & (targets == self.blank),
-                "that is the blank, which no target may hold",
-            ),
+            ("target_lengths", too_long, f"a target has 0 to {width} labels"),
+            ("targets", real & unknown, f"there are {classes} classes"),
+            ("targets", real & is_blank, "that is the blank, which no target may hold"),
         ]

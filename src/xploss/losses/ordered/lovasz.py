@@ -78,7 +78,6 @@ def _jaccard_steps(xp: Namespace, error: Array, own: Array, weight: Array) -> Ar
     inside, outside = (put(xp, weight * x, ranks) for x in (own, 1 - own))
     size, wrong = row_sum(xp, inside), running_sum(xp, outside)
     union, before = size + wrong, size + previous(xp, wrong, 0.0)
-    left = xp.where(
-        before == 0, 1.0, (size - running_sum(xp, inside)) / xp.where(before == 0, 1.0, before)
-    )
+    remaining = size - running_sum(xp, inside)
+    left = xp.where(before == 0, 1.0, remaining / xp.where(before == 0, 1.0, before))
     return take(xp, (inside + outside * left) / xp.where(union == 0, 1.0, union), ranks)
