@@ -104,9 +104,7 @@ def draw(name, size, variant, seed, row=None):
     rng, loss = generator(name, size, variant, seed), loss_named(name)
     if name != "LinearHead":
         loss = loss.replace(reduction="mean")
-    if variant == AXIS_1 and name == "LovaszSoftmaxLoss":
-        loss = loss.replace(class_axis=-1)
-    elif variant == AXIS_1:
+    if variant == AXIS_1:
         loss = loss.replace(**{"class_axis" if name in _OF_PIXELS else "axis": 1})
     if variant == SHORT_ROWS:
         row = log_uniform(rng, 2, 30)

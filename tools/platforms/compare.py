@@ -16,18 +16,17 @@ import xploss
 from tests.cases import FIRST_CASES
 from tests.support.user_losses import EveryOperation
 from xploss._kernels.cpu.executable import CpuExecutable
-from xploss.losses import pairs
 
 TOLERANCES = {"float16": 2e-3, "float32": 1e-4, "float64": 1e-12}
 """Relative to a result's largest element. The two sides round in another order."""
-WITHOUT_SECOND_DERIVATIVES = {"CTCLoss", "LovaszSoftmaxLoss", "LinearHead", *pairs.__all__}
+WITHOUT_SECOND_DERIVATIVES = {type(case.loss) for case in FIRST_CASES if not case.can("hessian")}
 
 
 def derivatives(loss, inputs):
     """The value, the gradient, and whichever second derivatives the loss has."""
     results = list(loss.value_and_grad(*inputs))
     vector = np.cos(np.arange(inputs[0].size, dtype=inputs[0].dtype)).reshape(inputs[0].shape)
-    if type(loss).__name__ not in WITHOUT_SECOND_DERIVATIVES:
+    if type(loss) not in WITHOUT_SECOND_DERIVATIVES:
         results += [*loss.grad_and_hessian(*inputs), loss.hvp(*inputs, vector=vector)]
     return results
 

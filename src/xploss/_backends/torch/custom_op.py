@@ -6,8 +6,9 @@ code, a value outside its domain gives NaN.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,6 +26,7 @@ from xploss._kernels import switch
 from xploss._kernels.cpu.executable import CpuExecutable
 from xploss._kernels.executable import Unfused, compile_call
 from xploss._kernels.halves import FORWARD, saved_slots
+from xploss._locking import cached_property
 from xploss._plan import SCALAR, TOTAL_WEIGHT, VALUE, ArrayInfo, Operands, Request, Spec
 from xploss._plan.planning import working_dtype
 from xploss._plan.request import UPSTREAM, gradient_of, operand_of
@@ -43,7 +45,8 @@ _library.define("run(str call, Tensor[] tensors, float[] numbers) -> Tensor[]")
 _run = torch.ops.xploss.run.default
 
 
-class _Call(NamedTuple):
+@dataclass(frozen=True)
+class _Call:
     """All that the operator is told beside tensors and numbers. It travels as a string.
 
     A training step is two calls. The first gives the value, and tensors that it keeps for the
@@ -68,7 +71,8 @@ class _Call(NamedTuple):
     kept: tuple[str, ...]
 
     def __str__(self) -> str:
-        return " ".join([*self[:2], *map(",".join, self[2:])])
+        lists = map(",".join, (self.request, self.forward, self.kept))
+        return " ".join([self.key, self.roles, *lists])
 
     def split(
         self, tensors: Sequence[Array], numbers: Sequence[float]
@@ -78,7 +82,17 @@ class _Call(NamedTuple):
         operands = [None if role == "-" else next(given[role]) for role in self.roles]
         return Spec.find(self.key), operands, list(rest)
 
-    @property
+    @cached_property
+    def wanted(self) -> tuple[str, ...]:
+        """The operands whose gradients are requested."""
+        return tuple(map(operand_of, self.request))
+
+    @cached_property
+    def forward_wanted(self) -> tuple[str, ...]:
+        """Those for which the first call of the step prepares."""
+        return tuple(map(operand_of, self.forward[self.forward.index(VALUE) + 1 :]))
+
+    @cached_property
     def gives_ticket(self) -> bool:
         has_early_gradients = self.forward[0] == VALUE and len(self.forward) > 1
         return self.request == (VALUE,) and has_early_gradients and not self.kept
@@ -250,7 +264,7 @@ def _map(
     ]
     nested, sizes = "m" in call.roles, moved[0].shape[:2]
     moved = [x.flatten(0, 1) for x in moved] if nested else moved
-    mapped = call._replace(roles=call.roles.replace("t", "m"))
+    mapped = replace(call, roles=call.roles.replace("t", "m"))
     results = _run(str(mapped), moved + ticket, numbers)
     outputs = [x.unflatten(0, sizes) if nested else x for x in results[: len(call.request)]]
     return outputs + results[len(outputs) :], [0] * len(outputs) + [None] * call.gives_ticket
@@ -263,13 +277,17 @@ def _execute(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Ten
         return _as_declared(spec, call.request, operands, grads)
     starts_step = call.request == (VALUE,) and (call.gives_ticket or call.kept)
     request = call.forward if starts_step else call.request
-    results = (_map_examples if "m" in call.roles else _compute)(spec, request, operands)
+    if "m" in call.roles:
+        results = _map_examples(spec, request, operands)
+    else:
+        _read_settings(spec, operands, call.forward_wanted if starts_step else call.wanted)
+        results = execution.compute(spec, request, tuple(operands), raises=False)
     outputs, kept = results[: len(call.request)], list(results[len(call.request) :])
     if call.gives_ticket:
         ticket = internals.empty_on_cpu((1,), (1,), operands[0].dtype)
         vars(ticket.untyped_storage())["kept"] = kept, outputs[0].shape
         kept = [ticket]
-    elif [(x.shape, dtype_name(x.dtype)) for x in kept] != call.declared(operands):
+    elif call.kept and [(x.shape, dtype_name(x.dtype)) for x in kept] != call.declared(operands):
         # These sizes have the forward half keep other tensors than the traced sizes did.
         kept = _placeholders(call, operands)
     return _as_declared(spec, call.request, operands, outputs) + [x.contiguous() for x in kept]
@@ -279,8 +297,8 @@ def _from_kept(
     spec: Spec, call: _Call, operands: Operands, kept: list[Tensor]
 ) -> Sequence[Tensor] | None:
     """The gradients from what the first call of the step kept, or None if that is of no use."""
-    forward, upstream = call.forward, spec.named(operands)[UPSTREAM]
-    if [*map(operand_of, forward[forward.index(VALUE) + 1 :])] != [*map(operand_of, call.request)]:
+    forward, upstream = call.forward, operands[spec.operand_names.index(UPSTREAM)]
+    if call.wanted != call.forward_wanted:
         return None
     if forward[0] == FORWARD:
         operands = spec.replacing(operands, {UPSTREAM: None})
@@ -294,16 +312,14 @@ def _from_kept(
     return execution.scaled(grads, upstream, owned=True) if shape == upstream.shape else None
 
 
-def _compute(spec: Spec, request: Request, operands: list[Array]) -> tuple[Tensor, ...]:
-    # A compiled function passes each setting as a tensor, so as to serve every value of it.
-    wanted = [*map(operand_of, request)]
+def _read_settings(spec: Spec, operands: list[Array], wanted: Sequence[str]) -> None:
+    """Puts floats in their places. Compiled code passes each as a tensor, to serve every value."""
     for index, (name, declared) in enumerate(spec.parameters.items(), len(spec.input_names)):
         x = operands[index]
         if isinstance(x, Tensor) and x.is_cpu and not x.ndim and name not in wanted:
             number = float(x.item())
             if math.isfinite(number) and not declared.domain.outside(number):
                 operands[index] = None if number == declared.neutral else number
-    return execution.compute(spec, request, tuple(operands), raises=False)
 
 
 def _map_examples(spec: Spec, request: Request, operands: list[Array]) -> tuple[Tensor, ...]:
@@ -320,9 +336,8 @@ def _map_examples(spec: Spec, request: Request, operands: list[Array]) -> tuple[
     def example(*operands: Array) -> tuple[Tensor, ...]:
         return execution.run_plain(spec, request, operands, differentiable=False)
 
-    return torch.vmap(example, tuple(0 if isinstance(x, Tensor) else None for x in operands))(
-        *operands
-    )
+    axes = tuple(0 if isinstance(x, Tensor) else None for x in operands)
+    return torch.vmap(example, axes)(*operands)
 
 
 def _as_declared(
@@ -336,7 +351,8 @@ def _as_declared(
 def _laid_out(x: Tensor, model: Tensor | None) -> Tensor:
     if not isinstance(model, Tensor):
         return x.contiguous()
-    x = x.to(model.dtype) if model.is_floating_point() else x
+    if x.dtype != model.dtype and model.is_floating_point():
+        x = x.to(model.dtype)
     if model.is_contiguous():
         return x.contiguous()
     like = torch.empty_like(model, dtype=x.dtype)
