@@ -55,7 +55,7 @@ class _HeadSpec(BlockSpec):
         return tuple(range(ndim - 1))
 
     def value_shape(self, shapes: Sequence[Shape]) -> Shape:
-        """An elementwise loss has a value for each class too."""
+        """The shape of the value. Unreduced, an elementwise loss has an axis of classes too."""
         if self.options["loss"].reduction != "none":
             return ()
         return (*shapes[0][:-1], *shapes[1][:1] * (self._parts[0][1].template._row_axes(2) is None))
@@ -156,7 +156,8 @@ class LinearHead(Loss):
 
     def replace(self, **changes: Any) -> Self:
         """A copy with another `loss` or `block_size`, or with settings of its loss changed."""
-        return super().replace(**{"reduction": None, **changes})  # or else the loss's own
+        # The stored reduction is cleared, so that the loss's own applies unless one is given.
+        return super().replace(**{"reduction": None, **changes})
 
     def _fields_to_store(self, fields: dict[str, Any]) -> dict[str, Any]:
         loss, reduction = fields["loss"], fields["reduction"]

@@ -19,7 +19,7 @@ class Backend(Protocol):
         """The requested outputs. Of the loss it reads only `_spec` and `_scalars`."""
 
     def explain(self, loss: Definition, request: Request, operands: Operands) -> str:
-        """How `run` would go about it, as the end of the sentence "The loss runs as ..."."""
+        """How `run` would compute the call, as the end of the sentence "The loss runs as ..."."""
 
     def to_numpy(self, x: Array, label: str) -> np.ndarray | None:
         """The numbers in an array, or None if it is being traced. `label` names it in errors."""
@@ -48,12 +48,15 @@ def backend_of(x: Any) -> Backend:
 
 
 def _is_instance(x: Any, module: str, name: str) -> bool:
-    """Another thread may still be importing the module, which then lacks the class."""
+    """Whether `x` is of the class `name` in `module`, which this never imports.
+
+    Another thread may still be importing the module, which then lacks the class.
+    """
     return module in sys.modules and isinstance(x, getattr(sys.modules[module], name, ()))
 
 
 def namespace_of(x: Array) -> Namespace:
-    """For a tensor this is torch itself, which `torch.compile` can follow."""
+    """The namespace of an array. For a tensor it is torch, which `torch.compile` can follow."""
     if hasattr(x, "is_cuda"):
         import torch
 
@@ -68,7 +71,10 @@ def as_integers(x: Array) -> Array:
 
 
 def as_graph_inputs(scalars: list[Any]) -> list[Any]:
-    """A loss's `_scalars`, in the form that `torch.compile` takes quickest, in any transform."""
+    """A loss's `_scalars`, as tensors if torch is imported and is not compiling.
+
+    That is the form which `torch.compile` takes quickest, under any transform.
+    """
     if torch_is_compiling() or "torch.compiler" not in sys.modules or not scalars:
         return scalars
     import torch  # which waits, if another thread has only begun to import it

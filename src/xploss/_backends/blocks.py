@@ -29,7 +29,7 @@ class BlockSpec(Spec):
 
     has_plan = False
     multiplies_in_half = False
-    """Whether the products have the precision of the inputs or of autocast, as a linear layer's."""
+    """Whether products run in the inputs' precision or autocast's, as a linear layer's do."""
 
     def outputs(
         self, library: Library, arrays: Arrays, wanted: Sequence[str], with_value: bool
@@ -80,12 +80,18 @@ class BlockSpec(Spec):
 
     @property
     def differentiable(self) -> frozenset[str]:
-        """The loop takes any other than `closed_forms` by autodiff, one block at a time."""
+        """The operands whose gradient can be requested.
+
+        For one that is not among `closed_forms`, the loop uses autodiff, one block at a time.
+        """
         fixed = [x.name for x in self.inputs if x.integer]
         return frozenset(self.operand_names).difference(fixed, (MASK, VECTOR, UPSTREAM))
 
     def early_gradients(self, dtypes: Mapping[str, str], first: str, on_gpu: bool) -> Request:
-        """Here they save a product, which is worth it on any device and in bfloat16 too."""
+        """The gradients to compute along with the value, so that backward need only scale them.
+
+        Here that saves a matrix product, which is worth it on any device and in bfloat16 too.
+        """
         underflows = "float16" in (first, *dtypes.values()) and self.multiplies_in_half
         possible = self.reduction != "none" and not underflows and self.differentiable >= {*dtypes}
         return tuple(gradient_of(name) + UNROUNDED for name in dtypes) if possible else ()
@@ -182,11 +188,11 @@ class BlockLoop:
         self._lead = tuple(arrays[products[0].left].shape[:-1])
         self._shapes: dict[str, Shape] = {}
         self._whole: Arrays = {}
-        """The arrays of which each block reads all."""
+        """The arrays that every block reads whole."""
         self._rows: Arrays = {}
-        """Those that are cut into blocks, with their leading axes merged into one."""
+        """The arrays that are cut into blocks, with their leading axes merged into one."""
         self._leads: dict[str, Shape] = {}
-        """For each of those, the leading axes that it had before it was broadcast."""
+        """For each of `_rows`, the shape of its leading axes before it was broadcast."""
         for name, left, right, bias in products:
             dtype = library.product_dtype(arrays[left], arrays[right])
             factors = [factor for factor in (left, right, bias) if factor in arrays]
@@ -195,7 +201,8 @@ class BlockLoop:
             self._whole |= cast
             self._shapes[name] = (*arrays[left].shape[:-1], arrays[right].shape[0])
         self._dtype = library.working_dtype(self._rows[products[0].left])
-        # Each block reads all of `right` and its gradient, which takes some hundred rows to repay.
+        # Each block reads all of `right` and its gradient, so a block needs some hundreds of rows
+        # to be worth that cost.
         least, elements = (768, 2**23) if library.on_gpu else (512, 2**19)
         columns = self._shapes[products[0].name][-1]
         filling = elements // max(columns, 1) if isinstance(columns, int) else 0
@@ -267,7 +274,10 @@ class BlockLoop:
         totals: Arrays,
         rows: Arrays,
     ) -> tuple[Arrays, Arrays]:
-        """One block. `spare` keeps the first block's products, for later ones to overwrite."""
+        """The new totals and each row's results, after one block.
+
+        `spare` keeps the first block's products, for later blocks to overwrite.
+        """
         xp, library = self._xp, self._library
         given, totals, results = whole | rows, dict(totals), {}
         needed = {*wanted, *(x.name for x in self._products if not {*x[1:]}.isdisjoint(wanted))}
@@ -286,7 +296,8 @@ class BlockLoop:
             if key in valued and term.spec.reduction == "none":
                 results[key] = value
             elif key in valued:
-                # Spread over the rows, the blocks' sums are added up as accurately as rows are.
+                # The block's sum is spread evenly over its rows, so that the blocks are added up as
+                # accurately as rows are.
                 results[key] = xp.broadcast_to(value / max(count, 1), (count,))
             for name, grad in found:
                 grads[name] = library.add(grads[name], grad) if name in grads else grad
@@ -361,7 +372,7 @@ class BlockLoop:
         return placed
 
     def _unplaced(self, name: str, grad: Array) -> Array:
-        """The gradient for an array as it was given, from that for what the loop made of it."""
+        """The gradient in an array's given shape, undoing the loop's broadcasting and reshaping."""
         if self._leads.get(name, self._lead) != self._lead:
             broadcast = tuple(axis for axis, size in enumerate(self._leads[name]) if size == 1)
             grad = self._xp.sum(self._unflat(grad), axis=broadcast)

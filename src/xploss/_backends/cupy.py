@@ -45,7 +45,7 @@ def to_numpy(x: Array, label: str) -> np.ndarray:
 
 
 class _CupyMemory(Memory):
-    """On one GPU, which must be the current one."""
+    """CuPy's arrays on one GPU, which must be the current one."""
 
     default_float = "float64"
 

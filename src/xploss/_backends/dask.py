@@ -36,7 +36,7 @@ _LENGTH = "_row_length"
 
 class _ChunkMemory(NumpyMemory):
     def context(self) -> Threads:
-        return lambda wanted: ALONE  # Dask has the threads
+        return lambda wanted: ALONE  # Dask already runs the chunks on its own threads
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
@@ -76,7 +76,10 @@ def explain(loss: Any, request: Request, operands: Operands) -> str:
 
 
 def to_numpy(x: Array, label: str) -> None:
-    """A lazy parameter is not computed to be checked. A bad value gives NaN when the loss runs."""
+    """None, since a lazy parameter is not computed just to check its values.
+
+    A bad value gives NaN when the loss runs.
+    """
     _convert(x, label)
 
 
@@ -143,7 +146,7 @@ def _chunks_in(stage: Stage, pred: Any) -> Chunks:
 
 
 def _steps(call: _Call, pred: Any) -> list[tuple["_Step", Chunks]]:
-    """Each sweep over the chunks, and the chunks of its space."""
+    """Each step that is mapped over the chunks, with the chunks of its space."""
     plan, steps = call.plan(), []
     largest = math.prod(pred.chunksize)
     for index, stage in enumerate(plan.stages):
@@ -174,7 +177,8 @@ def _map_step(step: "_Step", chunks: Chunks, arrays: Mapping[str, Any]) -> dict[
     numbers = {slot.name: x for slot in slots if type(x := arrays[slot.name]) is float}
     slots = [slot for slot in slots if slot.name not in numbers]
 
-    # It takes no memory, and tells each task its shape even where every operand is broadcast.
+    # The frame takes no memory. It tells each task the shape of its chunk, even where every operand
+    # is broadcast.
     frame = da.empty(stage.space, chunks=chunks, dtype=bool, name=f"xploss_frame-{token}")
     arguments = [frame, every_axis]
     for slot in slots:
@@ -240,7 +244,11 @@ class _Replay:
 
 
 def _as_written(name: str) -> str:
-    """A piece reads an earlier one's partial result, once combined, under another name."""
+    """The name under which an operand was written.
+
+    A pass writes a partial result under one name, and later passes read it, once combined, under
+    another.
+    """
     return PARTIAL + name.removeprefix(COMBINED) if name.startswith(COMBINED) else name
 
 
@@ -263,7 +271,7 @@ def _passes(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
     passes = []
     for on_parts, piece in pieces(schedule):
         if not on_parts and not piece.results.keys() <= slots.keys():
-            continue  # it combines the parts, which Dask does
+            continue  # this piece only combines partial results, which Dask does itself
         reductions = {}
         for name, node in piece.results.items():
             if name not in slots:

@@ -1,7 +1,8 @@
 """Runs a plan as plain array code, one operation at a time, in any array library.
 
 Each stage is traced, and its graph replayed, so that shared work is done once and unused work not
-at all. A stage that cannot be traced runs its Python, as does every stage in `_STEPPED`.
+at all. A stage that cannot be traced runs its Python, as does every stage in a library that
+`_STEPPED` names.
 """
 
 import math
@@ -83,7 +84,7 @@ class _PlainScope:
         if getattr(self.xp, "__name__", None) not in _STEPPED:
             replay = _replay(outline, self.detach is not None, tuple(self.natives))
             results = replay and replay(self, self._read_lazily)
-            # After a fault, the program's own Python names the value.
+            # If a value was outside its domain, the program runs again as Python, to name it.
             if results and not (self.concrete and results.get(FAULT, False)):
                 return results
         program = partial(outline.program, self)
@@ -98,7 +99,7 @@ class _PlainScope:
         return self.xp.any(x)
 
     def _read_lazily(self, name: str) -> Array:
-        """As `_read`, but a Python number stays one, rounded to its dtype."""
+        """As `_read`, but a Python number stays a Python number, rounded to its slot's dtype."""
         slot, x = self._slots[name], self._arrays.get(name)
         if type(x) not in (int, float):
             return self._read(slot)

@@ -18,7 +18,10 @@ NOT_PLAIN = Unfused("an array is not plain memory on the prediction's device")
 
 
 class Memory(ABC):
-    """One library's arrays on one device. Calls are cached by its identity, so keep each one."""
+    """One library's arrays on one device.
+
+    Compiled calls are cached by the identity of this object, so make one and reuse it.
+    """
 
     device: type[Executable]
     default_float: str
@@ -36,7 +39,7 @@ class Memory(ABC):
 
     @abstractmethod
     def allocator(self, array: ArrayInfo) -> Allocate:
-        """Makes arrays like this."""
+        """A function that allocates arrays of this shape, dtype and strides."""
 
     @abstractmethod
     def context(self) -> Any:
@@ -78,9 +81,10 @@ class Call:
         reused: Mapping[int, Allocate] | None = None,
         checked: bool = True,
     ) -> tuple[Array, ...] | None:
-        """The outputs, or None if it is `checked` and an input was outside its domain.
+        """The outputs, or None if `checked` is true and an input was outside its domain.
 
-        `arguments` is extended. `reused` gives the arrays for some outputs, by their index.
+        The addresses of the outputs and the scratch are appended to `arguments`. `reused` gives the
+        arrays for some outputs, by their index.
         """
         allocators = self._allocators
         if reused:
@@ -106,14 +110,17 @@ def _compile(memory: Memory, spec: Spec, request: Request, *layouts: Any) -> Cal
 
 
 def describe(call: Call | str | Unfused, library: str) -> str:
-    """What `explain` says of a compiled call or its stand-in."""
+    """What `explain` says of a compiled call, a description of one, or the reason for none."""
     return (
         f"plain {library} code, because {call.reason}" if isinstance(call, Unfused) else str(call)
     )
 
 
 def backward(early: bool) -> str:
-    """What `explain` adds of a kernel's backward pass. If `early`, there is little left to do."""
+    """The sentence that `explain` adds about a kernel's backward pass.
+
+    `early` says that the forward kernel computes the gradient too, leaving little to do.
+    """
     if early:
         return ". It computes the gradient too, which the backward pass takes from it"
     return ". The backward pass runs another"

@@ -45,7 +45,10 @@ def resident(x: np.ndarray, device: Hashable, upload: Callable[[np.ndarray], Any
 
 
 _SHAPE = (24, 301)
-"""A warp shares each row, whose ends are not aligned, and several blocks share the total."""
+"""The shape of the trial's input.
+
+With it a warp shares each row, the rows' ends are not aligned, and several blocks share the total.
+"""
 
 
 def _softmax(scope: Scope, operands: Mapping[str, Array]) -> dict[str, Array]:
@@ -66,7 +69,7 @@ def tried(
     upload: Callable[[np.ndarray], tuple[Array, int]],
     download: Callable[[Array], np.ndarray],
 ) -> Memory | Unfused:
-    """The memory if its kernel agrees with the formulas, and otherwise why not to use it.
+    """`memory`, if a trial kernel on it agrees with the formulas, or else why not to use it.
 
     A driver or a compiler that xploss has never met could give wrong numbers without any error.
 

@@ -43,7 +43,10 @@ def as_numpy(x: Any, label: str) -> np.ndarray:
 
 
 def make_constant(x: np.ndarray) -> None:
-    """Marks the copy that a loss made of a parameter. torch.compile would clear a mere flag."""
+    """Makes a loss's copy of a parameter read-only, and records it for `is_constant`.
+
+    The read-only flag alone cannot mark the copy, since torch.compile would clear it.
+    """
     x.flags.writeable = False
     _constants[id(x)] = x
 

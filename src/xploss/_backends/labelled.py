@@ -16,10 +16,10 @@ from xploss._plan import FRAMES, Operands, Shape, Spec, described
 from xploss._plan.layout import Layout, label_axes, spanned_axes
 
 _Axis = tuple[str, Any]
-"""What its library calls the labels of an axis, and a pandas index, a list or None."""
+"""An axis's labels: the library's word for them, and then a pandas index, a list or None."""
 
 _sources: dict[int, Any] = {}
-"""By its id, the container that a parameter's plain array was made from."""
+"""The container that each parameter's plain array was made from, by the `id` of that array."""
 
 
 def is_labelled(kind: type) -> bool:
@@ -34,7 +34,7 @@ def source_of(x: Any) -> Any:
 
 
 def keep_labels(numbers: np.ndarray, value: Any, label: str, *, per_class: bool) -> None:
-    """Has the array that a loss made of a parameter stand for it, if it was labelled."""
+    """Records that `numbers`, a loss's copy of a parameter, stands for a labelled `value`."""
     if (source := source_of(value)) is None:
         return
     if per_class:
@@ -55,7 +55,7 @@ def axes_of(x: Any) -> list[_Axis]:
 
 
 def converted(spec: Spec, operands: Operands, convert: Callable[[Any, str], Any]) -> Operands:
-    """The operands, paired, with `convert(x, label)` in place of each but a Python float."""
+    """The `paired` operands, with `convert(x, label)` in place of each but a Python float."""
     return tuple(
         x if x is None or type(x) is float else convert(x, f"{spec.name}: {name}")
         for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
@@ -63,7 +63,10 @@ def converted(spec: Spec, operands: Operands, convert: Callable[[Any, str], Any]
 
 
 def paired(spec: Spec, operands: Operands) -> Operands:
-    """The operands, in a form that can be paired by position. A backend then converts them."""
+    """The operands, arranged so that elements at the same position belong together.
+
+    It raises if their labels show that they do not. A backend then converts the operands.
+    """
     if not any(map(is_labelled, map(type, operands))):
         return operands
     # Only once a Dask dataframe has been computed is its index known.
@@ -107,7 +110,10 @@ def paired(spec: Spec, operands: Operands) -> Operands:
 
 
 def _check_samples(spec: Spec, sources: Mapping[str, Any]) -> None:
-    """For a loss of a matrix product, whose operands share only their first axis."""
+    """Raises if the operands of a loss of a matrix product have their samples in different orders.
+
+    Those operands share only their first axis.
+    """
     of_classes = [item.name for item in spec.inputs if item.axes[:1] == ("classes",)]
     of_samples = [name for name in sources if name not in (*of_classes, *spec.parameters)]
     for pair in itertools.combinations(of_samples, 2):
@@ -132,7 +138,7 @@ def _place_by_name(
     """Transposes and pads `arrays`. Returns the axis of the prediction for each dimension."""
     loss, first = spec.template, spec.input_names[0]
     rank = len(arrays[first].shape) if hasattr(arrays[first], "shape") else 0
-    # Beside a prediction without names, the operand that has the most stays where it is.
+    # If the prediction has no named dimensions, the operand with the most of them sets the order.
     others = (name for name in dims if name not in spec.parameters)
     lead = first if first in dims else max(others, key=lambda name: len(dims[name]))
     spanned = tuple(range(rank)) if len(dims[lead]) == rank else _usual_axes(spec, lead, rank)
@@ -158,7 +164,10 @@ def _place_by_name(
 
 
 def _check_classes(owner: str, kind: str, labels: Any) -> None:
-    """Class labels are positions, and so carry the order 0, 1, 2 and so on."""
+    """Raises if an axis of classes is labelled 0, 1, 2 and so on, but in another order.
+
+    Class labels are positions along that axis, so they assume the sorted order.
+    """
     if labels is not None and _is_reordered(labels, list(range(len(labels)))):
         raise ValueError(
             f"{owner} has the classes for its {kind} labels, but in another order, and would be "
@@ -167,7 +176,11 @@ def _check_classes(owner: str, kind: str, labels: Any) -> None:
 
 
 def _check_order(names: str, ours: Mapping[int, _Axis], theirs: Mapping[int, _Axis]) -> None:
-    """Each has one operand's labels, by the axis of the prediction that they run along."""
+    """Raises if two operands have the same labels in another order, or on different axes.
+
+    `ours` and `theirs` each hold one operand's labels, by the axis of the prediction that they run
+    along.
+    """
     for axis in ours.keys() & theirs.keys():
         (kind, a), (_, b) = ours[axis], theirs[axis]
         if _is_reordered(a, b):
@@ -203,5 +216,5 @@ def _are_same(a: Any, b: Any) -> bool:
         return False
     if isinstance(a, list) or isinstance(b, list):
         return set(a) == set(b)
-    # The ends rule out most unrelated indexes at once.
+    # Testing the first and last label rules out most unrelated indexes at once.
     return a.equals(b) or (a[0] in b and a[-1] in b and a.symmetric_difference(b, sort=False).empty)

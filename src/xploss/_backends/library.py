@@ -23,7 +23,7 @@ _ELEMENTS_AT_ONCE = 2**21
 
 @lru_cache(typed=True)
 def dtype_name(dtype: Any) -> str:
-    """Such as "float32". It is cached because NumPy takes microseconds to spell it."""
+    """A dtype's name, such as "float32". It is cached, as NumPy takes microseconds to give it."""
     return str(dtype).rpartition(".")[2]
 
 
@@ -122,7 +122,7 @@ class Library:
         return grad @ right
 
     def add(self, total: Array, x: Array) -> Array:
-        """`total + x`, where `total` is the loop's own."""
+        """`total + x`. It may overwrite `total`, which must belong to the loop."""
         if not self.in_place:
             return total + x
         total += x
@@ -142,7 +142,7 @@ class Library:
         return self.xp.nonzero(mask)[0] if self.in_place else None
 
     def blank(self, like: Array, count: int) -> Array:
-        """So many rows of zeros."""
+        """`count` rows of zeros, each with the shape and dtype of a row of `like`."""
         return self.xp.zeros((count, *like.shape[1:]), dtype=like.dtype, device=self.device)
 
     def scan(self, step: Step, totals: Arrays, rows: Arrays, size: int) -> tuple[Arrays, Arrays]:
@@ -152,9 +152,11 @@ class Library:
         if visited is not None:
             rows = {name: x for name, x in rows.items() if name != KEPT}
         end = count if visited is None else visited.shape[0]
-        if not isinstance(count, int) or count == end <= size:  # Python cannot loop over a symbol
+        # Python cannot loop over a symbolic number of rows, so those run as one block.
+        if not isinstance(count, int) or count == end <= size:
             return step(totals, rows)
-        size = -(-end // -(-end // size)) if end else 1  # as many blocks, but about equal
+        # This keeps the number of blocks, but makes their sizes about equal.
+        size = -(-end // -(-end // size)) if end else 1
         for start in range(0, max(end, 1), size):
             block = slice(start, min(start + size, end))
             index = (block if end == count else visited[block], ...)  # type: ignore[index]

@@ -26,7 +26,7 @@ _pointer_at = ctypes.c_size_t.from_address
 class NumpyMemory(Memory):
     default_float = "float64"
     _ready_dtypes = {np.dtype(code) for code in "?bBhHiIlLqQefd"}  # noqa: RUF012
-    """Those that `as_numpy` leaves as they are."""
+    """The dtypes that `as_numpy` leaves as they are."""
 
     @property
     def device(self) -> type[Executable]:  # type: ignore[override]
@@ -59,7 +59,11 @@ _MEMORY = NumpyMemory()
 def run(
     loss: Definition, request: Request, operands: Operands, out: Mapping[str, Any] | None = None
 ) -> tuple[Array, ...]:
-    """A kernel writes straight into each array of `out` that is as good as a fresh one."""
+    """The requested outputs.
+
+    A kernel writes straight into each array of `out` that is writable, has the layout of its
+    result, and shares no memory with an operand or another array of `out`.
+    """
     call, arguments = _MEMORY.prepare(loss._spec, request, operands)
     if type(call) is not Call:
         operands = _convert(loss._spec, operands)

@@ -11,7 +11,10 @@ from xploss.typing import Array
 
 
 def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array, ...]:
-    """The scores, a row of targets for each sample that ends in a spare place, and both lengths."""
+    """The scores, the padded targets, the input lengths and the target lengths.
+
+    The targets have a row for each sample, which ends in one spare element.
+    """
     scores = scores if hasattr(scores, "shape") else as_numpy(scores, f"{owner}: log_probs")
     targets, durations, lengths = (
         _as_array(x, scores, f"{owner}: {name}")
@@ -24,7 +27,8 @@ def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array,
         durations, lengths = (x[0] if x.shape == (1,) else x for x in (durations, lengths))
 
     xp = namespace_of(targets)
-    spare = xp.sum(targets[..., :0], axis=-1, dtype=targets.dtype, keepdims=True)  # sharded alike
+    # The spare column of zeros is an empty sum of the targets, so that it is sharded as they are.
+    spare = xp.sum(targets[..., :0], axis=-1, dtype=targets.dtype, keepdims=True)
     targets = xp.concat([targets, spare], axis=-1)
     if (scores.ndim, targets.ndim, lengths.ndim) == (3, 1, 1):
         targets, lengths = _split(owner, targets, lengths, max(scores.shape[:2]))
@@ -43,7 +47,8 @@ def _split(owner: str, joined: Array, lengths: Array, most_frames: int) -> tuple
             f"{owner}: targets has {total} labels end to end, but target_lengths add up to "
             f"{known.sum():.0f}."
         )
-    # While tracing, a longer target is cut to one that still cannot fit.
+    # While tracing, the lengths are unknown. A target that is longer than the frames is then cut to
+    # one label more than them, so that it still cannot fit.
     width = min(total, most_frames + 1) if known is None else int(known.max(initial=0))
     steps = xp.arange(width + 1, **where)
     lengths = xp.asarray(lengths, **where)

@@ -85,7 +85,8 @@ def nested(*, default: Any = MISSING, kw_only: bool = False) -> Any:
 def inherit_declarations(cls: type) -> None:
     """Makes a subclass's plain value for an inherited field its new default, with the same checks.
 
-    As a `ClassVar` it stays what it is: a constant that takes the field's place.
+    A value that is annotated as a `ClassVar` is left alone: it is a constant that replaces the
+    field.
     """
     annotations = dict(inspect.get_annotations(cls))
     for name, inherited in getattr(cls, "__dataclass_fields__", {}).items():
@@ -117,7 +118,8 @@ def clean(declared: Field, label: str, value: Any) -> Any:
 
 def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
     """The value to store: a float, a read-only NumPy copy, or a framework's own array."""
-    if (value is None and declared.optional) or isinstance(value, Symbol):  # a hook makes this loss
+    # The value is a `Symbol` when a hook that is being traced constructs this loss.
+    if (value is None and declared.optional) or isinstance(value, Symbol):
         return value
     if type(value) in (int, float) and not declared.per_class:
         return _check(declared, label, float(value))
@@ -126,7 +128,7 @@ def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:
     if numbers is None:  # traced, so a bad value gives NaN when the loss runs
         return value
     numbers = numbers.astype(np.float64)
-    if numbers.size:  # NaN is both the least and the greatest
+    if numbers.size:  # a NaN is caught too, since `min` and `max` both return it
         _check(declared, label, float(numbers.min()))
         _check(declared, label, float(numbers.max()))
     if declared.per_class and numbers.ndim != 1:

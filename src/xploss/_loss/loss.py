@@ -52,7 +52,7 @@ class Loss(_Declarative):
 
     _spec_class: ClassVar[type[Spec]] = Spec
     _sum_class: ClassVar[type["Sum"]]
-    """What the operators make. It is a subclass, which sets this once it is defined."""
+    """The class that the operators make. It is a subclass, so `sums.py` sets this later."""
     _former_names: ClassVar[Mapping[str, str]] = {}
     """For a field that earlier releases stored under another name, today's name."""
 
@@ -182,7 +182,7 @@ class Loss(_Declarative):
         return self._sum_class((self, other), (1, 1)) if isinstance(other, Loss) else NotImplemented
 
     def __radd__(self, other: int) -> Self:
-        return self if type(other) is int and other == 0 else NotImplemented  # where `sum` starts
+        return self if type(other) is int and other == 0 else NotImplemented  # `sum` starts at 0
 
     def __sub__(self, other: "Loss") -> "Sum":
         return self + -other if isinstance(other, Loss) else NotImplemented
@@ -218,7 +218,7 @@ class Loss(_Declarative):
 
     @staticmethod
     def _view_as(spec: Spec, scalars: list[Array | None]) -> Any:
-        """All that a backend reads of a loss, for a call whose operands have the parameters.
+        """A stand-in for a loss, with only what a backend reads. The operands have the parameters.
 
         A whole loss would not do, because torch.compile would fix the values of its parameters.
         """
@@ -271,7 +271,7 @@ class Loss(_Declarative):
 
     @property
     def _summed_losses(self) -> Sequence["Loss"]:
-        """The losses that add up to it, leaving aside their coefficients."""
+        """The terms of this loss without their coefficients. Only a `Sum` has several."""
         return (self,)
 
     @property
@@ -320,7 +320,10 @@ class Loss(_Declarative):
         object.__setattr__(self, "_scalars", as_graph_inputs(self._scalars))
 
     def _fields_to_store(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """The fields to store, if those depend on each other. Each has been checked alone."""
+        """The fields to store, after each has been checked alone.
+
+        A subclass overrides this if its fields depend on each other.
+        """
         return fields
 
     def __getstate__(self) -> dict[str, Any]:
@@ -384,7 +387,7 @@ def comparable(value: Any) -> Any:
         return value if isinstance(value, float) else (id(value),)
     axes = () if (source := source_of(value)) is None else axes_of(source)
     labels = [(kind, *(() if names is None else names)) for kind, names in axes]
-    return value.shape, (value + 0.0).tobytes(), *labels  # adding 0 makes −0 equal to it
+    return value.shape, (value + 0.0).tobytes(), *labels  # adding 0 turns −0 into 0
 
 
 def _stored(value: Any) -> Any:

@@ -13,7 +13,7 @@ from xploss.typing import Array
 
 
 def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple[Array, ...]:
-    """The outputs, of which the derivatives are the arrays in `out`."""
+    """The outputs of a call. The derivatives are written into the arrays in `out`."""
     label, backend = f"{type(loss).__name__}: out", backend_of(operands[0])
     derivatives = [output for output in request if output != VALUE]
     arrays = out if isinstance(out, tuple) else (out,)

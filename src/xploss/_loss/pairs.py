@@ -118,7 +118,11 @@ class Pairs:
         return loop, Term(spec, names, float(comparison.share), upstream)
 
     def _derivative(self, request: Request, name: str, vector: Array = None) -> Array:
-        """Embeddings at their common length, or with a `vector` the gradient for them."""
+        """A derivative of the lengths of an input's embeddings, times the length that all share.
+
+        The first derivative is the `scaled` embeddings. The Hessian's product with `vector`, a
+        gradient for those, is the gradient for the input.
+        """
         x = self._rows[name]
         kept = None if self._kept is None else self.padded(self._kept, x.shape[0], True)
         given = {"pred": x, MASK: kept, VECTOR: vector, UPSTREAM: self._length}
@@ -159,7 +163,7 @@ class _PairsSpec(BlockSpec):
         try:
             return super().run(*call, **keywords)
         except (TypeError, ValueError) as error:
-            # It names a row loss, which the user does not know.
+            # The message names the loss of one comparison, which the user has never seen.
             raise type(error)(re.sub(r"^\w+:", f"{self.name}:", str(error))) from None
 
     def total_weight(self, library: Library, arrays: Arrays) -> Array:

@@ -124,7 +124,7 @@ class Multiclass(Rowwise):
     binary_form: ClassVar[str | None] = None
     """For a loss that compares the classes: what to use in its place for one score per sample."""
 
-    # Without an annotation, which would fix its place among a subclass's fields.
+    # This has no annotation, because one would fix its place in the order of a subclass's fields.
     class_weight = cast(Any, None)
 
     def _declared_inputs(self) -> tuple[Input, ...]:
@@ -213,7 +213,7 @@ class Framed(Loss):
         raise NotImplementedError
 
     def _faults(self, xp: Namespace, *inputs: Array) -> list[tuple[str, Array, str]]:
-        """For each rule that the values must keep: an input, where it breaks the rule, and why."""
+        """For each rule on the values: an input's name, where it breaks the rule, and the rule."""
         raise NotImplementedError
 
 

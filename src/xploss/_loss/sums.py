@@ -26,9 +26,9 @@ class _Pass(NamedTuple):
 
     spec: Spec
     names: tuple[str, ...]
-    """The sum's name for each of its operands."""
+    """For each operand of the call, its name among the sum's operands."""
     coefficient: str
-    """The name of its coefficient, or "" if that is among its own parameters."""
+    """The name of the call's coefficient, or "" for a smaller sum, which applies its own."""
 
 
 class _SumSpec(Spec):
@@ -76,14 +76,14 @@ class Sum(Loss):
     _spec_class: ClassVar[type[Spec]] = _SumSpec
 
     def _shared_reduction(self) -> str | None:
-        """That of the terms, or None if they differ."""
+        """The reduction that the terms share, or None if they differ."""
         reductions = [term.reduction for term in self.terms]
         return reductions[0] if all(x == reductions[0] for x in reductions) else None
 
     reduction: ClassVar[Any] = property(_shared_reduction)  # type: ignore[misc]
 
     def _fields_to_store(self, fields: dict[str, Any]) -> dict[str, Any]:
-        """A term that is a sum gives its own terms instead."""
+        """The checked fields, with each term that is itself a sum replaced by its own terms."""
         if not 0 < len(fields["terms"]) == len(fields["coefficients"]):
             raise ValueError("Sum needs at least one term, and a coefficient for each.")
         terms, coefficients = [], []
@@ -168,12 +168,13 @@ class Sum(Loss):
         given: Mapping[str, Array],
         factor: Array,
     ) -> dict[str, Array]:
-        """Those of the outputs to which one pass adds anything, times a factor."""
+        """One pass's share of each requested output that it adds to, multiplied by `factor`."""
         names = zip(each.names, each.spec.operand_names, strict=True)
         renamed = {gradient_of(outer): gradient_of(inner) for outer, inner in names}
         own = [x for x in request if x in renamed or operand_of(x) not in self._spec.parameters]
         factor = factor if type(factor) is float or backend_of(factor) is backend else float(factor)
-        # As the upstream gradient, it scales the derivatives within the kernel, before rounding.
+        # The factor is passed as the upstream gradient, so that it scales the derivatives within
+        # the kernel, before they are rounded.
         scales = not _is_one(factor) and own != [VALUE]
         part, operands = self._part(each, {**given, UPSTREAM: factor} if scales else given)
         found = backend.run(part, tuple([renamed.get(x, x) for x in own]), operands) if own else ()
@@ -199,7 +200,7 @@ class Sum(Loss):
     # As one formula
 
     def _declared_inputs(self) -> tuple[Input, ...]:
-        """Each takes what all of the terms take."""
+        """The inputs of the sum. Each accepts only what every term accepts."""
         versions = zip(*(term.inputs for term in self.terms), strict=True)
         return tuple(map(_strictest, versions))
 
@@ -269,7 +270,11 @@ def _groups(specs: Sequence[Spec]) -> list[list[int]]:
 
 
 def _can_share(a: Spec, b: Spec) -> bool:
-    """Whether both are elementwise with one denominator, and one check serves each input."""
+    """Whether two terms can be one formula.
+
+    Both must be elementwise, with the same denominator, and one check of each input must serve
+    both.
+    """
     return (
         all(
             issubclass(spec.cls, Pointwise)
@@ -299,7 +304,10 @@ def _strictest(versions: Sequence[Input]) -> Input:
 
 
 def _is_half(x: Array) -> bool:
-    """By its size first, since the name of a NumPy dtype takes longer to get than a small call."""
+    """Whether `x` is float16 or bfloat16.
+
+    The size is tested first, since getting a NumPy dtype's name takes longer than a small call.
+    """
     dtype = getattr(x, "dtype", None)
     return getattr(dtype, "itemsize", 0) == 2 and "float16" in str(dtype)
 

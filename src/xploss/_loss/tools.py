@@ -12,7 +12,10 @@ def require_loss(tool: str, loss: Any) -> None:
 
 
 def require_plain_inputs(tool: str, loss: Any) -> None:
-    """For a tool that makes up inputs, which it can if their shapes follow from the first's."""
+    """Raises unless `loss` is a loss whose inputs' shapes all follow from the first's.
+
+    A tool that makes up its own inputs needs that.
+    """
     require_loss(tool, loss)
     if any(item.axes for item in loss.inputs):
         name = loss._summed_losses[0]._spec.name
@@ -23,9 +26,9 @@ def require_plain_inputs(tool: str, loss: Any) -> None:
 
 
 def columns_for(loss: Loss, y: Array) -> tuple[Array, ...]:
-    """For a tool that carries one `y`: its columns, which are the inputs after the first.
+    """The inputs after the first, from the columns of `y`, for a tool that passes only one target.
 
-    They go by name if `y` has the inputs' names, and otherwise by position.
+    The columns are matched by name if `y` has the inputs' names, and otherwise by position.
     """
     names = [item.name for item in loss.inputs[1:]]
     fields = getattr(getattr(y, "dtype", None), "names", None)

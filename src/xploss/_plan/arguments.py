@@ -40,7 +40,7 @@ class Labels(ClassTarget):
 
     @cached_property
     def is_label(self) -> Array:
-        """Made only if it is read, since it is as large as the prediction."""
+        """True at each row's class. It is as large as the prediction, so it is made on demand."""
         return self._mark()
 
     @property

@@ -17,17 +17,20 @@ CLASS_COUNT = "_class_count"
 
 
 class Traits(NamedTuple):
-    """What a program knows of a call. It holds no sizes, so one kernel serves them all."""
+    """What a program knows of a call. It holds no sizes, so one kernel serves every size."""
 
     spec: Any
     labels: str | None
     """The input that was given as integer labels."""
     ignoring: str | None
-    """The input in which `ignore_index` masks."""
+    """The input whose values are compared with `ignore_index`, if any."""
     within_units: frozenset[str]
     """The operands that vary inside a unit."""
     unchecked: tuple[str, ...]
-    """The parameters that may have been traced or changed since the constructor saw them."""
+    """The parameters that are arrays, whose domains each call must check.
+
+    Such an array may have been traced when the constructor saw it, or have changed since.
+    """
     rounding: tuple[tuple[str, float], ...]
     """How far each input may overshoot its domain."""
     counted: frozenset[str] | None
@@ -38,7 +41,7 @@ class _Violation(NamedTuple):
     name: str
     outside: Array
     domain: Domain | str | None
-    """None for labels, or the rule in words."""
+    """The rule that was broken: a `Domain`, a phrase for the error, or None for a label's range."""
 
 
 def all_of(conditions: Iterable[Array | None]) -> Array | None:
@@ -56,7 +59,8 @@ def any_of(conditions: Iterable[Array | None]) -> Array | None:
 class Batch:
     """Applies masks, weights and domains to whichever operands a stage has.
 
-    A condition is None where it is known without looking at data.
+    Each attribute below is a boolean array, or None if it is known without looking at data. None
+    means that everything is kept, or for `invalid` that no unit is.
 
     Attributes:
         unmasked: The units that no mask or `ignore_index` removes.
@@ -118,10 +122,10 @@ class Batch:
         self.invalid = self._invalid_beside(())
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
-        """The loss bound to its parameters, the arguments of its hooks, and the vector.
+        """The loss bound to its parameters, the arguments of its hooks, and the operand `vector`.
 
         An input that the stage lacks is None. No gradient flows back through a unit outside `keep`,
-        so its NaNs stay where they are.
+        so a NaN in that unit cannot spread to other gradients.
         """
         xp, traits, detach = self._xp, self._traits, self._scope.detach
         operands = dict(self._operands)
@@ -177,7 +181,8 @@ class Batch:
         along_row = self._by_rows and name in self._traits.within_units
         if self._scope.fused or not along_row or not isinstance(domain, Domain) or domain.among:
             return self._per_unit(name, outside)
-        # A row's extremes are found without an array of comparisons. A NaN hides them.
+        # Checking only a row's minimum and maximum avoids an array of comparisons. A NaN hides
+        # both, so a row that has one is flagged too.
         low, high = (f(self._operands[name], axis=-1, keepdims=True) for f in (xp.min, xp.max))
         rounding = dict(self._traits.rounding).get(name, 0.0)
         return any_of([*(domain.outside(x, rounding) for x in (low, high)), xp.isnan(high)])
@@ -203,7 +208,8 @@ class Batch:
         for name, value in harmless.items():
             if name in self._operands and name in self._traits.within_units:
                 x = self._operands[name]
-                # An element of weight 0 stays if it can, for the derivative by that weight.
+                # An element of weight 0 keeps its value if that is finite and not masked, since
+                # autodiff needs the value for the derivative with respect to the weight.
                 stays = counted
                 if self._element_weight is not None and self._scope.detach is not None:
                     stays = counted | all_of([kept, xp.isfinite(x)])
@@ -232,7 +238,7 @@ class Batch:
                 rule = "it must hold integers, or whole floats small enough to be exact"
                 self._violations.append(_Violation(name, ~(self._is_whole(x) | xp.isnan(x)), rule))
             if FRAMES in self._template._extra_arguments and name in traits.spec.input_names:
-                continue  # their padding may hold anything
+                continue  # the padding in a `Framed` loss's inputs may hold anything
             if name != traits.labels or self._is_float(x):
                 self._nans.append((x, self._per_unit(name, xp.isnan(x))))
             if name == traits.labels:
@@ -261,7 +267,11 @@ class Batch:
         return inside & (labels == self._xp.floor(labels)) if self._is_float(labels) else inside
 
     def _is_whole(self, x: Array) -> Array:
-        """A larger float stands for several integers, as do large labels in JAX without x64."""
+        """Where `x` is a whole number that is small enough for its float type to hold exactly.
+
+        A larger float could be any of several integers. Large labels arrive as such floats in JAX
+        without x64.
+        """
         exact = 2 / float(self._xp.finfo(x.dtype).eps)
         return (x == self._xp.floor(x)) & (self._xp.abs(x) < exact)
 
@@ -285,6 +295,10 @@ class Batch:
         return labels if wrapped else labels.dense
 
     def nan_if_invalid(self, x: Array, *factors: Array) -> Array:
-        """`x`, with NaN for the invalid units, unless it or what will multiply it has that."""
+        """`x`, with NaN for the invalid units.
+
+        `factors` are what will multiply `x`. An operand is not searched for NaNs if they are
+        certain to reach `x` or a factor anyway.
+        """
         invalid = self._invalid_beside((x, *factors))
         return x if invalid is None else self._xp.where(invalid, math.nan, x)

@@ -146,7 +146,7 @@ class Input:
 
 @dataclass(frozen=True)
 class Option:
-    """What `option` declared. Its value is all static."""
+    """A field that `option` declared. Its whole value is static."""
 
     choices: tuple[Any, ...] = ()
     convert: Callable[[Any], Any] | None = None
@@ -158,13 +158,13 @@ class Option:
         return static
 
     def parameters(self, path: str, static: Any) -> dict[str, "Parameter"]:
-        """Those within the field, each under its path, such as `terms[1].delta`."""
+        """The parameters within the field, each under its path, such as `terms[1].delta`."""
         return {}
 
 
 @dataclass(frozen=True)
 class Parameter:
-    """What `param` declared. It has no static part."""
+    """A field that `param` declared. It has no static part."""
 
     domain: Domain = Domain.REAL
     optional: bool = False
@@ -183,7 +183,7 @@ class Parameter:
 
 
 class Nested:
-    """What `nested` declared: a loss. Its static part is its spec."""
+    """A field that `nested` declared, which holds a loss. Its static part is that loss's spec."""
 
     def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
         return value._spec, value._parameters

@@ -1,4 +1,4 @@
-"""The part of a loss that a plan reads: its declarations, and the way to its hooks."""
+"""The part of a loss that a plan reads: its declarations, and how to find and call its hooks."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -59,11 +59,11 @@ class Definition:
     named_axes: ClassVar[tuple[str, ...]] = ()
     compares_items: ClassVar[bool] = False
     longest_row: ClassVar[int | None] = None
-    # Without an annotation, which would fix its place among a subclass's fields.
+    # This has no annotation, because one would fix its place in the order of a subclass's fields.
     ignore_index = cast(Any, None)
 
     def _declared_inputs(self) -> tuple[Input, ...]:
-        """The inputs that it has with its options."""
+        """The class's inputs, as this loss's options change them."""
         domains, inputs = self.domains(), type(self).inputs
         return tuple(dataclasses.replace(x, domain=domains.get(x.name, x.domain)) for x in inputs)
 
@@ -87,9 +87,10 @@ class Definition:
         return self._has_hook(self._hook_name(output), *sources)
 
     def _has_hook(self, hook: str, *sources: str) -> bool:
-        """Whether it has the hook, and no later subclass replaces one of the hook's `sources`.
+        """Whether the loss has the hook, and no later subclass replaces one of its `sources`.
 
-        A `derivative`, for one, is stale in a subclass that has a new `formula`.
+        The sources are the hooks that it must agree with. For example, an inherited `derivative` is
+        stale in a subclass that has a new `formula`.
         """
         for cls in type(self).__mro__:
             if vars(cls).keys() & {hook, *sources}:

@@ -51,7 +51,8 @@ def evaluate(
     if loss._writes(output):
         return hooks.call(output, xp, arguments)
     try:
-        # The hooks that run beside it read their surroundings anew, so it must too.
+        # Written hooks run as Python here, so they see the current values of any globals. A derived
+        # output must agree with them, so it is traced anew.
         fresh = Hooks(loss._spec)
         return _through_graph(loss, xp, arguments, lambda *args: fresh.on_symbols(output, *args))
     except NotFusableError as error:
@@ -81,7 +82,10 @@ def derive(
 
 
 def denominator(loss: Definition, xp: Namespace, *inputs: Array) -> Array | None:
-    """The hook of that name, given the arguments of the others."""
+    """The result of the loss's hook `denominator`.
+
+    `inputs` are the arguments that the other hooks take. The predicted ones are left out.
+    """
     pairs = itertools.zip_longest(inputs[1:], loss.inputs[1:])
     return loss.denominator(xp, *(x for x, item in pairs if not (item and item.predicted)))
 
@@ -163,7 +167,10 @@ class Hooks:
         return self.is_arithmetic(VALUE)
 
     def counted(self, labels: bool, parameters: tuple[str, ...]) -> frozenset[str] | None:
-        """The operands that `denominator` reads in such a call, or None if it returns None."""
+        """The operands that the hook `denominator` reads, or None if it returns None.
+
+        That depends on whether the call's target is `labels`, and on which `parameters` it has.
+        """
         if (labels, parameters) not in self._counted:
             spec = self._spec
             xp, arguments = _symbols(spec, _declared_signature(spec, labels, parameters))
@@ -174,7 +181,7 @@ class Hooks:
                 count = denominator(loss, xp, *inputs)
                 nodes = ancestry([xp.asarray(0 if count is None else count).node])
                 read = [node.detail for node in nodes if node.op == "operand"]
-            except Exception:  # it cannot be traced, so it may read any that it is given
+            except Exception:  # the hook cannot be traced, so it may read any of its arguments
                 predicted = [str(index) for index, x in enumerate(loss.inputs) if x.predicted]
                 count, read = 1, list(names.keys() - {"0", *predicted})
             found = frozenset(names[name] for name in read if name in names)
@@ -184,7 +191,8 @@ class Hooks:
     def is_arithmetic(self, output: str) -> bool:
         """Whether a written output can be traced, and has no sort or scan.
 
-        A multiclass loss is judged with labels, since one that reads `is_label` takes nothing else.
+        A multiclass loss is traced with integer labels, since one that reads `is_label` cannot take
+        a dense target.
         """
         if output not in self._traceable:
             traced = (self._trace(x, [output])[output] for x in _typical_signatures(self._spec))
@@ -203,7 +211,10 @@ class Hooks:
         return self._traced[signature]
 
     def _check_unchanged(self) -> None:
-        """Another kind of call needs another trace, which must not see other constants."""
+        """Raises if `formula` no longer traces to the graph that it first gave.
+
+        Each signature has a trace of its own, and all of them must see the same constants.
+        """
         for signature, first in list(self._traced.items())[:1]:
             if _content(first.get(VALUE)) != _content(self._trace(signature, [VALUE])[VALUE]):
                 raise FormulaError(
@@ -220,7 +231,7 @@ class Hooks:
             try:
                 traced[output] = self.call(output, xp, arguments).node
             except (NotFusableError, FormulaError) as error:
-                traced[output] = type(error)(*error.args)  # without the frames that it holds
+                traced[output] = type(error)(*error.args)  # a copy keeps no stack frames alive
             except Exception as error:
                 # If the formula is wrong rather than unusual, it raises again on real arrays.
                 traced[output] = NotFusableError(f"tracing the formula raised {error!r}")
@@ -269,7 +280,10 @@ def _unflatten(
 
 
 def _signature(spec: "Spec", arguments: _Arguments) -> _Signature:
-    """All that a hook can tell of its arguments, and so no more than whether each is a row."""
+    """Each argument's name, dtype and level, which is all that a trace of the hooks depends on.
+
+    The level says only whether the argument varies along the row, since a hook can tell no more.
+    """
     return tuple(
         (
             name,
@@ -282,7 +296,7 @@ def _signature(spec: "Spec", arguments: _Arguments) -> _Signature:
 
 
 def _typical_signatures(spec: "Spec") -> set[_Signature]:
-    """Those with labels, if it takes any, with and without the optional parameters."""
+    """The signatures with and without the optional parameters, for labels if the loss takes any."""
     required = [name for name, x in spec.parameters.items() if not x.optional and x.neutral is None]
     return {_declared_signature(spec, True, names) for names in (required, spec.parameters)}
 

@@ -39,7 +39,7 @@ class Layout:
         named_axes: The axes within a unit, by the option that names them.
         labels: The input that was given as integer labels, if any.
         class_axis: The axis that those labels index.
-        ignoring: The input in which `ignore_index` masks, if any.
+        ignoring: The input whose values are compared with `ignore_index`, if any.
     """
 
     def __init__(self, loss: Any, given: Mapping[str, ArrayInfo]) -> None:
@@ -77,7 +77,7 @@ class Layout:
             self.axes[UPSTREAM] = self.unit_axes if given[UPSTREAM].shape else ()
 
     def own_axes(self, count: int) -> Shape:
-        """New axes, for a row that is not the prediction's."""
+        """Numbers `count` new axes, for an input whose row is not the prediction's."""
         self._rank += count
         return tuple(range(self._rank - count, self._rank))
 
@@ -169,7 +169,11 @@ class Layout:
         raise self._error(f"{first} has shape {space} but {name} has shape {shape}. {need}")
 
     def _ignore_within_dense(self, name: str) -> None:
-        """A mask for each class may mark pixels to ignore, but a row of probabilities cannot."""
+        """Applies `ignore_index` to a dense target, or raises if it cannot apply.
+
+        A target that is a mask for each class may mark pixels to ignore, but a row of probabilities
+        cannot.
+        """
         ignored = self._loss.ignore_index
         if self._loss._masks_elements and ignored not in (0, 1):
             self.ignoring = name
@@ -197,7 +201,7 @@ class Layout:
         if by_name and self.space[self.class_axis] == 1 and array.shape == self.shape_of(axes):
             if self._loss.binary_form:
                 self._refuse_one_class()
-            # As labels, its zeros would all be of that class.
+            # If the target were read as labels, each 0 in it would mean that one class.
             raise self._error(
                 f"{self._first} has shape {self.space}, with one class, so {name} must be a mask "
                 f"of that shape, and not {array.shape}. Give it the class axis too."

@@ -37,14 +37,14 @@ class Step(NamedTuple):
 
     depth: int
     spans: Names
-    """The axes along which their terms vary. The stage leaves the others out."""
+    """The named axes along which the parts' terms vary. The stage leaves the other ones out."""
     reduces: Names
     sorts: bool
     """Whether its parts are functions of whole rows, with a result for each element."""
 
 
 class Part(NamedTuple):
-    """What a stage stores: `finish(xp, *terms)`, with the step's `reduces` as the row."""
+    """A value that a stage stores: `finish(xp, *terms)`, whose row is the step's `reduces` axes."""
 
     finish: Callable[..., Array]
     terms: tuple[Node, ...]
@@ -111,7 +111,7 @@ class Parts:
         self.outputs = {name: copies[node] for name, node in outputs.items()}
 
     def reads(self, step: Step | None = None) -> list[str]:
-        """The parts and sizes that a step reads from memory, or else the last stage does."""
+        """The parts and sizes that a step reads from memory, or with no step the last stage's."""
         own = self.steps[step] if step else {}
         roots = [x for part in own.values() for x in part.terms] or self.outputs.values()
         return [x.detail for x in ancestry(roots) if x in self._made_by and x.detail not in own]
@@ -131,7 +131,8 @@ class Parts:
     def _store(self, part: Part, spans: Names, over: Names, sorts: bool = False) -> Node:
         """The operand that holds a part.
 
-        It joins the step that it waits for if it can, so a softmax's maximum and sum are one stage.
+        If it can, the part joins the step whose results it needs, so that a softmax's maximum and
+        sum are one stage.
         """
         if (part, over) not in self._stored:
             earlier = {step for x in ancestry(part.terms) if (step := self._made_by.get(x))}
@@ -159,7 +160,7 @@ class Parts:
 
 @cached(50_000)
 def cut(spec: Any, outputs: Request, parameters: tuple[str, ...], dtype: str) -> Parts:
-    """The outputs of a call with these parameters and this working dtype."""
+    """The graph of the outputs, cut into parts, for these parameters and this working dtype."""
     try:
         graph = spec.hooks.graph_of(outputs, parameters, dtype)
     except NotFusableError as error:
@@ -175,7 +176,7 @@ def run(
     operands: Mapping[str, Array],
     arguments: tuple[Any, Sequence[Array], Array | None],
 ) -> Mapping[str, Array]:
-    """Some nodes of a `Parts`, from a stage's operands and its `Batch.arguments`."""
+    """The values of some nodes of a `Parts`, from a stage's operands and its `Batch.arguments`."""
     xp, (loss, inputs, vector) = scope.xp, arguments
     arrays = {**operands, **flatten(loss, xp, inputs, vector)}
     if not isinstance(xp, SymbolicNamespace):
@@ -200,7 +201,8 @@ class ComputeParts:
             found = run({str(i): x for i, x in enumerate(terms)}, scope, known, arguments)
             rows = list(found.values())
             if pred is not None and finish not in (_FINISHES[None], _FINISHES["max"]):
-                # A parameter for each class is one number in a row of pixels, but counts for each.
+                # A per-class parameter is one number in a row of pixels, but must count once for
+                # each pixel.
                 rows = [scope.xp.broadcast_arrays(x, pred)[0] for x in rows]
             known[name] = finish(scope.xp, *rows)
         return known

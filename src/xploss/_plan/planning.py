@@ -151,7 +151,8 @@ class Planner:
 
     def _read_as(self, name: str) -> str:
         stored = self.given[name].dtype
-        if name == self.layout.labels or name in self.integers:  # floats, where some are missing
+        # Labels and integers may come as floats, as they do when NaN marks the missing ones.
+        if name == self.layout.labels or name in self.integers:
             return self.dtype if stored == SCALAR else stored if is_floating(stored) else "int64"
         if any(item.ordinal and item.name == name for item in self.loss.inputs):
             return "int64" if "int" in stored else working_dtype(stored, self.dtype)
@@ -188,7 +189,10 @@ class Planner:
         return self.layout.shape_of(axes), axes, self.dtype
 
     def _plan_total_weight(self, *, always: bool) -> None:
-        """The mean's denominator: a sweep over the axes along which it varies, if there are any."""
+        """Plans the mean's denominator, as a stage over only the axes along which it varies.
+
+        If it depends on no array it is a constant instead, unless `always` asks for a stage.
+        """
         layout = self.layout
         names = [name for name in (WEIGHT, MASK) if name in self.given]
         if (counted := self.traits.counted) is not None:
@@ -215,7 +219,8 @@ class Planner:
             self.add_constant(REPEATS, repeats, self.dtype)
             results = {TOTAL_WEIGHT: self._result(TOTAL_WEIGHT)}
             self.add_stage(program, row_axes, [*names, REPEATS], results, space)
-            if WEIGHT in names and self.given[WEIGHT].dtype == "float64":  # it may underflow
+            # A float64 weight is read as float64, since it may underflow in the working dtype.
+            if WEIGHT in names and self.given[WEIGHT].dtype == "float64":
                 stage = self.stages.pop()
                 weight, *others = stage.operands
                 wide = weight._replace(dtype="float64")
@@ -230,7 +235,8 @@ class Planner:
         parts = cut(spec, tuple({VALUE: None, **dict.fromkeys(request)}), parameters, self.dtype)
         whole = [name for name in self.arrays if name not in (REPEATS, TOTAL_WEIGHT, UPSTREAM)]
         of_units = [name for name in whole if name in layout.axes and not layout.within_units(name)]
-        of_units = [name for name in of_units if name != layout.labels]  # which span the classes
+        # Labels are left out, since they stand for a target that spans the classes.
+        of_units = [name for name in of_units if name != layout.labels]
 
         def axes_of(names: Iterable[str], others: Shape = ()) -> Shape:
             return tuple(sorted(sum((layout.named_axes[name] for name in names), others)))

@@ -17,14 +17,21 @@ from xploss.special import row_sum
 from xploss.typing import Array, Namespace
 
 REPEATS = "_repeats"
-"""How much each position of the weights counts, for the axes along which they do not vary."""
+"""How many times each weight counts: the size of the summed axes along which none varies."""
 
 _HEADROOM = 2.0**26
-"""Closer to underflow than this, the weighted losses lose their digits."""
+"""The least total weight to divide by, as a multiple of the smallest normal number.
+
+Any closer to underflow, the weighted losses lose their digits.
+"""
 
 
 def as_divisor(xp: Namespace, total: Array) -> Array:
-    """A total weight to divide by. The mean of nothing is 0, and NaN for a total out of reach."""
+    """The number to divide by, for a total weight.
+
+    It is ∞ for a total of 0, so that the mean of nothing is 0. It is NaN for a total that is too
+    large or too small to divide by accurately.
+    """
     tiny = xp.finfo(total.dtype).smallest_normal
     # XLA divides by way of the reciprocal, which is 0 beyond 1 / tiny.
     out_of_reach = (total > 1 / tiny) | (total < tiny * _HEADROOM)
@@ -32,7 +39,10 @@ def as_divisor(xp: Namespace, total: Array) -> Array:
 
 
 def _narrowed(xp: Namespace, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-    """With the weights in the working dtype. One too small for it must not pass for a 0."""
+    """The operands, with the weights in the working dtype.
+
+    A positive weight that is too small for that dtype is rounded up, so that it is not taken for 0.
+    """
     weight, dtype = operands.get(WEIGHT), operands[REPEATS].dtype
     if weight is None or weight.dtype == dtype:
         return operands
@@ -42,7 +52,7 @@ def _narrowed(xp: Namespace, operands: Mapping[str, Array]) -> Mapping[str, Arra
 
 
 def _product(xp: Namespace, weight: Array, share: Array) -> Array:
-    """A product of positive numbers that underflows must not pass for a 0 either."""
+    """`weight * share`, rounded up where positive factors underflow, so it is not taken for 0."""
     product = weight * share
     tiny = float(xp.finfo(product.dtype).smallest_normal)
     return xp.where((weight > 0) & (share > 0) & (product < tiny), tiny, product)
@@ -76,7 +86,10 @@ class TotalWeight:
 
 @dataclass(frozen=True)
 class TotalSampleWeight:
-    """The total weight of the samples that have anything left. Each row is a whole sample."""
+    """The total weight of the samples that masks and zero weights do not remove entirely.
+
+    Each row is a whole sample.
+    """
 
     traits: Traits
     weighs_samples: bool
@@ -90,7 +103,7 @@ class TotalSampleWeight:
         )
         count, left = xp.ones_like(repeats), batch.unmasked
         if self.weighs_samples:
-            count = xp.max(batch.weight, axis=-1, keepdims=True)  # of equal numbers
+            count = xp.max(batch.weight, axis=-1, keepdims=True)  # a row's weights are all equal
         elif batch.weight is not None:
             left = all_of([left, batch.weight != 0])
         if left is not None:
@@ -101,7 +114,7 @@ class TotalSampleWeight:
 
 
 IN_FULL = "_in_full"
-"""Ends the name of a broadcast input's gradient before it is summed."""
+"""The suffix in the name of a broadcast input's gradient, before that is summed."""
 
 
 @dataclass(frozen=True)
@@ -142,7 +155,8 @@ class _Evaluation:
         total = operands.get(TOTAL_WEIGHT)
         self._divisor = None if total is None else as_divisor(xp, total)
 
-        # Autodiff must see the loss of a unit of weight 0: it is the derivative by that weight.
+        # Autodiff must see the loss of a unit of weight 0, because that loss is the derivative with
+        # respect to the weight.
         self._kept = batch.active
         self._keeps_zero_weights = scope.detach is not None and batch.weight is not None
         if self._keeps_zero_weights:
@@ -174,7 +188,8 @@ class _Evaluation:
             x = xp.where(batch.active | (self._kept & xp.isfinite(x)), x, 0.0) * scale
         else:
             x = self._masked(x) * scale
-        # A mask removes elements of the inputs. The formula may still read a parameter there.
+        # A removed element has a gradient of 0 only for the inputs that vary within the unit. The
+        # formula may still read a parameter at that element.
         per_row = owner in self._spec.input_names and owner not in self._within_units
         if per_row or owner in self._spec.parameters or batch.kept_elements is None:
             return x
@@ -195,7 +210,10 @@ class _Evaluation:
         return run(roots, self._scope, self._operands, (loss, inputs, vector))[output]
 
     def _scale(self, derivative: Array) -> Array:
-        """The derivative of the result for each unit's loss. It is NaN for an invalid unit."""
+        """The derivative of the result with respect to each unit's loss.
+
+        It is NaN for an invalid unit.
+        """
         weight = self._batch.weight
         if self._divisor is not None:
             scale = (1 if weight is None else weight) / self._divisor

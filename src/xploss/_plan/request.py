@@ -12,7 +12,7 @@ TOTAL_WEIGHT = "_total_weight"
 """The denominator of the mean. It is requested alone."""
 
 UNROUNDED = "_unrounded"
-"""Ends the name of a gradient that is to stay in the working dtype, since it will be scaled."""
+"""The suffix in the name of a gradient that stays in the working dtype, since it will be scaled."""
 
 Operands = tuple[Array, ...]
 """A loss's inputs, its parameters and the four below, in the order of `Spec.operand_names`.
@@ -30,7 +30,7 @@ UPSTREAM = "_upstream"
 CLASSES = "_classes"
 """An operand that the plan adds: the index of each class."""
 FRAMES = "_frames"
-"""Likewise the index of each frame, for a `Framed` loss."""
+"""An operand that the plan adds for a `Framed` loss: the index of each frame."""
 
 
 def gradient_of(name: str) -> str:

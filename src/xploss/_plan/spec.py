@@ -21,7 +21,7 @@ _by_options: WeakValueDictionary[tuple[int, tuple[Any, ...]], "Spec"] = WeakValu
 """Keyed by the `id` of the class, so that the class is freed along with its last spec."""
 
 _COMPILED = SimpleNamespace()
-"""Keeps each spec that compiled torch code knows by its key alone, as the attribute of that name.
+"""Keeps alive each spec that compiled torch code knows only by its key, as an attribute so named.
 
 torch.compile finds an attribute that was added while it traces, but would miss an item of a dict.
 """
@@ -32,7 +32,8 @@ class Spec:
     """All of a loss that compiled code may depend on. Equal specs are one object.
 
     It is also all that a bridge to torch or JAX knows of a loss: the shape of its value, which
-    gradients it has, and how to compute them. Here that is by a `plan`. A subclass has another way.
+    gradients it has, and how to compute them. This class computes them by a `plan`, and a subclass
+    may do so in another way.
 
     Attributes:
         options: The static part of each field that has one. For a loss, that is its spec.
@@ -75,10 +76,12 @@ class Spec:
             VECTOR: Span.ELEMENTS,
         }
 
-        # Found now, because torch.compile would take a float among the options for a variable.
+        # The spec that `summing` returns is made now and not on demand, because torch.compile would
+        # treat a float among the options as a variable.
         of_sum = {**options, **self.template._options_of_sum()}
         self._summing = None if of_sum == options else _make(cls, tuple(of_sum.values()))
-        # They are shared, since `sum_and_weight` must read the same constants as other methods.
+        # The two specs share their hooks, since `sum_and_weight` must read the same constants as
+        # the other methods.
         self.hooks: Hooks = Hooks(self) if self._summing is None else self._summing.hooks
         _by_key[self.key] = self
 
@@ -123,12 +126,12 @@ class Spec:
         return _by_key[key]
 
     def keep(self) -> "Spec":
-        """Makes it last as long as the process, for compiled code that holds only its key."""
+        """Keeps this spec alive for good, for compiled code that holds only its key."""
         setattr(_COMPILED, self.key, self)
         return self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Dask sends it to its workers. Nothing that users store holds one."""
+        """Pickles a spec, for Dask to send to its workers. No pickle that users store holds one."""
         return Spec.of, (self.cls, tuple(self.options.values()))
 
     def __repr__(self) -> str:
@@ -146,7 +149,10 @@ class Spec:
         return tuple(map(arrays.get, self.operand_names))
 
     def full_name(self, name: str) -> str:
-        """An operand's name, in which a nested parameter may omit its path if no other has it."""
+        """The full name of an operand.
+
+        `name` may omit the path of a nested parameter, if no other operand has the same name.
+        """
         nested = [path for path in self.parameters if path.endswith("." + name)]
         return nested[0] if len(nested) == 1 and name not in self.operand_names else name
 

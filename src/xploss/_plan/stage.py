@@ -1,8 +1,8 @@
 """What a call asks to have computed, described without arrays.
 
-A call is a short sequence of stages. Each is one sweep over a *space*, the shape of the prediction,
-whose axes index either the *units* or the *row* that belongs to a unit. A stage's program is array
-API code, so it can run as it stands or be traced into a kernel.
+A call is a short sequence of stages. Each is one traversal of a *space*, the shape of the
+prediction, whose axes index either the *units* or the *row* that belongs to a unit. A stage's
+program is array API code, so it can run as it stands or be traced into a kernel.
 """
 
 import math
@@ -44,7 +44,7 @@ class ArrayInfo(NamedTuple):
 
     @classmethod
     def contiguous(cls, shape: Shape, dtype: str, item_size: int) -> "ArrayInfo":
-        """One in C order."""
+        """The description of an array in C order."""
         strides = [item_size * math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
         return cls(shape, dtype, tuple(strides))
 
@@ -94,7 +94,7 @@ Program = Callable[[Scope, Mapping[str, Array]], Mapping[str, Array]]
 
 
 class Stage(NamedTuple):
-    """One sweep. With `row_axes`, the program sees them merged into one last axis."""
+    """One traversal of the data. The program sees any `row_axes` merged into one last axis."""
 
     program: Program
     space: Shape
@@ -136,7 +136,7 @@ class Outline(NamedTuple):
         return Outline(stage.program, operands, results, row_rank, dtype)
 
     def trace(self, *, fused: bool = True, differentiable: bool = False) -> dict[str, Node]:
-        """Its results. If a framework is to differentiate them, they may hold `detach`."""
+        """The graph of each result. It may hold `detach` if a framework is to differentiate it."""
         xp = SymbolicNamespace(self.dtype, self.row_rank)
         symbols = {name: xp.operand(name, dtype, level) for name, dtype, level in self.operands}
         try:

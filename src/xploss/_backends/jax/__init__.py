@@ -24,7 +24,8 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
     operands = converted(spec, operands, as_jax)
     *outputs, fault = _run(spec, request, switch.enabled, operands)
     if _on_host(fault) and fault:
-        # These raise, and name the value. JAX cannot do so from within a loop.
+        # Running the call again on concrete values raises an error that names the bad value. JAX
+        # cannot raise from within a loop over blocks, so such a loss runs on NumPy.
         if spec.has_plan:
             spec.run(replace(autodiff.library(), concrete=True), request, jax.device_get(operands))
         elif not any(isinstance(x, jax.core.Tracer) for x in operands):
@@ -84,7 +85,10 @@ def _run(spec: Spec, request: Request, fused: bool, operands: Operands) -> tuple
 
 
 def _partitions(spec: Spec, request: Request, operands: Operands) -> list[jax.P]:
-    """A derivative is sharded like its input, and a value for each unit like those units."""
+    """How each output is sharded, and then the fault flag.
+
+    A derivative is sharded like its input, and a value for each unit like those units.
+    """
     inputs = {name: jax.typeof(x).sharding.spec for name, x in spec.named(operands).items()}
     pred = inputs[spec.input_names[0]]
     units = spec.unit_axes(len(pred)) if spec.reduction == "none" else ()

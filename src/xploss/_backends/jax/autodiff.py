@@ -21,14 +21,18 @@ from xploss._plan.stage import ArrayInfo
 from xploss.typing import Array
 
 FEWEST_IN_EXAMPLE = 2**8
-"""With fewer elements the formulas are as quick, however many examples a `vmap` adds."""
+"""The fewest elements that get a kernel.
+
+With fewer the formulas are as quick, however many examples a `vmap` adds.
+"""
 
 
 def library(fused: bool = False) -> Library:
-    """If `fused`, the losses within a loop over blocks may run as kernels."""
+    """JAX as a `Library`. If `fused`, the losses within a loop over blocks may run as kernels."""
 
     def evaluate(spec: Spec, request: Request, operands: Operands) -> Sequence[Array]:
-        # A kernel would store the product that a denominator is given only for its shape.
+        # A denominator needs only the product's shape, so it is given one number, broadcast. It
+        # uses no kernel, for which that array would be stored in full.
         return outputs(spec, request, fused and request != (TOTAL_WEIGHT,), operands)[:-1]
 
     return JaxLibrary(
@@ -43,7 +47,10 @@ def library(fused: bool = False) -> Library:
 
 
 def _varying_alike(operands: Operands) -> Operands:
-    """Under `shard_map`, a gradient varies between shards if any operand does."""
+    """The operands, each marked as varying over every mesh axis over which any of them varies.
+
+    Under `shard_map`, a gradient varies between shards if any operand does.
+    """
 
     def varying(x: Array) -> frozenset[Any]:
         return frozenset() if x is None else jax.typeof(x).manual_axis_type.varying
@@ -101,7 +108,10 @@ def _given(operands: Operands) -> list[Array]:
 
 
 def _placer(operands: Operands) -> Callable[[Sequence[Array]], Operands]:
-    """Puts other arrays in the places of the operands that are given. It keeps none of these."""
+    """A function that puts other arrays in the places of the operands that are not None.
+
+    The function keeps no reference to the operands themselves.
+    """
     present = [x is not None for x in operands]
 
     def place(arrays: Sequence[Array]) -> Operands:
@@ -137,7 +147,8 @@ def _value_jvp(
     closed = {name: x for name, x in moving.items() if name in spec.differentiable}
     others = {name: x for name, x in moving.items() if name not in closed}
     request = tuple(map(gradient_of, closed))
-    # XLA cannot move the gradients of a kernel or a loop to where they are needed, so we must.
+    # XLA cannot move the gradients of a kernel or a loop to the pass that needs them, so the code
+    # below chooses whether they are computed along with the value or later.
     opaque = closed and (
         not spec.has_plan or (fused and isinstance(choose(spec, request, operands), Executable))
     )
@@ -159,7 +170,10 @@ def _value_jvp(
 
 
 def _dot(value: Array, *arrays: Array) -> list[Array]:
-    """The tangent of a masked element may be NaN."""
+    """The sum of each gradient times its tangent. `arrays` has the gradients, then the tangents.
+
+    Elements whose gradient is 0 are left out, since the tangent of a masked element may be NaN.
+    """
     grads, tangents = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
     pairs = zip(grads, tangents, strict=True)
     terms = [jnp.where(g == 0, 0, g * x).sum().astype(value.dtype) for g, x in pairs]
@@ -167,13 +181,20 @@ def _dot(value: Array, *arrays: Array) -> list[Array]:
 
 
 def _scaled(value: Array, *arrays: Array) -> list[Array]:
-    """XLA drops all of this for an upstream gradient of 1. A masked 0 must stay 0 beside ∞."""
+    """Each gradient times the upstream gradient, which is the last of `arrays`.
+
+    A masked element's 0 must stay 0 even if the upstream gradient is ∞. XLA removes all of this
+    work for an upstream gradient of 1.
+    """
     *grads, scale = arrays
     return [jnp.where(jnp.isfinite(scale) | (g != 0), g * scale.astype(g.dtype), 0) for g in grads]
 
 
 def _tangent(spec: Spec, fused: bool, names: Sequence[str], operands: Operands) -> Linear:
-    """The gradients are linear in the upstream value, and their transpose is the tangent."""
+    """The function that gives the value's tangent from the tangents of the named operands.
+
+    The gradients are linear in the upstream gradient, and this function is their transpose.
+    """
     place, count, request = _placer(operands), len(names), tuple(map(gradient_of, names))
 
     def gradients(fused: bool, value: Array, *arrays: Array) -> Sequence[Array]:

@@ -42,7 +42,7 @@ _ENVIRONMENT_BYTES = 128
 """Enough for a `fenv_t` on any system."""
 
 _registered: dict[str, object] = {}
-"""XLA never forgets a handler, so the kernels that it calls stay."""
+"""Each handler's program, by name. XLA never forgets a handler, so its kernels must stay alive."""
 
 
 def refusal() -> Unfused | None:
@@ -65,7 +65,10 @@ def caller(executable: CpuExecutable) -> Callable[..., list[Array]]:
 
 
 def _handler(executable: CpuExecutable) -> str:
-    """Its name comes from its kernels' code, so a cached program finds it in any process."""
+    """The name of an executable's handler, which is registered with XLA on first use.
+
+    The name is a hash of the kernels' code, so a cached program finds the handler in any process.
+    """
     program = executable.program
     digest = hashlib.sha256("".join(x.digest for x in (runtime.code(), *program.kernels)).encode())
     name = f"xploss_{digest.hexdigest()[:24]}"
@@ -78,7 +81,10 @@ def _handler(executable: CpuExecutable) -> str:
 
 @once
 def _minor_version() -> Any:
-    """The one to declare, or an `Unfused`. It is found with handlers that have no kernels."""
+    """The minor version of XLA's interface that handlers declare, or an `Unfused` if none works.
+
+    It is found by registering handlers that have no kernels.
+    """
 
     def offer(minor: int) -> int:
         _register(f"xploss_version_{minor}", 0, minor)
@@ -86,7 +92,9 @@ def _minor_version() -> Any:
 
     try:
         with _registering():
-            jax.devices("cpu")  # JAX would else wait to register, and fail as it starts
+            # Until its CPU backend starts, JAX defers registration, and a refused version would
+            # then make the start fail.
+            jax.devices("cpu")
             for minor in _MINOR_VERSIONS[:-1]:
                 with contextlib.suppress(jax.errors.JaxRuntimeError):
                     return offer(minor)
@@ -121,7 +129,10 @@ def _environment() -> list[int]:
 
 
 def _in_our_environment(f: Function, callee: int, *arguments: Value) -> Value:
-    """XLA's threads flush subnormal numbers to 0, which Python's do not."""
+    """Calls `callee` with Python's floating-point settings, and then restores XLA's.
+
+    XLA's threads flush subnormal numbers to 0, which Python's do not.
+    """
     theirs = f.allocate(_ENVIRONMENT_BYTES)
     f.invoke("fegetenv", theirs)
     f.invoke("fesetenv", f.words(_environment()).base)
@@ -145,7 +156,11 @@ def _ask(frame: Words, function: int, *arguments: Value) -> Value:
 
 
 def _handle() -> Function:
-    """The arguments are the table and the operands. The last result is the fault flag."""
+    """The native function that serves every call from XLA.
+
+    XLA's arguments are the executable's table and the operands. Its last result is the fault flag,
+    which says whether an input was outside its domain.
+    """
     f = Function("handle", ["frame", "kernels", "minor"])
     frame, (kernels, minor) = Words(f.arguments[0], _FRAME), f.arguments[1:]
     extension = Words(frame["extension"], _EXTENSION)

@@ -1,4 +1,4 @@
-"""JAX as array code sees it: `jax.numpy` less the faults of XLA's compiler, and a loop's parts."""
+"""JAX as array code sees it: `jax.numpy` with workarounds for XLA, and the loop over blocks."""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -22,7 +22,10 @@ def _log1p(x: Array) -> Array:
 
 
 def _astype(x: Array, dtype: Any, **options: Any) -> Array:
-    """XLA turns a product with a converted condition into a selection, which would drop a NaN."""
+    """`astype`, which converts booleans to floats by a `where`.
+
+    XLA turns a product with a converted condition into a selection, which would drop a NaN.
+    """
     x = jnp.asarray(x)
     if x.dtype == bool and jnp.issubdtype(dtype, jnp.floating):
         return jnp.where(x, jnp.ones((), dtype), jnp.zeros((), dtype))
@@ -30,7 +33,10 @@ def _astype(x: Array, dtype: Any, **options: Any) -> Array:
 
 
 def _scatter_into_zeros(shape: tuple[int, ...], index: Array, x: Array) -> Array:
-    """Row by row, or XLA would gather the rows from all devices."""
+    """Zeros with `x` at `index` along the last axis.
+
+    It goes row by row, or XLA would gather the rows from all devices.
+    """
     zeros = jnp.zeros(shape[-1], x.dtype)
     return jnp.vectorize(lambda i, row: zeros.at[i].set(row), signature="(n),(n)->(m)")(index, x)
 
@@ -47,7 +53,7 @@ def _scan(step: Any, start: Any, parts: Any, reverse: bool, needed: Array | None
 
 
 def _searchsorted(ordered: Array, x: Array, side: str = "left") -> Array:
-    """JAX's own cannot be exported with a symbolic length. Then stable sorts give the places."""
+    """`searchsorted`, by stable sorts if the length is symbolic, since JAX's cannot export that."""
     if isinstance(count := x.shape[0], int):
         return jnp.searchsorted(ordered, x, side=side)
     ranks = jnp.concat([x, ordered] if side == "left" else [ordered, x]).argsort().argsort()

@@ -55,8 +55,9 @@ class Kernel:
 class Linear:
     """A linear function with a transpose of its own.
 
-    Its arrays are a model of its result, then what it reads, and last the `count` that it is linear
-    in. `transposed` takes the cotangent in place of those.
+    Its first argument has the shape and dtype of its result. Then come the arrays that it only
+    reads, and last the `count` arrays in which it is linear. `transposed` takes the cotangent in
+    place of those last ones.
     """
 
     formulas: Plain = dataclasses.field(repr=False)
@@ -116,7 +117,10 @@ def _declare(*arrays: Any, function: Kernel) -> list[Any]:
 
 
 def _lower_for_cpu(context: Any, *arrays: Any, function: Kernel) -> Any:
-    """Only now is it known whether the program is exported, or partitioned over devices."""
+    """Lowers to a call of the kernel if it can run, and otherwise to the formulas.
+
+    Only at lowering is it known whether the program is exported, or partitioned over devices.
+    """
     if internals.runs_here_whole(context) and all(x.size for x in context.avals_in):
         with contextlib.suppress(NotFusableError):
             return lower_fun(ffi.caller(function.for_arrays(context.avals_in)))(context, *arrays)
@@ -126,7 +130,7 @@ def _lower_for_cpu(context: Any, *arrays: Any, function: Kernel) -> Any:
 def _map_kernel(
     arrays: Sequence[Array], axes: Sequence[int | None], *, function: Kernel
 ) -> tuple[list[Array], list[int | None]]:
-    """The axis of an inner `vmap` is merged into the new one."""
+    """The kernel's rule for `vmap`. The axis of an inner `vmap` is merged into the new one."""
     size, inner = _batch_size(arrays, axes), function.mapped or (False,) * len(arrays)
     triples = list(zip(arrays, axes, inner, strict=True))
     counts = [x.shape[axis == 0] for x, axis, was_mapped in triples if was_mapped]

@@ -1,4 +1,4 @@
-"""torch tensors: what kind they are, and what watches them, decides how a call runs."""
+"""torch tensors. Their type, and any active tracer or transform, decide how a call runs."""
 
 import sys
 from typing import Any
@@ -49,7 +49,10 @@ def run_tensors(spec: Spec, request: Request, operands: Operands) -> tuple[Array
 
 
 def _run_blocks(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
-    """Applies autocast here, since a backward pass and compiled code both run without it."""
+    """The outputs of a loss that runs as a loop over blocks.
+
+    Autocast is applied here, since a backward pass and compiled code both run without it.
+    """
     arrays = spec.named(operands)
     for name in (name for name, x in arrays.items() if _dtensor_runner(x)):
         raise TypeError(

@@ -41,7 +41,10 @@ class _Job:
     forward: Request = _VALUE_ONLY
 
     def run(self, *arguments: Array) -> tuple[Tensor, ...]:
-        """Takes the operands, and for gradients what was kept. The value comes with that."""
+        """The outputs. A value is followed by any tensors to keep for the backward pass.
+
+        `arguments` are the operands. In a call for gradients, the kept tensors follow them.
+        """
         results: Sequence[Tensor]
         count = len(self.spec.operand_names)
         operands, kept = arguments[:count], arguments[count:]
@@ -99,7 +102,7 @@ def _run_traced(
     spec: Spec, request: Request, operands: Operands, forward: Request = _VALUE_ONLY, *kept: Tensor
 ) -> tuple[Array, ...]:
     """The outputs, in the way that any transform can follow."""
-    if request == (TOTAL_WEIGHT,):  # it depends on no prediction, which backward can thus skip
+    if request == (TOTAL_WEIGHT,):  # it depends on no prediction, so backward can skip those
         given = spec.named(operands)
         predicted = [x.name for i, x in enumerate(spec.inputs) if x.predicted or not i]
         tensors = [name for name in predicted if isinstance(given.get(name), Tensor)]
@@ -110,7 +113,7 @@ def _run_traced(
     opaque = not isinstance(_choose(spec, request, operands), Unfused)
     job = _Job(spec, request, traced, opaque, forward)
     if VALUE in request:
-        # Under `vmap`, only the tensor within says whether it needs a gradient.
+        # Under `vmap`, only the tensor inside the wrapper says whether it needs a gradient.
         within = wanted or tracked(tuple(map(custom_op.unwrapped, operands)))
         forward = custom_op.can_keep(spec, operands, within) if traced and opaque else _VALUE_ONLY
         results += apply(_Value, replace(job, request=_VALUE_ONLY, forward=forward), *operands)[:1]
@@ -124,7 +127,7 @@ def _run_traced(
 
 
 def apply(function: Any, *arguments: Any) -> Any:
-    """`function.apply`, which outside `torch.func` would spend 50 µs on reading a signature."""
+    """As `function.apply`, but outside `torch.func` it skips the 50 µs of reading a signature."""
     if internals.transforms_active():
         return function.apply(*arguments)
     unwrapped = [internals.unwrap_if_dead(x) if isinstance(x, Tensor) else x for x in arguments]
@@ -139,7 +142,10 @@ def _choose(spec: Spec, request: Request, operands: Operands) -> Call | str | Un
 
 
 def _tied(x: Tensor, tensors: list[Tensor]) -> Tensor:
-    """`x`, as a function of these tensors. Autograd would raise for one that it does not read."""
+    """`x` unchanged, but made to depend on these tensors in autograd's graph.
+
+    Autograd would raise if asked for the gradient of a tensor that `x` does not depend on.
+    """
     if not tensors:
         return x
     ties = torch.stack([y[(slice(1),) * y.ndim].sum().to(x) for y in tensors]).sum()
@@ -243,7 +249,7 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor]:
-        """The gradients are linear in the upstream value, and their transpose is the tangent."""
+        """The value's tangent: the transpose of its gradients, which are linear in `upstream`."""
         moving = {index: x for index, x in enumerate(tangents) if x is not None}
         # torch turns forward mode off here, so an enclosing `jvp` would silently see a constant.
         with internals.set_forward_mode(True):
@@ -258,7 +264,8 @@ class _Value(torch.autograd.Function):
 class _Derivatives(torch.autograd.Function):
     """Outputs other than the value, from a kernel or a loop.
 
-    The first gradient's derivative is the Hessian's product. Any other is that of the formulas.
+    The derivative of the first input's gradient is the Hessian's product. For any other derivative,
+    autograd differentiates the formulas.
     """
 
     generate_vmap_rule = True

@@ -78,7 +78,8 @@ def _memory_on(place: torch.device, gpu: int, default_float: torch.dtype) -> Mem
 
 
 def _load(source: str, names: Sequence[str], gpu: int) -> list[Kernel]:
-    import xploss._kernels.cuda.driver as driver  # only here, where a failure leaves the formulas
+    # The import is here so that, if it fails, the call falls back to the formulas.
+    import xploss._kernels.cuda.driver as driver
 
     return driver.load(source, names, gpu)
 

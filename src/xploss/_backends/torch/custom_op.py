@@ -89,7 +89,7 @@ class _Call:
 
     @cached_property
     def forward_wanted(self) -> tuple[str, ...]:
-        """Those for which the first call of the step prepares."""
+        """The operands whose gradients the first call of the step computes or prepares for."""
         return tuple(map(operand_of, self.forward[self.forward.index(VALUE) + 1 :]))
 
     @cached_property
@@ -228,7 +228,10 @@ def _owners(spec: Spec, request: Request) -> list[int | None]:
 
 @partial(torch.library.register_fake, "xploss::run", lib=_library)
 def _declare(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Tensor]:
-    """Without a plan, whose checks would need sizes that may be unknown until the call runs."""
+    """Empty tensors with the shapes and dtypes of the operator's results.
+
+    It makes no plan, whose checks would need sizes that may be unknown until the call runs.
+    """
     spec, operands, _ = (call := _parse(text)).split(tensors, numbers)
     pred, first = operands[0], int("m" in call.roles)
     shapes = [x.shape[first:] if isinstance(x, Tensor) else () for x in operands]
@@ -288,7 +291,8 @@ def _execute(text: str, tensors: list[Tensor], numbers: list[float]) -> list[Ten
         vars(ticket.untyped_storage())["kept"] = kept, outputs[0].shape
         kept = [ticket]
     elif call.kept and [(x.shape, dtype_name(x.dtype)) for x in kept] != call.declared(operands):
-        # These sizes have the forward half keep other tensors than the traced sizes did.
+        # At these sizes the forward half keeps other tensors than were declared when it was traced.
+        # Placeholders stand in for them, and the second call computes anew.
         kept = _placeholders(call, operands)
     return _as_declared(spec, call.request, operands, outputs) + [x.contiguous() for x in kept]
 
@@ -313,7 +317,11 @@ def _from_kept(
 
 
 def _read_settings(spec: Spec, operands: list[Array], wanted: Sequence[str]) -> None:
-    """Puts floats in their places. Compiled code passes each as a tensor, to serve every value."""
+    """Turns each valid scalar parameter that needs no gradient back into a float, in `operands`.
+
+    A neutral value becomes None. Compiled code passes each as a tensor, so that one graph serves
+    every value.
+    """
     for index, (name, declared) in enumerate(spec.parameters.items(), len(spec.input_names)):
         x = operands[index]
         if isinstance(x, Tensor) and x.is_cpu and not x.ndim and name not in wanted:

@@ -46,7 +46,8 @@ def _total_weight(spec: Any, split: "_Split", operands: Operands, local: Operand
     request = (TOTAL_WEIGHT,)
     if spec.reduction != "batchmean" or not split.divides_samples:
         return split.from_local(TOTAL_WEIGHT, autograd.run(spec, request, local)[0])
-    # No rank can tell alone whether a sample has anything left, so each gathers what says so.
+    # No rank can tell alone whether a sample is masked entirely, so each rank gathers the operands
+    # that the denominator reads.
     (stage,) = _plan(spec, request, operands).stages
     read = {slot.name for slot in stage.operands}
 
@@ -70,7 +71,10 @@ def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
 
 
 class _Split:
-    """How a call is shared: as the prediction is, except that what a unit needs is gathered."""
+    """How a call is divided among the ranks.
+
+    It is divided as the prediction is, except that whatever one unit needs is gathered.
+    """
 
     def __init__(self, spec: Any, plan: Plan, pred: Any) -> None:
         self._mesh = pred.device_mesh
@@ -118,7 +122,10 @@ class _Split:
         return DTensor.from_local(x, self._mesh, [Replicate()] * self._mesh.ndim)
 
     def _placements(self, slot: Slot, where_constant: Placement) -> list[Placement]:
-        """`where_constant` is for a divided axis along which the array does not vary."""
+        """An array's placement on each dimension of the mesh.
+
+        It is `where_constant` if the dimension divides an axis along which the array does not vary.
+        """
         own = {axis: index for index, axis in enumerate(slot.axes) if slot.shape[index] != 1}
         return [
             Replicate() if axis is None else Shard(own[axis]) if axis in own else where_constant

@@ -31,7 +31,7 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
 
 def explain(loss: Definition, request: Request, operands: Operands) -> str:
-    """The text is a constant, so asking for it fixes the sizes of the graph."""
+    """How a compiled call would run. The text is a constant, so it fixes the graph's sizes."""
     tensors = _as_tensors(loss, operands)
     layouts = [
         None if x is None else (tuple(map(operator.index, x.shape)), x.dtype) for x in tensors
@@ -44,11 +44,12 @@ def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
     count = len(loss._spec.input_names)
     tensors = list(operands)
     for index, declared in enumerate(loss._spec.parameters.values()):
-        # On a GPU, the operator cannot read a setting to find that its kernel may leave it out.
+        # On a GPU the operator cannot read a parameter to find that it is neutral, and so that the
+        # kernel may leave it out. That is decided here instead.
         decides_now = operands[0].is_cuda and declared.neutral is not None
         scalar = loss._scalars[index]
         if scalar is not None and not (decides_now and operands[count + index] is None):
-            # Without a look at the float, so that a new value is a new input and not a new graph.
+            # The float itself is not read, so that a new value is a new input and not a new graph.
             tensors[count + index] = on_device(torch.as_tensor(scalar, device="cpu")[0], device)
     if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in tensors):
         tensors = list(_paired(loss._spec, tuple(tensors)))
@@ -62,7 +63,10 @@ def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def _opaque(key: str, request: Request, kernels: bool, *operands: Array) -> tuple[Array, ...]:
-    """`kernels` is given only so that a change of the switch compiles anew."""
+    """The call that Dynamo records without looking inside.
+
+    `kernels` is passed only so that switching kernels on or off compiles anew.
+    """
     return run_tensors(Spec.find(key).keep(), tuple(request), operands)
 
 

@@ -1,4 +1,4 @@
-"""Computes a request on tensors, by a kernel where one can run. Autograd is not its concern."""
+"""Computes a request on tensors, by a kernel where one can run. `autograd.py` differentiates it."""
 
 import contextlib
 import math
@@ -71,7 +71,7 @@ def compute(
 ) -> tuple[Array, ...]:
     """The outputs for tensors that nothing traces, with no graph for autograd.
 
-    Unless it `raises`, a value outside its domain gives NaN.
+    If `raises` is false, a value outside its domain gives NaN.
     """
     call, arguments = prepare(spec, request, operands)
     if isinstance(call, Call) and (results := call.run(arguments, None, raises)):
@@ -116,7 +116,7 @@ def finish(
 
 
 def scaled(grads: Sequence[Tensor], upstream: Tensor, owned: bool) -> Sequence[Tensor] | None:
-    """Early gradients times the upstream gradient. If they are `owned`, they are overwritten.
+    """The gradients from the forward pass times the upstream one, in place if they are `owned`.
 
     The result is None if they must be computed again, as for an infinite loss scale: its product
     with the 0 of a masked element would be NaN.
@@ -125,7 +125,7 @@ def scaled(grads: Sequence[Tensor], upstream: Tensor, owned: bool) -> Sequence[T
         return None
     scale: Array = upstream  # on a GPU, reading it would make the host wait
     if upstream.is_cpu or upstream.ndim:
-        # Under `vmap` there is one for each example, and they must be the same.
+        # Under `vmap` each example has its own upstream gradient, and all must be the same.
         scales = set(upstream.flatten().tolist()) if upstream.ndim else {upstream.item()}
         if len(scales) != 1 or not math.isfinite(scale := scales.pop()):
             return None
@@ -216,9 +216,13 @@ class _Torch(Library):
         return super().add_product(total, grad, left)
 
     def nonzero(self, mask: Array) -> Array | None:
-        """On a GPU the host waits for the indices, which it cannot while it captures a graph."""
+        """As `Library.nonzero`, but None while a CUDA graph is being captured.
+
+        On a GPU the host must wait for the indices, which it cannot do during a capture.
+        """
         capturing = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         return None if capturing else super().nonzero(mask)
 
     def blank(self, like: Array, count: int) -> Array:
-        return like.new_zeros((count, *like.shape[1:]))  # under `vmap`, for each example
+        # Under `vmap`, `new_zeros` gives each example its own rows.
+        return like.new_zeros((count, *like.shape[1:]))

@@ -1,7 +1,8 @@
-"""The value under `torch.func.grad` alone, as most functional training has it.
+"""A quick route for the value when `torch.func.grad` is the only transform, as it usually is.
 
 torch's way of taking a Function through transforms costs more than a kernel on a million elements.
-With one level and nothing outside it to record, two Functions of that level are enough.
+Each active transform is a *level* in torch's terms. With one level and nothing outside it to
+record, two Functions of that level are enough.
 """
 
 import math
@@ -39,7 +40,7 @@ def _lone_level() -> int | None:
 
 
 def _within(operands: Operands, level: int) -> Operands | None:
-    """What the level wraps, unless autograd outside it wants a gradient too."""
+    """The operands without this level's wrappers, or None if outer autograd wants a gradient."""
     within = []
     for x in operands:
         if isinstance(x, Tensor) and (x := functorch.unwrap_for_grad(x, level)).requires_grad:

@@ -49,12 +49,12 @@ def is_traced() -> bool:
 
 
 def is_intercepted() -> bool:
-    """Whether anything but the transforms of `torch.func` does."""
+    """Whether forward mode, a dispatch mode or `torch.jit.trace` watches the operations."""
     return in_forward_mode() or dispatch_modes() > 0 or is_jit_tracing()
 
 
 class TensorMemory(Memory):
-    """On the CPU. A layout is a tensor's shape, dtype and strides."""
+    """Tensors on the CPU. A layout is a tensor's shape, dtype and strides."""
 
     device: type[Executable] = CpuExecutable
 
@@ -94,7 +94,10 @@ cpu_memory = cache(TensorMemory)
 
 
 def _torch_threads(wanted: int) -> tuple[int, int, int]:
-    """After any operation torch's threads spin for a while, and would starve threads of ours."""
+    """The `Threads` that run a kernel on torch's own thread pool.
+
+    After any operation torch's threads spin for a while, and would starve threads of ours.
+    """
     start_helpers = _start_helpers()
     return (start_helpers, 0, min(wanted, torch.get_num_threads())) if start_helpers else ALONE
 

@@ -15,7 +15,7 @@ from xploss._graph.symbolic import READS_A_TRAINED_TENSOR
 _BITS = {torch.float32: torch.int32, torch.float64: torch.int64}
 
 WITHOUT_FLOAT64 = {"mps"}
-"""The types of device on which making such a tensor raises."""
+"""The types of device on which making a float64 tensor raises."""
 
 
 def widest_float(device: torch.device) -> torch.dtype:
@@ -23,25 +23,29 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def on_device(x: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
-    """A tensor of the host's on a device, rounded first if that has no float64."""
+    """A CPU tensor moved to a device, and rounded first if that device has no float64."""
     x = x.to(widest_float(device)) if x.dtype == torch.float64 else x
     return x.to(device, non_blocking=non_blocking)
 
 
 def _sign(x: Tensor, **out: Tensor) -> Tensor:
-    """array-api-compat's assigns through a mask, which `vmap` cannot."""
+    """`sign`. array-api-compat's version assigns through a mask, which `vmap` cannot do."""
     return torch.where(x.isnan(), x, torch.sign(x), **out)
 
 
 def _where(condition: Tensor, x: Any, y: Any, **out: Tensor) -> Tensor:
-    """Between two Python floats, torch's would round to float32."""
+    """`where`. Given two Python floats, torch's version would round them to float32."""
     if float in (type(x), type(y)) and not (isinstance(x, Tensor) or isinstance(y, Tensor)):
         x = torch.full_like(condition, x, dtype=widest_float(condition.device))
     return torch.where(condition, x, y, **out)
 
 
 def _blend(condition: Tensor, x: Any, y: Any, out: Tensor | None = None) -> Tensor:
-    """`where`. On the CPU, torch's branches for each element, and is slow if that is erratic."""
+    """`where`, by bit operations if it has an `out`.
+
+    On the CPU, torch's version branches for each element, which is slow if the condition is
+    erratic.
+    """
     if out is None:
         return _where(condition, x, y)
     if out.dtype not in _BITS or not condition.shape == x.shape == y.shape:
@@ -53,14 +57,17 @@ def _blend(condition: Tensor, x: Any, y: Any, out: Tensor | None = None) -> Tens
 
 
 def _any(x: Tensor, *, axis: int | None = None, keepdims: bool = False) -> Tensor:
-    """On the CPU, torch's takes twenty times as long as the maximum of the same bytes."""
+    """`any`, as the maximum of the bytes. On the CPU, torch's own takes twenty times as long."""
     if not x.numel():
         return array_api_compat.torch.any(x, axis=axis, keepdims=keepdims)
     return x.view(torch.uint8).amax(() if axis is None else axis, keepdims).view(torch.bool)
 
 
 def _below_peak(x: Tensor, peak: Tensor, out: Tensor | None = None) -> Tensor:
-    """A difference is NaN only beside a peak that is not finite, and stays so unless that is ∞."""
+    """`x - peak`, where a peak of +∞ is 0 below itself.
+
+    A difference is NaN only if the peak is not finite. It stays NaN unless the peak is +∞.
+    """
     invalid = peak.clamp(max=0) * 0
     return torch.sub(x, peak, out=out).nan_to_num_(0, torch.inf, -torch.inf).add_(invalid)
 
@@ -68,7 +75,10 @@ def _below_peak(x: Tensor, peak: Tensor, out: Tensor | None = None) -> Tensor:
 def _without_trained_tensors(
     program: Callable[[Mapping[str, Tensor]], Mapping[str, Tensor]], inputs: Mapping[str, Tensor]
 ) -> Mapping[str, Tensor]:
-    """Runs a program that could not be traced, and raises if it found a tensor to train."""
+    """The results of a program that could not be traced.
+
+    It raises if the program read a tensor that needs a gradient and is not among its operands.
+    """
     with torch.enable_grad():
         results = program({name: x.detach() for name, x in inputs.items()})
     if any(x.requires_grad for x in results.values()):
