@@ -1,6 +1,6 @@
-"""Derivatives of a graph, as more of the same graph.
+"""Differentiates a graph, by adding the nodes of its derivatives to the same graph.
 
-They are all taken forward, so the branch that a `where` leaves out never reaches them.
+Derivatives are taken in forward mode, so the branch that a `where` leaves out never affects them.
 """
 
 from collections.abc import Iterable, Sequence
@@ -27,10 +27,14 @@ Change = Array
 
 
 def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
-    """For each element of `x`, the derivative of its row's `y`, or of the same element of `y`.
+    """The derivative of `y` with respect to each element of `x`.
 
-    At a kink of `abs`, `maximum` or `minimum` it is the mean of both sides. With `one_sided` it is
-    that of one side, whose own derivative is then right where the kinks of two terms cancel.
+    If `y` has one value per row, this is the gradient. If it has one per element, this is the
+    diagonal of the Jacobian.
+
+    At a kink of `abs`, `maximum` or `minimum`, the result is the mean of the slopes on both sides.
+    With `one_sided` it is the slope on one side, so that a second derivative taken from it is right
+    where the kinks of two terms cancel.
     """
     xp = x.xp
     if x.node.level != Level.ELEMENT:
@@ -43,12 +47,15 @@ def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
         slope = _or_zero(_own_part(along(y, x, seed, one_sided=one_sided, frozen=True), seed), y)
         return Symbol(xp, copy_into(xp.graph, slope.node, {**pulls})) if pulls else slope
 
-    # Named reductions are taken backward, each by adding a term that pulls on its argument.
+    # Named reductions are differentiated in reverse mode. Each counts as a constant, and `y` gains
+    # a term to make up for that: the reduction's argument times `pull`, the derivative of `y` with
+    # respect to the reduction. `pull` is a placeholder operand, so that it is not differentiated
+    # itself. `direct` puts in its real value afterwards.
     for node in reversed(ancestry([y.node])):
         if node.op in NAMED_REDUCTIONS and x.node in ancestry([node]):
             if y.node.level == Level.ELEMENT:
                 raise NotFusableError("`second_derivative` must be written for such a reduction")
-            pull = xp.operand(f"_pull_{node.order}", x.dtype, Level.ELEMENT)  # so it is constant
+            pull = xp.operand(f"_pull_{node.order}", x.dtype, Level.ELEMENT)
             total = xp.reduce_over("sum_over", direct(y, Symbol(xp, node)), node.detail)
             pulls[pull.node] = total.node
             y = y + _sum(pull * _shares(xp, node, Symbol(xp, node.args[0])))
@@ -58,7 +65,10 @@ def derivative(y: Symbol, x: Symbol, *, one_sided: bool = False) -> Symbol:
 def along(
     y: Symbol, x: Symbol, direction: Symbol, *, one_sided: bool = False, frozen: bool = False
 ) -> Symbol:
-    """The rate at which `y` changes as `x` moves in a direction, with named reductions `frozen`."""
+    """The rate at which `y` changes as `x` moves in a direction.
+
+    With `frozen`, named reductions count as constants.
+    """
     if sorts_or_scans([y.node]):
         raise NotFusableError(SORTS_OR_SCANS)
     xp = x.xp
@@ -90,7 +100,7 @@ def _or_zero(change: Change, like: Symbol) -> Symbol:
 
 
 def add_known(terms: Iterable[Change]) -> Change:
-    """The sum of those that are not None."""
+    """The sum of the terms that are not None, or None if there are no such terms."""
     known = [term for term in terms if term is not None]
     return reduce(lambda a, b: a + b, known) if known else None
 
@@ -108,7 +118,8 @@ def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Chang
     if node.op == "cast":
         return xp.astype(changes[0], node.dtype)
 
-    # The rest may work along the row, which a change must then fill as its argument does.
+    # The remaining operations may reduce along the row, so each change is first broadcast to the
+    # shape of its argument.
     filled: list[Change] = [
         t if t is None else xp.spread(t, x) for t, x in zip(changes, args, strict=True)
     ]
@@ -120,7 +131,7 @@ def _push(xp: SymbolicNamespace, node: Node, changes: Sequence[Change]) -> Chang
         return add_known(term[position] if isinstance(term, tuple) else term for term in terms)
     if node.op == "pick":
         return xp.take_along_axis(filled[0], args[1])
-    if node.op == "max":  # which equal elements share
+    if node.op == "max":  # elements that tie for the maximum share its derivative equally
         top = args[0] == y
         return _sum(xp.where(top, filled[0], 0.0)) / _sum(xp.astype(top, node.dtype))
     if node.op in NAMED_REDUCTIONS:
@@ -144,18 +155,25 @@ def _sum(x: Symbol) -> Symbol:
 
 
 class _Mixture(NamedTuple):
-    """Σ weight · seed: along the whole row, or with a `top`, over the other elements of it."""
+    """The sum of weight · seed along a row, where the seed is the change in the input `x`.
+
+    If `top` is set, it is a `sum_of_others` with that `top`: each element's sum leaves itself out.
+    """
 
     weight: Node
     top: Node | None = None
 
 
 _Terms = dict[_Mixture | None, Symbol]
-"""A value that is linear in the seed, as the factor of each mixture. None is the seed itself."""
+"""A value that is linear in the seed, as a sum of factor · mixture. The key None stands for the
+seed itself."""
 
 
 def _own_part(y: Symbol, seed: Symbol) -> Change:
-    """For a `y` that is linear in `seed`, the factor of each element in `y` at the same place."""
+    """The factor by which each element of `seed` enters `y` at that same element, or in its row.
+
+    `y` must be linear in `seed`.
+    """
     xp = seed.xp
     one = xp.asarray(1, dtype=seed.dtype)
     terms: dict[Node, _Terms] = {seed.node: {None: one}}
@@ -234,8 +252,8 @@ def _collect(parts: Sequence[tuple[_Mixture | None, Change]]) -> _Terms:
 def multiplied_last(y: Symbol, factor: Node) -> Symbol:
     """Rewrites `y` as factor · coefficient + rest, for a factor that may be tiny.
 
-    Terms that each hold the factor could be subnormal where their sum is not, and JAX flushes
-    subnormal numbers to 0.
+    Terms that each contain the factor could be subnormal even though their sum is not, and JAX
+    flushes subnormal numbers to 0.
     """
     xp = y.xp
 
@@ -251,7 +269,7 @@ def multiplied_last(y: Symbol, factor: Node) -> Symbol:
 
     @cache
     def split(node: Node) -> tuple[Change, Change]:
-        """Its coefficient and its rest."""
+        """The `coefficient` and `rest` for which the node is factor · coefficient + rest."""
         if node is factor:
             return xp.asarray(1, dtype=y.dtype), None
         whole, args = Symbol(xp, node), [Symbol(xp, arg) for arg in node.args]
@@ -276,7 +294,7 @@ def multiplied_last(y: Symbol, factor: Node) -> Symbol:
     coefficient, rest = split(y.node)
     if coefficient is None:
         return y
-    # Without the factor, a product may overflow.
+    # Without the tiny factor the coefficient may overflow, and then the original form is used.
     return xp.where(
         xp.isfinite(coefficient), add_known([Symbol(xp, factor) * coefficient, rest]), y
     )

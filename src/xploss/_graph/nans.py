@@ -1,4 +1,4 @@
-"""Finds the results that pass on a NaN by themselves, so that nothing need search for it."""
+"""Finds the results that a NaN input is certain to reach, so that they need no check for NaN."""
 
 import math
 
@@ -14,13 +14,16 @@ _Fact = bool | str | None
 
 
 def carries_nan(y: Array, x: Array, *, across_row: bool = False) -> bool:
-    """Whether `y` is certain to be NaN where `x` is, or else in all of any row in which `x` is.
+    """Whether `y` is certain to be NaN wherever `x` is NaN.
 
-    Nothing is certain of real arrays, which do not say how they were computed.
+    With `across_row`, `y` must be NaN throughout every row in which `x` has a NaN.
+
+    The answer is False for real arrays, which do not record how they were computed.
     """
     if not isinstance(y, Symbol):
         return False
-    # Each node's fact at the place of the NaN, and its fact at every place in that row.
+    # Each node has two facts: one for the element where `x` is NaN, and one that holds for every
+    # element of that row.
     facts: dict[Node, tuple[_Fact, ...]] = {
         x.node: (_NAN, None if x.node.level == Level.ELEMENT else _NAN)
     }

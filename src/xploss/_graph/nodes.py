@@ -8,19 +8,19 @@ from typing import Any
 
 ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
 NAMED_REDUCTIONS = {"sum_over": "sum", "max_over": "max"}
-"""Each reduces over the axes of a row that its `detail` names, and fills them with the result."""
+"""Reductions over the axes that the node's `detail` names. The result is broadcast along them."""
 MAP_OVER = "map_over"
 """A function of whole rows along named axes. Its `detail` is the function and the axes' name."""
 WHOLE_ROW = frozenset(
     {"count", "places", "rank", "take", "put", "add_at", "previous"}
     | {"running_max", "recurrence", "scan", "looped"}
 )
-"""The operations of `ordered.py`. None is derived or replayed."""
+"""The operations that `ordered.py` records. They cannot be differentiated or replayed."""
 FINAL_REDUCTIONS = frozenset({"total", "anywhere"})
 
 
 class NotFusableError(Exception):
-    """No kernel can do this. The message says why, and `explain` shows it."""
+    """No kernel can compute this call. The message says why, and `explain` shows it."""
 
 
 class FormulaError(TypeError):
@@ -55,7 +55,7 @@ class Node:
     level: Level
     detail: Any
     depth: int
-    """How many passes over the row must end before it is known."""
+    """How many passes over the row must end before the node's value is known."""
     order: int
 
 

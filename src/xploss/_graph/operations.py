@@ -12,12 +12,12 @@ Rule = Callable[..., Array]
 
 
 class Operation(NamedTuple):
-    """A row of the table. One without rules is piecewise constant."""
+    """An entry of `OPERATIONS`. An operation with no derivative rules is piecewise constant."""
 
     standard: str
     """Its name in the array API standard."""
     rules: tuple[Rule | None, ...] = ()
-    """One for each argument."""
+    """The derivative rule for each argument."""
     operator: Callable[..., Array] | None = None
     """The Python operator for it, which also takes Python numbers."""
 

@@ -1,7 +1,7 @@
 """Functions of the order of a row: ranks, moves, running totals and a general scan.
 
-On symbols, each records one of the operations `WHOLE_ROW`. On real arrays it is array API code.
-An index must lie within its row.
+On symbols, each function records operations from `WHOLE_ROW`. On real arrays it runs as array API
+code. An index must lie within its row.
 """
 
 import math
@@ -30,7 +30,7 @@ def _device(x: Array) -> Any:
 
 
 def count(xp: Namespace, x: Array, per: Array | None = None) -> Array:
-    """The length of a row as an integer, or its length for each element of the row `per`."""
+    """The length of a row of `x` as an integer, divided by that of a row of `per` if given."""
     if _traced(xp):
         return xp.symbol("count", (x,) if per is None else (x, per), "int64", Level.UNIT)
     return x.shape[-1] // (1 if per is None else per.shape[-1])
@@ -74,7 +74,7 @@ def add_at(xp: Namespace, x: Array, index: Array, like: Array) -> Array:
     """A row as long as `like`, with the sum of the elements of `x` that have each index."""
     if _traced(xp):
         return _row(xp, "add_at", [x, index, like], x.dtype)
-    # A GPU's own scatter would add equal indices in another order each time.
+    # A GPU's own scatter would add the terms for one index in a different order on each run.
     order, width = xp.argsort(index, axis=-1, stable=True), like.shape[-1]
     x, index = take(xp, x, order), take(xp, index, order)
     sums = recurrence(xp, xp.astype(previous(xp, index, -1) == index, x.dtype), x)
@@ -120,7 +120,8 @@ def recurrence(xp: Namespace, factor: Array, x: Array, *, reverse: bool = False)
 def map_over(xp: Namespace, function: Callable[..., Array], name: str, *rows: Array) -> Array:
     """`function(xp, *rows)`, with rows along one of a loss's `named_axes`. It may sort or scan.
 
-    Derivatives take the result for a constant, as they may if it depends on an order alone.
+    Derivatives treat the result as a constant. That is right if the result depends only on the
+    order of the elements.
     """
     return _row(xp, MAP_OVER, rows, rows[0].dtype, (function, name))
 
@@ -131,10 +132,11 @@ class Loop(NamedTuple):
     reverse: bool
     carried: int
     given: int
-    """How many of the arguments are `looped`: the index, the carried rows, and then the parts.
-    The carried rows' next values follow, and then the step's outputs."""
+    """How many of the node's first arguments are `looped` nodes, the inputs of a step: the index,
+    the carried rows, and then the parts. The other arguments are what the step returns: the carried
+    rows' next values, and then its outputs."""
     result: int
-    """Which of those that follow this node is."""
+    """Which of the values that the step returns this node stands for."""
 
 
 def scan(
@@ -150,10 +152,12 @@ def scan(
 ) -> tuple[Rows, Rows]:
     """Runs `step(index, carried, *parts)` once for each element of the row `over`.
 
-    The step gives the next carried rows, and its outputs. The carried rows are as long as `like`,
-    and begin as `start`. Each row of `cut` is cut into equal parts, one for each step. The results
-    are the last carried rows, and each output's values end to end. A step cannot scan,
-    and what it gives must come from a row, not from `zeros_like` one.
+    The step returns the next carried rows, and its outputs. The carried rows are as long as `like`,
+    and begin as `start`. Each row of `cut` is cut into equal parts, one for each step. `scan`
+    returns the last carried rows, and for each output the values of all steps, joined end to end.
+
+    A step cannot call `scan` itself. What it returns must be computed from a row, and must not be a
+    constant such as `zeros_like(row)`.
 
     A step with no outputs may be skipped where the boolean row `needed` is false, so it must
     change nothing there.
@@ -180,9 +184,10 @@ def scan(
     def advance(carried: Rows, parts: Rows) -> tuple[Rows, Rows]:
         return tuple(map(list, step(parts[0], carried, *parts[1:])))  # type: ignore[return-value]
 
-    # Unlike a broadcast, this also gives them the way that `like` varies under `shard_map`.
+    # This broadcasts each start value against `like`. Unlike a plain broadcast, under JAX's
+    # `shard_map` it also makes the value vary over the same mesh axes as `like`.
     carried = [xp.where(like == like, x, x) for x in start]
-    if needed is not None:  # the units take each step together
+    if needed is not None:  # all units step together, so a step runs if any unit needs it
         needed = xp.any(needed[None, ...], axis=tuple(range(needed.ndim)))
     if hasattr(xp, "scan"):
         last, stacked = xp.scan(advance, carried, [indices, *slices], reverse, needed)
@@ -197,7 +202,7 @@ def scan(
 
 
 def _is_readable(xp: Namespace, x: Array) -> bool:
-    """Whether its values are at hand, with no trace to break and no device to wait for."""
+    """Whether the values of `x` can be read without breaking a trace or waiting for a device."""
     return isinstance(x, np.ndarray) or (hasattr(xp, "is_readable") and xp.is_readable(x))
 
 

@@ -1,6 +1,6 @@
 """Functions that a graph records by name, so that a later step can treat each as a whole.
 
-Those at the end are the ones that tracing and derivation themselves need.
+This file also defines the primitives that tracing and differentiation themselves need.
 """
 
 import functools
@@ -13,7 +13,8 @@ from xploss._graph.operations import Rule
 from xploss.typing import Array, Namespace
 
 Lowering = Callable[..., Sequence[Node] | None]
-"""Takes a graph and a primitive's inputs. Gives its outputs, or None to leave it its own body."""
+"""A replacement for a primitive's body. It takes a graph and the primitive's inputs, and returns
+the outputs, or None to keep the usual body."""
 
 
 class primitive:
@@ -36,8 +37,9 @@ class primitive:
     def rule(self, argument: int) -> Callable[[Rule], Rule]:
         """Decorates `rule(xp, t, y, *inputs)`: the change in `y` when that input changes by `t`.
 
-        It must be linear in `t`, and select by nothing that depends on `t`. Without any rule the
-        function's body is differentiated. With one, an input that has none counts as constant.
+        The rule must be linear in `t`, and no condition in it may depend on `t`. If a primitive has
+        no rules, its body is differentiated. If it has any, an input without a rule counts as
+        constant.
         """
         return lambda rule: self.rules.setdefault(argument, rule)
 
@@ -48,7 +50,7 @@ class Output(NamedTuple):
     primitive: primitive
     position: int
     body: Node
-    """The same value, as the function computes it."""
+    """The same value, as the operations in the function's body compute it."""
 
     def __repr__(self) -> str:
         return f"{self.primitive.name}[{self.position}] {self.body.order}"
@@ -61,9 +63,12 @@ def copy_into(
     kept: Container[str] | None = None,
     lowerings: Mapping[str, Lowering] = MappingProxyType({}),
 ) -> Node:
-    """`root` in another graph, built on the nodes already in `copies`, to which it adds.
+    """Copies `root` into `graph`, and returns the copy.
 
-    A primitive that is not `kept` becomes its body, or the lowering of its name.
+    `copies` maps the nodes that are already copied to their copies, and gains the new ones.
+
+    A primitive is replaced by its entry in `lowerings`, if that applies. Otherwise it is replaced
+    by its body, unless `kept` names it or is None.
     """
     for node in ancestry([root], copies):
         args, detail, level = tuple(copies[arg] for arg in node.args), node.detail, node.level
@@ -87,7 +92,7 @@ def expand(
     lowerings: Mapping[str, Lowering] = MappingProxyType({}),
     kept: Container[str] = (),
 ) -> Mapping[str, Node]:
-    """The results without primitives, but for those that are `kept`."""
+    """The results with each primitive replaced by its lowering or, unless `kept`, by its body."""
     if all(node.op != "primitive" for node in ancestry(results.values())):
         return results
     graph = Graph()

@@ -27,14 +27,18 @@ _ELEMENTWISE = {"where": "where", "cast": "astype"} | {
 
 
 class Arrays(Protocol):
-    """Where a graph is replayed. It has a method for each operation that the standard lacks."""
+    """The array library, device and row length with which a graph is replayed.
+
+    It also has a method for each operation that the standard lacks, such as `total`.
+    """
 
     xp: Namespace
     device: Any
     length: int
-    """That of a row."""
+    """The length of a row."""
     reusable: tuple[int, ...] | None
-    """The shape of the intermediates that may be overwritten, if all functions take `out`."""
+    """The shape of the intermediates that may be overwritten, or None if none may be. It can be set
+    only if all the library's functions take `out`."""
     natives: Mapping[str, Callable[..., Array]]
     """The library's own versions of primitives."""
 
@@ -45,7 +49,7 @@ class Arrays(Protocol):
 class Replay:
     """The operations behind some results, each done once and dropped after its last use.
 
-    `native` names the primitives that stay whole, for the library's own version.
+    `native` names the primitives that are not expanded, because the library has its own version.
     """
 
     def __init__(self, results: Mapping[str, Node], native: Container[str] = ()) -> None:
@@ -75,7 +79,10 @@ class Replay:
 
 
 def _picking_first(results: Mapping[str, Node]) -> Mapping[str, Node]:
-    """The same results, where what is needed at one place of a row is computed only there."""
+    """The same results, with each `pick` moved ahead of the elementwise work that feeds it.
+
+    That work is then done for one element of each row, not for the whole row.
+    """
     graph = Graph()
     copies: dict[Node, Node] = {}
 
@@ -106,7 +113,7 @@ class _Run:
         self.values: dict[Node, Any] = {}
 
     def release(self, nodes: list[Node]) -> None:
-        """Lets later results overwrite these, which saves the CPU faulting in fresh memory."""
+        """Lets later results overwrite these nodes' arrays, to avoid page faults in new memory."""
         for node in nodes:
             if node.op in (*_ELEMENTWISE, "primitive") and self._is_reusable(node):
                 self._spare.setdefault(node.dtype, []).append(self.values[node])
@@ -153,7 +160,8 @@ class _Run:
             if_true = self.array(args[1]) if self._is_number(args[2]) else self.values[args[1]]
             return xp.where(self.array(args[0]), if_true, self.values[args[2]])
         operation, values = OPERATIONS[node.op], [self.values[arg] for arg in args]
-        # torch would divide a number by way of the reciprocal, and cannot trace a Python bool.
+        # Python's operator is avoided in two cases: torch computes `number / tensor` by way of the
+        # reciprocal, and it cannot trace an operator with a Python bool.
         numerator = node.op == "div" and self._is_number(args[0])
         if operation.operator and not numerator and bool not in map(type, values):
             return operation.operator(*values)
@@ -167,7 +175,7 @@ class _Run:
             return getattr(np, _ELEMENTWISE[node.op])(*args).item()
 
     def _out(self, node: Node) -> dict[str, Array]:
-        """The keyword that has an elementwise node overwrite a spare array, if one fits."""
+        """The `out` keyword with a spare array for an elementwise node, or {} if none fits."""
         fits = self._spare.get(node.dtype) and any(map(self._is_reusable, node.args))
         return {"out": self._spare[node.dtype].pop()} if fits else {}
 

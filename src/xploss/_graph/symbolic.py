@@ -325,12 +325,12 @@ class SymbolicNamespace:
         return ~self.any(~self.astype(x, "bool"), **options)
 
     def reduce_over(self, op: str, x: Any, name: str) -> Symbol:
-        """One of `NAMED_REDUCTIONS`."""
+        """Records `op`, one of `NAMED_REDUCTIONS`, over the axes that have this name."""
         row = self._constant(1, self._float, Level.ELEMENT)
         return self.symbol(op, (row * x,), self._float, Level.ELEMENT, name)
 
     def along(self, name: str) -> "_Along":
-        """This namespace, with a row being one of a loss's `named_axes`."""
+        """A view of this namespace that reduces along one of a loss's `named_axes`, not the row."""
         return _Along(self, name)
 
     def broadcast_arrays(self, *arrays: Symbol) -> list[Symbol]:

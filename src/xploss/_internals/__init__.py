@@ -1,13 +1,14 @@
-"""Every name of a framework that may vanish in its next release, in one module for each.
+"""The frameworks' private names, which any release may remove. Each framework has a module.
 
-Each is looked up once, with `find`. If it is missing, what needs it takes a slower public route.
+Each name is looked up once, with `find`. If it is missing, the code that needs it takes a slower
+route through the public API.
 """
 
 import pkgutil
 from typing import Any
 
 wanted: list[str] = []
-"""Every name that has been looked up, so that the tests can take each away."""
+"""Every name that has been looked up, so that the tests can simulate the removal of each."""
 
 
 def find(name: str, substitute: Any = None) -> Any:

@@ -1,6 +1,7 @@
-"""What code that `torch.compile` may trace needs of it before torch is imported.
+"""Helpers for code that `torch.compile` may trace, but that must not import torch.
 
-If these names vanish, a compiled call runs the formulas, or breaks the graph.
+If torch removes the private names used here, a compiled call runs the formulas, or breaks the
+graph.
 """
 
 import sys
@@ -13,7 +14,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 
 def constant(function: F) -> F:
-    """Has Dynamo run a function instead of tracing it, and take its result for a constant.
+    """Marks a function so that Dynamo calls it, without tracing, and treats the result as constant.
 
     `torch.compiler.assume_constant_result` sets the same mark, but takes a second to import.
     """
@@ -30,5 +31,5 @@ def torch_is_compiling() -> bool:
 
 @constant
 def preload(module: str) -> None:
-    """As `load`, for code that Dynamo traces. An import statement then gives it the module."""
+    """Calls `load` from code that Dynamo traces. That code then gets the module with `import`."""
     load(module)

@@ -24,7 +24,7 @@ HAS_PRIMITIVES = None not in (
     Zero,
     is_undefined_primal,
 )
-"""If false, XLA compiles the formulas."""
+"""Whether all these names were found. If not, XLA compiles the formulas in place of kernels."""
 
 Rule = Callable[..., Any]
 
@@ -40,7 +40,10 @@ def primitive(
     transpose: Rule | None = None,
     lower_for_cpu: Rule | None = None,
 ) -> Rule:
-    """The `bind` of a new primitive with several results, or else the formulas that it equals."""
+    """The `bind` of a new JAX primitive with several results.
+
+    If JAX lacks a name that this needs, it returns `formulas`, which compute the same results.
+    """
     if not HAS_PRIMITIVES:
         return formulas
 

@@ -13,9 +13,12 @@ class _One(keras.losses.Loss):  # type: ignore[misc]
 
 
 def _mask_by_a_loss(y_pred: Any) -> Any:
-    """Keras multiplies any loss by the mask. With no mask this is one `True`."""
+    """The prediction's mask, or a single `True` if it has none.
+
+    Keras multiplies any loss by the mask, so a loss that is always 1 reveals it.
+    """
     return _One("mask", reduction=None)(y_pred, y_pred) > 0
 
 
 mask_of = find("keras.src.backend.common:get_keras_mask", _mask_by_a_loss)
-"""The mask that a model has put on its prediction."""
+"""Returns the mask that a model has put on its prediction."""

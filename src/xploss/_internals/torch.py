@@ -1,6 +1,7 @@
-"""torch's private names. Each saves at least 5% of a small call, or has no public equal.
+"""torch's private names. Each saves at least 5% of a small call, or has no public equivalent.
 
-Only `raw_stream`, which Inductor's own code launches with, is untimed, since that needs a GPU.
+The saving of `raw_stream` alone has not been timed, since that needs a GPU. Inductor's own code
+uses the same function to launch kernels.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,7 +13,8 @@ from torch.autograd import forward_ad
 
 from xploss._internals import find
 
-# These say what watches the operations, and would miss a kernel's.
+# These names tell whether a transform, a dispatch mode or forward-mode autodiff is watching torch's
+# operations. None of those would see the work that a kernel does.
 
 _transforms_active = find("torch:_C._are_functorch_transforms_active")
 _dispatch_modes = find("torch:_C._len_torch_dispatch_stack")
@@ -29,8 +31,8 @@ BLIND = None in (
     set_forward_mode,
     unwrap_if_dead,
 )
-"""Whether one of them is missing. Anything may then be watching, so every call is plain torch code
-that autograd differentiates, which is right under any transform."""
+"""Whether any name above is missing. We then cannot tell what is watching, so every call runs as
+plain torch code that autograd differentiates, which is right under any transform."""
 
 transforms_active: Callable[[], bool] = (lambda: True) if BLIND else _transforms_active
 dispatch_modes: Callable[[], int] = (lambda: 1) if BLIND else _dispatch_modes
@@ -50,9 +52,11 @@ def _empty(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> 
 
 
 empty_on_cpu = find("torch:_C._dynamo.guards._empty_strided_cpu", _empty)
-"""Unlike its substitute, it gives plain memory within a transform too."""
+"""Allocates a strided CPU tensor. Unlike its substitute, it returns a plain tensor even inside a
+`torch.func` transform."""
 
-# With these, a call under `torch.func.grad` alone avoids torch's general way with a Function.
+# With these names, a call whose only transform is `torch.func.grad` can skip torch's slow general
+# handling of an `autograd.Function`.
 
 _names = ["peek_interpreter_stack", "get_dynamic_layer_stack_depth", "TransformType"]
 _names += ["_unwrap_for_grad", "_wrap_for_grad"]
@@ -75,7 +79,7 @@ raw_stream = find(
     "torch:_C._cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream
 )
 EXTENSION_PATH = find("torch:_C.__file__")
-"""A library through which torch's C interface can be found."""
+"""The path of a shared library in which torch's C interface can be looked up."""
 TRACED_TYPES = (
     find("torch._subclasses.functional_tensor:FunctionalTensor"),
     find("torch._subclasses:FakeTensor"),
@@ -87,7 +91,10 @@ _libraries: dict[str, torch.library.Library] = {}
 
 
 def library_of(module: str) -> torch.library.Library:
-    """A place for a module's operators. If Ctrl-C cut its import short, the next starts afresh."""
+    """A new `Library` in which a module can register its operators.
+
+    If Ctrl-C interrupted an earlier import of the module, what that import registered is removed.
+    """
     if module in _libraries:
         _unregister(_libraries.pop(module))
     return _libraries.setdefault(module, torch.library.Library("xploss", "FRAGMENT"))
@@ -103,4 +110,4 @@ def size_hint(size: Any) -> int | None:
     try:
         return size if isinstance(size, int) else size.node.hint
     except AttributeError:
-        return int(size)  # which ties the graph to this size
+        return int(size)  # this specialises the traced graph on the size

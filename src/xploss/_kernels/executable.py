@@ -1,4 +1,4 @@
-"""What a plan compiles to on any device, and the way from a call's shapes to it."""
+"""The executable, which a plan compiles to on any device, and how a call finds or builds one."""
 
 import itertools
 from abc import ABC, abstractmethod
@@ -35,9 +35,11 @@ class Executable(ABC):
     @classmethod
     @abstractmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], "Executable"]:
-        """A `partial` of the constructor. Raises `NotFusableError` if there can be no kernel.
+        """Plans the kernels, and returns a `partial` of the constructor.
 
-        Shapes and strides may be `Size`s, so this must be pure. The constructor gets numbers.
+        Raises `NotFusableError` if there can be no kernel. Shapes and strides may be `Size`s, whose
+        use is recorded and replayed, so this method must be pure. The constructor gets plain
+        numbers.
         """
 
     @abstractmethod
@@ -49,7 +51,7 @@ class Executable(ABC):
         """
 
     def describe(self, context: Any) -> str:
-        """What `explain` says of it."""
+        """The description of this executable that `explain` shows."""
         return self.summary
 
 
@@ -66,11 +68,11 @@ def compile_call(
     operands: Sequence[ArrayInfo | None],
     default_float: str,
 ) -> Executable | Unfused:
-    """Checks a call, and compiles whatever no earlier one has."""
+    """Checks a call and returns its executable, compiling only what earlier calls have not."""
     kinds = tuple([x and (x.dtype, len(x.shape)) for x in operands])
     numbers = [number for x in operands if x for number in x.shape + x.strides]
     replays = _replays(device, spec, request, kinds, default_float)
-    for replay in replays.copy():  # which another thread may add to
+    for replay in replays.copy():  # copied, because another thread may add to it
         if make := replay(*numbers):
             return make()
 

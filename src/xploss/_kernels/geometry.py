@@ -29,19 +29,20 @@ class Sweep(NamedTuple):
     units: Loops
     row: Loops
     operands: Mapping[str, ArrayInfo]
-    """Those that the graph reads, the one that sets the order of the loops first."""
+    """The arrays that the graph reads. The first is the one that sets the order of the loops."""
     results: Mapping[str, ArrayInfo]
     """Each is to be allocated with these strides, which follow the prediction's memory order."""
     last_row_size: int
-    """The innermost size of `row` for the last unit of each innermost loop over `units`. It differs
-    only where the units are the parts of one long row."""
+    """The innermost size of `row`, for the last unit in each run of the innermost loop over
+    `units`. It differs from `row.sizes[-1]` only where the units are the parts of a long row."""
     rows_are_innermost: bool
     """Whether to walk along a row, rather than across neighbouring units, in the innermost loop."""
     length: int
     """The value of the graph's `length` node."""
     extents: tuple[tuple[str, Shape], ...] = ()
-    """If rows are materialised, `row` has a loop for each of their axes. This then gives the
-    loops of each operand with a row of its own, and under `""` those of all the others."""
+    """Empty unless rows are materialised, in which case `row` has a loop for each axis of any row.
+    Each entry pairs an operand that has a row of its own length with the indices of that row's
+    loops. The entry named `""` gives the loops for all other arrays."""
 
     @property
     def arrays(self) -> Mapping[str, ArrayInfo]:
@@ -64,7 +65,8 @@ def lay_out(stage: Stage, schedule: Schedule, arrays: Mapping[str, ArrayInfo]) -
     space = stage.space + tuple(own.get(axis, 1) for axis in range(rank, max(own, default=0) + 1))
     strides = {slot.name: _strides_in_space(slot, arrays[slot.name], space) for slot in slots}
 
-    # The prediction sets the order even if it is not read, so that a gradient lies as it does.
+    # The prediction sets the order even if it is not read, so that its gradient gets the same
+    # memory layout.
     model = max((*slots, *stage.operands), key=lambda slot: len(slot.axes))
     lead = _strides_in_space(model, arrays[model.name], space)
     order = sorted(range(len(stage.space)), key=lambda axis: -abs(lead[axis] or math.inf))
@@ -97,7 +99,8 @@ def _strides_in_space(slot: Slot, array: ArrayInfo, space: Shape) -> Shape:
         if size > 1:
             strides[axis] = array.strides[index]
         elif space[axis] == 1:
-            # Never used to step. As in C order, so that a batch of one needs no new kernel.
+            # An axis of size 1 is never stepped along. It gets the stride that it would have in C
+            # order, so that a batch of one needs no new kernel.
             strides[axis] = ITEM_SIZES[array.dtype] * math.prod(slot.shape[index + 1 :])
     return tuple(strides)
 

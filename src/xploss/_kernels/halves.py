@@ -25,7 +25,7 @@ from xploss._plan.stage import FAULT, ArrayInfo, Plan, Program, Scope, Slot, Sta
 from xploss.typing import Array
 
 FORWARD, BACKWARD = "_forward", "_backward"
-"""Each goes before a request for the value and gradients, and asks for that half of it.
+"""Put one of these first in a request for the value and gradients, to ask for that half of it.
 
 The outputs of the forward half are the value and the saved arrays. The backward half takes those
 arrays after its other operands, and its outputs are the gradients.
@@ -38,7 +38,7 @@ _SHORTEST_ROW_WORTH_SAVING = 32
 def cut(
     half: str, plan: Plan, given: Mapping[str, ArrayInfo], saved: Iterable[ArrayInfo]
 ) -> tuple[Plan, Mapping[str, ArrayInfo]]:
-    """The plan of one half, and all that it is given."""
+    """The plan of one half, and its operands. Those of the backward half include `saved`."""
     at = next(i for i, stage in enumerate(plan.stages) if VALUE in _names(stage.results))
     before, shared, after = plan.stages[:at], plan.stages[at], plan.stages[at + 1 :]
     if any(VALUE in _names(stage.operands) for stage in after):
@@ -66,7 +66,7 @@ def cut(
 def saved_slots(
     spec: Spec, request: Request, given: Mapping[str, ArrayInfo], default_float: str
 ) -> list[Slot]:
-    """What the forward half of a request saves, if it has one."""
+    """The arrays that the forward half of a request saves. Empty if the call cannot be cut."""
     try:
         half, _ = cut(FORWARD, spec.plan(request, given, default_float, False), given, ())
     except NotFusableError:
@@ -93,7 +93,7 @@ def _row_slots(stage: Stage, gradients: Request, dtype: str) -> tuple[Slot, ...]
 
 
 def _last_reductions(roots: Iterable[Node]) -> list[Node]:
-    """The reductions of a row from which the roots follow with no further one."""
+    """The row reductions that the roots reach without going through another row reduction."""
     seen: set[Node] = set()
     pending = list(roots)
     while pending:
@@ -143,7 +143,8 @@ class _Restoring:
         if not names:
             return program(scope, operands)
         own = {name: x for name, x in operands.items() if name not in names}
-        # As the forward half ran it. A graph merges equal nodes, so the second run meets the same.
+        # The program first runs as in the forward half, with no upstream gradient, to find the
+        # saved nodes. A graph merges equal nodes, so the second run uses those same nodes.
         saved = self.reductions.among(program(scope, {k: own[k] for k in own if k != UPSTREAM}))
         results = program(scope, own)
         copies = {node: operands[name].node for node, name in saved.items()}

@@ -14,14 +14,15 @@ from xploss._kernels.geometry import Loops, Sweep
 from xploss._kernels.schedule import Schedule
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Shape
 
-# These depend on the row alone, so that a sum does not depend on the batch it is in.
+# These limits apply to the row and not to the batch, so that a row's sum does not depend on the
+# batch that it is in.
 _LONG_ROW = 2**19
 _PART = 2**15
 _SHORTEST_PART = 2**10
 _MOST_EVEN_PARTS = 32
 
 PARTIAL, COMBINED = "_parts_", "_row_"
-"""These begin the names of a reduction's result for each part, and for the whole row."""
+"""The name prefixes of a reduction's result for each part, and of its result for the whole row."""
 
 
 class _Cut(NamedTuple):
@@ -45,7 +46,10 @@ def _along_innermost(row: Loops) -> _Cut:
 
 
 def _evenly_along_outermost(row: Loops) -> _Cut | None:
-    """None if no small number divides that axis. The pixels of an image nearly always have one."""
+    """Cuts the outermost axis into equal parts, or returns None if no small number divides it.
+
+    The number of pixels in an image nearly always has such a divisor.
+    """
     cuts = next((n for n in range(_MOST_EVEN_PARTS, 1, -1) if row.sizes[0] % n == 0), None)
     if cuts is None:
         return None
@@ -56,12 +60,12 @@ def _evenly_along_outermost(row: Loops) -> _Cut | None:
 
 def _cut_for(sweep: Sweep, gathers_slowly: bool) -> _Cut | None:
     schedule, row, neighbours = sweep.schedule, sweep.row, sweep.units.sizes[-1]
-    # A look-up indexes the whole row.
+    # A `pick` may index any element of the whole row, so a row that has one is not cut.
     if row.count < _LONG_ROW or not schedule.passes or schedule.picks:
         return None
     if not sweep.rows_are_innermost and neighbours >= _SHORTEST_PART:
         return None
-    # With the classes last, the shortest axis is innermost in memory.
+    # The innermost axis may be too short to cut, as in an image with its classes on the last axis.
     if row.sizes[-1] < _SHORTEST_PART or (gathers_slowly and not sweep.rows_are_innermost):
         return _evenly_along_outermost(row)
     return _along_innermost(row)
@@ -70,7 +74,8 @@ def _cut_for(sweep: Sweep, gathers_slowly: bool) -> _Cut | None:
 def split_long_rows(sweep: Sweep, gathers_slowly: bool) -> list[Sweep]:
     """Sweeps that together do the work of this one.
 
-    A device that `gathers_slowly` keeps its lanes on neighbouring memory, though they be few.
+    If the device `gathers_slowly`, the cut keeps a vector's lanes on neighbouring addresses, even
+    when only a few units lie side by side.
     """
     if (cut := _cut_for(sweep, gathers_slowly)) is None:
         return [sweep]
@@ -112,7 +117,7 @@ def split_long_rows(sweep: Sweep, gathers_slowly: bool) -> list[Sweep]:
 
 @cached(lambda found: sum(piece.size for _, piece in found))
 def pieces(schedule: Schedule) -> list[tuple[bool, Schedule]]:
-    """The schedules of the sweeps, each with whether its units are parts."""
+    """The schedule of each sweep over a cut row, paired with whether its units are the parts."""
     graph = Graph()
     copies: dict[Node, Node] = {}
 

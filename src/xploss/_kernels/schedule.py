@@ -1,4 +1,4 @@
-"""The order in which the rows of a stage's graph must be visited."""
+"""Sorts the nodes of a stage's graph into passes over the row, and the work outside them."""
 
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -22,7 +22,7 @@ class RowPass(NamedTuple):
     """One visit to every element of a row."""
 
     invariants: tuple[Node, ...]
-    """What it needs that does not change along the row."""
+    """The nodes that the pass reads and that do not change along the row."""
     body: tuple[Node, ...]
     """What it computes for each element, arguments first."""
     reductions: tuple[Node, ...]
@@ -39,14 +39,14 @@ class Schedule:
             return {name: node for name, node in results.items() if levels[name] == level}
 
         self.traced = results
-        """The results with their primitives, for a device that has its own version of one."""
+        """The results before primitives are expanded, for a device with its own version of one."""
         results = expand(results, {"multiply_add": _fused})
         self.nodes = nodes = ancestry(results.values())
         self.dtype = dtype
         self.results = results
         self.levels = levels
         self.materialises_rows = sorts_or_scans(results.values())
-        """Whether it needs whole rows in memory, so that `passes` do not apply."""
+        """Whether the graph needs whole rows in memory. If so, `passes` is not used."""
         self.picks = [node for node in nodes if node.op == "pick"]
         self.operands = {node.detail: node for node in nodes if node.op == "operand"}
         self.uniforms = [node for node in nodes if node.level == Level.UNIFORM]
@@ -69,7 +69,7 @@ class Schedule:
 
     @property
     def size(self) -> int:
-        """About how many bytes it keeps."""
+        """About how many bytes of memory the schedule takes, for the cache's limit."""
         return 4000 + 400 * len(self.nodes)
 
 

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 class _Record:
-    """The body of the function."""
+    """The source lines of the function that `record` builds, and the objects that they name."""
 
     def __init__(self) -> None:
         self.lines: list[str] = []
@@ -35,7 +35,7 @@ class _Record:
         return holds
 
     def source(self, x: Any) -> str:
-        """The expression that makes `x` anew, or else looks it up."""
+        """An expression that rebuilds `x` if it contains a `Size`, and otherwise names it."""
         if isinstance(x, Size):
             return x.name
         if type(x) is int:
@@ -93,8 +93,8 @@ def _comparison(function: Callable[[Any, Any], bool], sign: str) -> Callable[["S
 class Size:
     """A size, a stride or a number made from them.
 
-    It is not an `int`, so that nothing can read it unrecorded. Whatever needs a real number gets
-    one, and the record then serves that number alone.
+    It is not an `int`, so that nothing can read its value without being recorded. Code that needs a
+    plain number gets one, but the record is then valid only for that value.
     """
 
     def __init__(self, record: _Record, name: str, value: Any) -> None:
@@ -146,7 +146,9 @@ numbers.Integral.register(Size)
 
 
 def record(function: Callable[[list[Any]], T], sizes: Sequence[int]) -> Callable[..., T | None]:
-    """A function of sizes that gives what `function` would, or None if it might choose otherwise.
+    """Runs `function` once on `sizes`, and returns a fast equivalent for other sizes.
+
+    The equivalent returns None for sizes at which `function` might take a different branch.
 
     `function` must be pure, and keep its `Size`s in tuples, lists, dicts and `partial`s.
     """

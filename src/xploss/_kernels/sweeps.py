@@ -13,7 +13,7 @@ from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, Plan, Sc
 from xploss.typing import Array
 
 _LONGEST_MATERIALISED_ROW = 2**31 - 64
-"""Places in it are 32-bit."""
+"""Indices into a materialised row are 32-bit integers."""
 
 
 def plan_sweeps(
@@ -38,7 +38,10 @@ def plan_sweeps(
 
 
 def as_given(stage: Stage, given: Mapping[str, ArrayInfo]) -> Stage:
-    """The stage to trace. An input that is a Python number has no address to step through."""
+    """The stage to trace, with each operand that is a Python number marked as uniform.
+
+    Such an operand has no address to step through.
+    """
     if 0 in stage.space:
         raise NotFusableError("the input is empty")
     numbers = {name for name, array in given.items() if array.dtype == SCALAR}
@@ -47,7 +50,9 @@ def as_given(stage: Stage, given: Mapping[str, ArrayInfo]) -> Stage:
 
 
 def _with_totals_merged(plan: Plan, given: Mapping[str, ArrayInfo]) -> Plan:
-    """The plan with its first two stages as one, if the second needs the first's totals only last.
+    """The plan with its first two stages merged, where that is possible.
+
+    It is possible if the second stage needs the first's totals only after its own loop ends.
 
     A weighted mean without a gradient then reads its weights once, which is 1.6 times as fast.
     """
@@ -82,7 +87,7 @@ def _same_loops(first: Stage, second: Stage) -> bool:
 
 @dataclass(frozen=True)
 class _InTurn:
-    """The program of stages that were traced apart. Each may read the results of earlier ones."""
+    """One program for several separately traced stages. Each may read the earlier ones' results."""
 
     schedules: tuple[Schedule, ...]
 

@@ -1,4 +1,4 @@
-"""When the formulas run in place of kernels: at the user's wish, or after a failure."""
+"""Decides when the formulas run in place of kernels: at the user's wish, or after a failure."""
 
 import contextlib
 import warnings
@@ -10,7 +10,8 @@ from xploss._locking import lock
 enabled = True
 
 _settings: list["use_kernels"] = []
-"""The newest one holds. Blocks in several threads need not end in the order that they began."""
+"""The settings, oldest first. The newest applies. This is not a stack, because `with` blocks in
+several threads need not end in the reverse of the order in which they began."""
 
 
 class use_kernels:
@@ -30,7 +31,7 @@ class use_kernels:
         self._on, self._open = on, False
         with lock:
             if len(_settings) > 1 and not (_settings[-1]._open or _settings[-2]._open):
-                del _settings[-2]  # no block can return to it
+                del _settings[-2]  # it is overridden for good: no `with` block can restore it
             _keep([*_settings, self])
 
     def __enter__(self) -> None:
@@ -54,16 +55,17 @@ _warned: set[str] = set()
 
 @contextlib.contextmanager
 def giving_way(kernels: str, problem: str) -> Iterator[None]:
-    """Turns any error into a `NotFusableError`, with a warning for the first on these `kernels`.
+    """Turns any error into a `NotFusableError`, and warns the first time for each `kernels`.
 
-    Examples of the arguments are "CUDA kernels" and "cannot be compiled".
+    The arguments go into the message, as in "CUDA kernels" and "cannot be compiled".
     """
     try:
         yield
     except NotFusableError:
         raise
-    except Exception as error:  # each library on the way has exceptions of its own
-        # Python 3.11 wraps a Ctrl-C during an import, and a signal handler may raise a timeout.
+    except Exception as error:  # the compilers and drivers each raise their own exceptions
+        # A Ctrl-C, or a timeout that a signal handler raises, is not a failure of the kernels.
+        # Python 3.11 wraps a Ctrl-C during an import in another exception.
         if isinstance(cause := error.__cause__ or error, KeyboardInterrupt | TimeoutError):
             raise cause from None
         reason = f"the {kernels} {problem} ({type(error).__name__}: {str(error).strip()})"

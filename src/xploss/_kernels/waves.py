@@ -1,7 +1,8 @@
-"""The order of work for a graph that sorts or scans, and so holds each unit's rows in buffers.
+"""The order of work for a graph that sorts or scans, and so materialises its rows in buffers.
 
-The work comes in *waves*. A wave runs the operations on whole rows whose arguments are ready, and
-then one loop for each length of row, which fills the buffers and reductions of the next.
+The work comes in *waves*. A wave first runs the whole-row operations whose arguments are ready. It
+then runs one loop for each length of row, to compute the buffers and reductions that the next wave
+needs.
 """
 
 import copy
@@ -15,7 +16,7 @@ from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Level, Node, ancestry
 from xploss._graph.operations import MATH_FUNCTIONS
 
 Extent = tuple[int, ...]
-"""The loops of the sweep's `row` along which a row runs."""
+"""Which of the loops in `Sweep.row` a row runs along, by index. They determine its length."""
 
 V = TypeVar("V")
 B = TypeVar("B")
@@ -37,7 +38,7 @@ class Extents:
         return self._given.get(name, self._given[""])
 
     def _extent(self, node: Node) -> Extent | None:
-        """None for a value that fits a row of any length."""
+        """The extent of a node, or None if its value fits a row of any length."""
         op, args = node.op, node.args
         if node.level != Level.ELEMENT:
             return None
@@ -59,7 +60,7 @@ class Extents:
 
 
 class Scan(NamedTuple):
-    """What is needed of a scan."""
+    """A scan as an emitter sees it, without the carried rows and outputs that nothing uses."""
 
     reverse: bool
     counter: Node
@@ -67,23 +68,26 @@ class Scan(NamedTuple):
     carried: Mapping[Node, Node]
     """Each carried row's next value."""
     stacked: Mapping[Node, Node]
-    """For each result that joins the steps' outputs, that output."""
+    """Maps each result that joins the outputs of all steps to the output of one step."""
 
     @property
     def needed(self) -> Node | None:
-        """The row that says which steps must run, unless they all must."""
+        """The boolean row that says which steps must run, or None if they all must."""
         return next(iter(self.counter.args[1:]), None)
 
 
 class Scope(ABC, Generic[V, B]):
-    """What has been computed of a unit, or of one step of a scan, as values V and buffers B."""
+    """What has been computed so far for a unit, or for one step of a scan.
+
+    Each emitter subclasses it, with its own types for a value (`V`) and for a buffer (`B`).
+    """
 
     def __init__(self, extents: Extents, values: Mapping[Node, V]) -> None:
         self.extents, self.values = extents, dict(values)
         self.rows: dict[Node, B] = {}
 
     def within(self, values: Mapping[Node, V], rows: Mapping[Node, B]) -> Self:
-        """An inner scope, which knows these too."""
+        """An inner scope, which has these values and buffers as well as this scope's."""
         inner = copy.copy(self)
         inner.values, inner.rows = {**self.values, **values}, {**self.rows, **rows}
         return inner
@@ -93,19 +97,19 @@ class Scope(ABC, Generic[V, B]):
 
     @abstractmethod
     def _compute(self, node: Node, known: dict[Node, V], index: V | None) -> V:
-        """A node that fills no buffer itself. One that does not vary along a row has no index."""
+        """Emits a node that is not in `_ROUTINES`. `index` is None unless it varies along a row."""
 
     @abstractmethod
     def _loop(self, extent: Extent, made: Sequence[Node]) -> None:
-        """One pass, which reduces some of these nodes and fills a buffer with each other."""
+        """Emits one pass, which computes the reductions in `made` and buffers its other nodes."""
 
     @abstractmethod
     def _routine(self, node: Node) -> B:
-        """An operation on a whole row, other than a scan."""
+        """Emits an operation of `_ROUTINES` other than a scan, and returns the buffer it fills."""
 
     @abstractmethod
     def _scan(self, scan: Scan) -> Mapping[Node, B]:
-        """Gives the buffer of each key of `carried` and `stacked`."""
+        """Emits a scan, and returns the buffer of each key of `scan.carried` and `scan.stacked`."""
 
     def prepare(self, roots: Sequence[Node], buffered: Iterable[Node] = ()) -> None:
         """Fills the buffers of `buffered`, and computes all that `elements` needs for the roots."""
@@ -127,7 +131,7 @@ class Scope(ABC, Generic[V, B]):
                 ready.append(wave[node.args[0]] + (node.args[0] not in self.rows))
             wave[node] = max(ready, default=0)
 
-        # What is costly, and would be computed in several loops, is stored as well.
+        # A costly node that several loops would compute gets a buffer too, so it is computed once.
         loops: dict[Node, set[int]] = defaultdict(set, {node: {-1} for node in roots})
         for node in reversed(nodes):
             costly = node.op in (*MATH_FUNCTIONS, "take") and node.level == Level.ELEMENT
@@ -156,7 +160,7 @@ class Scope(ABC, Generic[V, B]):
                 self._loop(extent, made)
 
     def _arguments(self, node: Node) -> tuple[Sequence[Node], Sequence[Node]]:
-        """Those that it reads from buffers, and the others."""
+        """The arguments that a node reads from buffers, and its other arguments."""
         if node.op == "scan":
             inside, given = _inside(node.args), node.args[: node.detail.given]
             fixed = [x for y in [*inside] if y not in given for x in y.args if x not in inside]
@@ -171,7 +175,7 @@ class Scope(ABC, Generic[V, B]):
         return (node.args[:2], ()) if node.op in _ROUTINES else ((), node.args)
 
     def elements(self, roots: Sequence[Node], index: V) -> list[V]:
-        """Their values at an index of the row."""
+        """The values of the roots at an index of the row. `prepare` must have run for them."""
         known = dict(self.values)
 
         def visit(node: Node) -> V:

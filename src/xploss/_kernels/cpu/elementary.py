@@ -1,7 +1,7 @@
 """Elementary functions as inline vector code. A call to libm for each lane would undo the fusion.
 
-Each reduces its argument exactly, or nearly so, and sums a polynomial whose error is well below
-half an ulp. They are right for subnormals, infinities and NaN.
+Each function reduces its argument to a small range exactly, or nearly so, and sums a polynomial
+whose error is well below half an ulp. All are right for subnormals, infinities and NaN.
 
 A vector with no unusual argument takes a shorter path. Both paths give the same bits, so a result
 does not depend on its neighbours.
@@ -47,7 +47,10 @@ _FORMATS = {
 
 
 def _economised(series: list[float], interval: tuple[float, float], terms: int) -> list[float]:
-    """The polynomial of so many terms that is about the nearest to a series on an interval."""
+    """A polynomial with `terms` coefficients that is close to the best fit to a series.
+
+    The fit is on `interval`, by Chebyshev economisation.
+    """
     rest = np.array(series)
     while len(rest) > terms:
         chebyshev = Polynomial.cast(Chebyshev.basis(len(rest) - 1, interval)).coef
@@ -57,21 +60,21 @@ def _economised(series: list[float], interval: tuple[float, float], terms: int) 
 
 @cache
 def _exp_series(terms: int) -> list[float]:
-    """Of (exp(r) − 1 − r) / r²."""
+    """The coefficients of (exp(r) − 1 − r) / r²."""
     taylor = [1 / math.factorial(n + 2) for n in range(terms + 3)]
     return _economised(taylor, (-math.log(2) / 2, math.log(2) / 2), terms)
 
 
 @cache
 def _log_series(largest: float, terms: int) -> list[float]:
-    """Of 2 (atanh(s) − s) / s³, in s², where s = f / (2 + f) and f is at most `largest`."""
+    """The coefficients of 2 (atanh(s) − s) / s³ in s², for s = f / (2 + f) and f ≤ `largest`."""
     taylor = [2 / (2 * n + 3) for n in range(2 * terms + 2)]
     return _economised(taylor, (0.0, (largest / (2 + largest)) ** 2), terms)
 
 
 @cache
 def _atan_series(terms: int) -> list[float]:
-    """Of (atan(z) − z) / z³, in z², where |z| is at most ½."""
+    """The coefficients of (atan(z) − z) / z³ in z², where |z| is at most ½."""
     taylor = [(-1) ** (n + 1) / (2 * n + 3) for n in range(2 * terms + 2)]
     return _economised(taylor, (0.0, 0.25), terms)
 
@@ -85,7 +88,7 @@ def _horner(x: Value, coefficients: Sequence[float]) -> Value:
 
 
 def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
-    """The same as two interleaved chains, to halve the latency."""
+    """The same sum as `_horner`, computed as two interleaved chains to halve the latency."""
     square = x * x
     return _horner(square, coefficients[1::2]).fma(x, _horner(square, coefficients[::2]))
 
@@ -93,7 +96,7 @@ def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
 def _nearest_integer(x: Value, factor: float) -> tuple[Value, Value]:
     """The integer nearest to x * factor, as a float and as an integer."""
     form = _FORMATS[x.type.dtype]
-    shifter = x.like(1.5 * 2.0**form.fraction_bits)  # adding it pushes the fraction out
+    shifter = x.like(1.5 * 2.0**form.fraction_bits)  # adding it rounds to a whole number
     shifted = x.fma(factor, shifter)
     return shifted - shifter, shifted.view(form.integer) - shifter.view(form.integer)
 
@@ -113,7 +116,7 @@ def _exp_parts(x: Value, low: Value | None = None) -> tuple[Value, Value, Value]
 
 
 def exp(x: Value, low: Value | None = None) -> Value:
-    """`low` is what rounding took from the argument."""
+    """exp(x + low), where `low` is the error that was made in rounding the argument to `x`."""
     dtype = x.type.dtype
     form = _FORMATS[dtype]
 
@@ -129,7 +132,7 @@ def exp(x: Value, low: Value | None = None) -> Value:
         # Masked logits get 0 by selection, since an underflowing product is slow on many CPUs.
         vanishes = x < -(form.bias + form.fraction_bits) * math.log(2)
         exponent, m = parts(vanishes.select(0.0, x).at_most((form.bias + 2) * math.log(2)))
-        half = exponent >> 1  # in two factors, each of which is a normal number
+        half = exponent >> 1  # 2**k is applied as two factors, each a normal number
         grown = m * _power_of_two(half, dtype) * _power_of_two(exponent - half, dtype)
         return vanishes.select(0.0, grown)
 
@@ -193,7 +196,7 @@ def log(x: Value) -> Value:
 
 
 def log1p(x: Value) -> Value:
-    """Between 0 and 1, where every softplus has it, the argument needs no reduction."""
+    """log(1 + x). An argument between 0 and 1, as in every softplus, needs no range reduction."""
     series = _log_series(1.0, _FORMATS[x.type.dtype].log1p_terms)
     is_small = (x >= 0.0) & (x <= 1.0)
 
@@ -217,12 +220,15 @@ def log1p(x: Value) -> Value:
 
 
 _PI_ERROR = 1.2246467991473532e-16  # π less its nearest double
-_LARGEST_REDUCED_ANGLE = 2.0**19  # up to which the first two parts of π give exact products
+_LARGEST_REDUCED_ANGLE = 2.0**19  # up to here, multiples of π's first two parts are exact
 _LARGEST_NARROW_ANGLE = 8.0  # the same in float32
 
 
 def _pi_in_parts(bits: int) -> tuple[float, ...]:
-    """π as a sum, whose first part has so many bits after the point and whose second as many."""
+    """π as a sum of three parts.
+
+    The first has `bits` bits after the point, and the second has about as many significant bits.
+    """
     high = round(math.pi * 2**bits) / 2**bits
     middle = round((math.pi - high) * 2 ** (2 * bits + 2)) / 2 ** (2 * bits + 2)
     return high, middle, (math.pi - high - middle) + _PI_ERROR
@@ -280,13 +286,13 @@ def _or_from_libm(result: Value, unusual: Value, name: str, *args: Value) -> Val
 
 
 def _upper_half(x: Value) -> Value:
-    """The first half of the digits. The product of two such numbers is exact."""
+    """`x` with only the upper half of its digits. The product of two such numbers is exact."""
     form = _FORMATS[x.type.dtype]
     return (x.view(form.integer) & -(1 << (form.fraction_bits // 2 + 1))).view(x.type.dtype)
 
 
 def _long_log(x: Value) -> tuple[Value, Value]:
-    """The logarithm of a normal number, as an `_upper_half` and a rest that adds to its digits."""
+    """The logarithm of a normal number in extra precision, as an `_upper_half` plus a remainder."""
     form = _FORMATS[x.type.dtype]
     exponent, m = _split_exponent(x)
     k, f = exponent.to("int32").to(x.type.dtype), m - 1.0
@@ -301,7 +307,7 @@ def _long_log(x: Value) -> tuple[Value, Value]:
     return high, head.fma(2.0, k.fma(form.ln2[0], -high)) + small
 
 
-_LARGEST_INLINE_EXPONENT = 32.0  # which magnifies the error of the logarithm
+_LARGEST_INLINE_EXPONENT = 32.0  # the exponent multiplies the error of the logarithm
 
 
 def power(x: Value, y: Value) -> Value:
@@ -319,7 +325,7 @@ def power(x: Value, y: Value) -> Value:
 
 
 def atan2(y: Value, x: Value) -> Value:
-    """From the angle to the nearest axis or diagonal."""
+    """The angle of the point (x, y), found from its angle to the nearest axis or diagonal."""
     form = _FORMATS[x.type.dtype]
     is_steep = abs(y) > abs(x)
     short, long = is_steep.select(abs(x), abs(y)), is_steep.select(abs(y), abs(x))

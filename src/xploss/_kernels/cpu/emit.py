@@ -1,8 +1,8 @@
 """Writes the kernel of a sweep: the loops over chunks and over units.
 
-The kernel is `kernel(block, chunk, worker)`. Any thread may run any chunk of units, which leaves
-its share of each total in the block. Given the number of chunks, it adds those shares in order, so
-the result does not depend on who ran what.
+The kernel is `kernel(block, chunk, worker)`. Any thread may run any chunk of units, and leaves that
+chunk's share of each total in the argument block. A last call, with `chunk` equal to the number of
+chunks, adds those shares in order, so the result does not depend on which thread ran which chunk.
 """
 
 import operator
@@ -44,7 +44,10 @@ def _share(frame: Frame, chunk: Value, total: int) -> Value:
 
 
 def _emit_chunk(frame: Frame, chunk: Value) -> None:
-    """A chunk is a range of units in loop order, and a line is one run of the innermost loop."""
+    """Emits the work for one chunk, which is a range of units in loop order.
+
+    A *line* is one run of the innermost loop over units.
+    """
     function, schedule = frame.function, frame.signature.schedule
     *outer_sizes, line_size = frame.unit_sizes
     count = line_size

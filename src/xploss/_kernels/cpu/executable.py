@@ -20,17 +20,18 @@ from xploss._kernels.sweeps import plan_sweeps
 from xploss._plan.stage import FAULT, ITEM_SIZES, SCALAR, ArrayInfo, Plan
 
 _SMALLEST_CHUNK = 2**13
-"""In elements. Less work than this is not worth claiming apart."""
+"""The fewest elements in a chunk. Less work than this is not worth a separate claim by a thread."""
 _SMALLEST_SHARE = 2**14
-"""Nor is less than this worth a thread."""
+"""The fewest elements for each thread. Less work than this is not worth another thread."""
 _WORK_IF_MATERIALISED = 32
-"""An element that is sorted or scanned takes about as long as so many others."""
+"""An element that is sorted or scanned takes about as long as this many ordinary elements."""
 _MOST_CHUNKS = 256
 _MOST_WORKERS = os.cpu_count() or 1
 """A workspace has room for no more threads than could run at once."""
 _HUGE_PAGES_FROM = 2**22
 _WORKSPACE = "_workspace"
-"""The last of the scratch, if any kernel sorts or scans. It has a row of bytes for each worker."""
+"""The name of the last scratch array, which exists if any kernel sorts or scans. It has a row of
+bytes for each worker."""
 
 _LANES = {
     "along": "along each row",
@@ -46,14 +47,14 @@ class _Program(NamedTuple):
     addresses: "ctypes.Array[ctypes.c_int64]"
     enter: Callable[[bytes, bytes], int]
     pack_call: Callable[..., bytes]
-    """Takes the threads and the arguments."""
+    """Packs the `call` of `runtime.enter`, from what `Threads` returns and the arguments."""
     pack_table: Callable[..., bytes]
     summary: str
     has_workspace: bool
 
 
 class CpuExecutable(Executable):
-    """Its context is the `Threads` that may help.
+    """An executable for the CPU. The `context` that it runs with is the `Threads` that may help.
 
     Attributes:
         table: What `runtime` reads.
@@ -126,7 +127,9 @@ class CpuExecutable(Executable):
         self._enter, self._pack = program.enter, program.pack_call
 
     def repeated(self, count: int, steps: Sequence[int]) -> Self:
-        """The same for `count` examples, whose operands lie `steps` bytes apart.
+        """An executable that repeats this call for `count` examples, as under `vmap`.
+
+        `steps` gives each operand's distance in bytes from one example to the next.
 
         The outputs and the scratch gain a leading axis, but the examples share the workspace.
         """
@@ -165,7 +168,7 @@ def _bytes(array: ArrayInfo) -> int:
 
 
 def _steps_and_sizes(steps: Sequence[int], buffers: Sequence[ArrayInfo]) -> list[int]:
-    """The table's two numbers for each word, of which the last are these buffers."""
+    """The table's step and huge-page size for each argument. `buffers` are the last arguments."""
     sizes = [size if size >= _HUGE_PAGES_FROM else 0 for size in map(_bytes, buffers)]
     sizes = [0] * (len(steps) - len(sizes)) + sizes
     return [number for pair in zip(steps, sizes, strict=True) for number in pair]
@@ -183,16 +186,17 @@ def _workspace_bytes(sweep: Sweep, signature: Signature) -> int:
 class _Split(NamedTuple):
     chunks: int
     units: int
-    """Those in each chunk."""
+    """The number of units in each chunk."""
     threads: int
-    """The most that may run it."""
+    """The most threads that may run the sweep."""
 
 
 def _split(sweep: Sweep, signature: Signature) -> _Split:
-    """The shape alone decides the chunks, and so the order of each sum."""
+    """Splits a sweep into chunks. The shape alone decides them, and so the order of each sum."""
     units = sweep.units.count
     size = math.ceil(units / max(min(_work(sweep) // _SMALLEST_CHUNK, _MOST_CHUNKS), 1))
-    if signature.lanes != "along":  # whole vectors, or whole lines that are shorter than one
+    # A chunk is a whole number of vectors, or of runs of the innermost loop if those are shorter.
+    if signature.lanes != "along":
         is_nested = units > sweep.units.sizes[-1]
         size += -size % (min(sweep.units.sizes[-1], WIDEST_VECTOR) if is_nested else WIDEST_VECTOR)
     chunks = math.ceil(units / size)

@@ -1,7 +1,7 @@
 """Chooses a loop body's fast path: a simpler graph, for vectors of numbers of ordinary size.
 
-For such numbers the guards against overflow decide nothing. Interval arithmetic finds those guards
-and removes them, so the fast path has the same results, bit for bit.
+For such numbers the guards against overflow never fire. Interval arithmetic finds those guards and
+removes them, so the fast path has the same results, bit for bit.
 """
 
 import dataclasses
@@ -16,20 +16,25 @@ from xploss._graph.nodes import Level, Node, ancestry
 from xploss._kernels.cpu.operations import cost
 
 _BOUNDS = (2.0**16, 28.0)
-"""The second is for a number of which an exponential is taken, and the first for any other."""
+"""The bounds on magnitude that a fast path may assume. The tighter one is for a number whose
+exponential is taken, and the looser one for any other."""
 _COST_OF_A_CHECK, _COST_OF_THE_BRANCH = 2, 2
 _LEAST_SAVING = 0.12
-"""A smaller share is not worth compiling the body twice."""
+"""The share of the body's cost that a fast path must save, to be worth compiling the body twice."""
 
 
 class FastPath(NamedTuple):
     bounds: Mapping[Node, float]
-    """The largest size of each of these nodes for which it is right."""
+    """For each of these nodes, the largest magnitude at which the fast path is valid."""
     roots: list[Node]
 
 
 def find_fast_path(roots: Sequence[Node], known: Container[Node]) -> FastPath | None:
-    """Starts from the tightest bound on all that the body reads, and drops what does not pay."""
+    """The fast path for a loop body, or None if it would not save enough.
+
+    The search starts with the tightest bound on every float that the body reads. It then drops or
+    loosens each bound that does not pay for its check.
+    """
     body = ancestry(roots, known)
     read = [arg for node in body for arg in node.args if arg in known or arg.op == "operand"]
     floats = [node for node in read if node.dtype.startswith("float") and node.op != "constant"]
@@ -55,7 +60,7 @@ def find_fast_path(roots: Sequence[Node], known: Container[Node]) -> FastPath | 
 
 
 _SLACK = 1e-5
-"""Far more than the relative error of any operation."""
+"""The relative margin by which each range is widened. It far exceeds any operation's error."""
 
 
 class _Range(NamedTuple):
@@ -81,7 +86,7 @@ _EXTREMES: dict[str, Callable[..., Sequence[float]]] = {
     "add": _corners(operator.add),
     "sub": _corners(operator.sub),
     "mul": _corners(operator.mul),
-    "fma": lambda x, y, z: [  # which a CPU without the instruction rounds twice
+    "fma": lambda x, y, z: [  # a CPU without this instruction rounds the product too
         a * b * (1 + error) + c for a in x for b in y for c in z for error in (-_SLACK, _SLACK)
     ],
     "div": lambda x, y: [math.inf] if y.low <= 0 <= y.high else _corners(operator.truediv)(x, y),
@@ -99,9 +104,9 @@ _EXTREMES: dict[str, Callable[..., Sequence[float]]] = {
 def simplified(
     body: Sequence[Node], roots: Sequence[Node], bounds: Mapping[Node, float]
 ) -> list[Node]:
-    """Equivalents of `roots`, where the size of each node in `bounds` is at most that.
+    """Simpler nodes that equal `roots`, provided that no node in `bounds` exceeds its magnitude.
 
-    `body` has the nodes that may change, arguments first.
+    `body` lists the nodes that may be rewritten, arguments first.
     """
     graph = _Simplifier({node: _Range(-bound, bound) for node, bound in bounds.items()})
     copies: dict[Node, Node] = {}
@@ -126,7 +131,7 @@ class _Simplifier:
         return self._merged[key]
 
     def _without(self, node: Node, args: tuple[Node, ...]) -> Node | None:
-        """What the node is certain to equal, if that needs no operation."""
+        """An argument or a constant that the node is certain to equal, or None if there is none."""
         op, constants = node.op, [x.detail if x.op == "constant" else None for x in args]
         if op == "where" and constants[0] is not None:
             return args[1] if constants[0] else args[2]
@@ -180,7 +185,7 @@ class _Simplifier:
         return _rounded_outward(low, high, node.dtype)
 
     def _range_of_side(self, where: Node, side: int) -> _Range | None:
-        """That of one choice, narrowed by a condition that compares it."""
+        """The range of one side of a `where`, narrowed if the condition compares that side."""
         condition, chosen = where.args[0], where.args[side]
         found = self._range(chosen)
         if found is None or condition.op not in ("lt", "le") or chosen not in condition.args:
@@ -197,7 +202,11 @@ class _Simplifier:
 
 
 def _rounded_outward(low: float, high: float, dtype: str) -> _Range | None:
-    """None if the result may overflow. A result that underflows may be 0, or off by much."""
+    """The range widened to allow for rounding, or None if the result may overflow.
+
+    A result that underflows may be 0 or have a large relative error, so a subnormal end is moved
+    outward, to 0 or to the nearest normal number.
+    """
     info = np.finfo(dtype)
     tiny, low, high = (
         float(info.smallest_normal),

@@ -20,13 +20,17 @@ Known = dict[Node, Value]
 Read = Callable[[Node], Value]
 
 FEWEST_STREAMED = 2**23
-"""So many results would not stay in a cache. They must be in one line: at the end of each, a plain
-store beside streamed ones is slow."""
+"""A result of this many elements would not stay in a cache, so it is *streamed*: stored past the
+caches. The elements must all be in one run of the innermost loop, because each run ends with a
+plain store, which is slow beside streamed ones."""
 _PAGE, _RECENT_BYTES = 4096, 256
 
 
 class Frame:
-    """Every value of the graph is a vector of `lanes`, even if all its lanes are the same."""
+    """A kernel's arguments, and the methods that emit graph nodes and loops with them.
+
+    Every value of the graph is a vector of `lanes`, even if all its lanes are the same.
+    """
 
     def __init__(
         self, function: Function, signature: Signature, block: Value, vector_bytes: int
@@ -41,13 +45,13 @@ class Frame:
         self.words = Words(block)
 
     def with_lanes(self, lanes: int) -> Self:
-        """The same for vectors of another width, which cannot use `uniforms`."""
+        """A copy of this frame for vectors of another width. The copy cannot use `uniforms`."""
         frame = copy.copy(self)
         frame.lanes = lanes
         return frame
 
     def load_arguments(self) -> None:
-        """Reads the block, and computes the uniform nodes."""
+        """Reads the kernel arguments, and computes the uniform nodes."""
         block, unit_rank = self.block, self.signature.unit_rank
         rank = unit_rank + self.signature.row_rank
         sizes = [self.words[block.sizes + loop] for loop in range(rank)]
@@ -68,9 +72,10 @@ class Frame:
         self.evaluate(self.signature.schedule.uniforms, self.uniforms, self._read_uniform)
 
     def _streaming_pays(self) -> Value:
-        """A load waits for a recent streamed store to the same place in any page.
+        """Whether the results should be streamed: they are large, and streaming would not stall.
 
-        That happens at every step if a result begins just after an operand, within their pages.
+        A load waits for any recent streamed store at the same offset within a page, even in another
+        page. That happens at every step if a result's offset is just after an operand's.
         """
         schedule, pays = self.signature.schedule, self.unit_sizes[-1] >= FEWEST_STREAMED
         dense = [x.name for x in self.signature.arrays if x.across == "dense"]
@@ -118,7 +123,10 @@ class Frame:
         return [known[node] for node in roots]
 
     def evaluate_body(self, roots: Sequence[Node], known: Known, read: Read) -> Carried:
-        """As `evaluate`, for a hot loop, which may get a fast path. `known` gains no root."""
+        """As `evaluate`, for the body of a hot loop, which may get a fast path.
+
+        The caller must not rely on finding the roots in `known` afterwards.
+        """
         if (fast_path := find_fast_path(roots, known)) is None:
             return self.evaluate(roots, known, read)
         values = self.evaluate(fast_path.bounds, known, read)
@@ -131,7 +139,7 @@ class Frame:
         )
 
     def _short_circuit(self, where: Node, gate: Node, known: Known, read: Read | None) -> Value:
-        """Branches past a `where` if its gate is false in every lane."""
+        """Emits a `where` behind a branch, which skips it if its `_gate` is false in every lane."""
 
         def select(_: Carried) -> Carried:
             return [Value.select(*self.evaluate(where.args, dict(known), read))]
@@ -150,7 +158,10 @@ class Frame:
         state: Carried,
         body: Callable[[Value, Value | None, Carried], Carried],
     ) -> Carried:
-        """Calls `body(index, count, state)` for whole vectors, with no count, and for the rest."""
+        """Emits `body(index, count, state)` in a loop over whole vectors, and once for the rest.
+
+        `count` is None for a whole vector, and otherwise the number of elements left over.
+        """
         rest = (end - begin) & (self.lanes - 1)
         whole = end - rest
         state = self.function.loop(
@@ -160,12 +171,15 @@ class Frame:
 
 
 def _gate(node: Node) -> Node | None:
-    """The part of a `where`'s condition that stays the same through the loop, if it must hold."""
+    """For `where(a & b, x, y)`, whichever of `a` and `b` changes less often than the other.
+
+    While that *gate* is false, the result is `y`. Returns None if the node has no gate.
+    """
     if node.op != "where" or node.args[0].op != "and":
         return None
     return next((term for term in node.args[0].args if term.level < node.args[0].level), None)
 
 
 def _always_needed(node: Node) -> tuple[Node, ...]:
-    """Its arguments, without what only an open gate needs."""
+    """A node's arguments, without those that are needed only when its gate is true."""
     return (gate, node.args[2]) if (gate := _gate(node)) else node.args

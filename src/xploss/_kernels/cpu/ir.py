@@ -1,7 +1,7 @@
 """A small writer of LLVM IR in which values have Python's operators.
 
-It writes text, in SSA form and with no fast-math flags. Text is read alike by every LLVM that
-llvmlite has shipped, and needs no optimiser before code generation.
+It writes text, in SSA form and with no fast-math flags. Every version of LLVM that llvmlite has
+shipped reads this text alike, and it needs no optimiser before code generation.
 """
 
 import struct
@@ -41,7 +41,7 @@ class Type(NamedTuple):
 
     @property
     def suffix(self) -> str:
-        """How the name of an intrinsic spells it."""
+        """The type as it is spelled in the name of an LLVM intrinsic, such as `v8f32`."""
         return f"v{self.lanes}" * bool(self.lanes) + f"{'f' if self.is_float else 'i'}{self.bits}"
 
     def of(self, dtype: str) -> "Type":
@@ -127,7 +127,7 @@ class Value:
         return self.function.emit(model.type, text)
 
     def at_least(self, bound: Any) -> "Value":
-        """The larger of the two, or this value if they do not compare."""
+        """The larger of this value and `bound`, or this value if either is NaN."""
         return (self < bound).select(bound, self)
 
     def at_most(self, bound: Any) -> "Value":
@@ -202,12 +202,12 @@ Carried = Sequence[Value]
 
 
 class Function:
-    """One function of 64-bit integers. An address is such an integer too."""
+    """An LLVM function being written. Its arguments, its result and all addresses are `i64`."""
 
     def __init__(self, name: str, arguments: Sequence[str], *, has_float16: bool = False) -> None:
         self.name = name
         self.has_float16 = has_float16
-        """Whether the CPU can convert to and from it."""
+        """Whether the CPU has instructions that convert to and from float16."""
         self.arguments = [Value(self, INDEX, f"%{argument}") for argument in arguments]
         self._header = f"define i64 @{name}({', '.join(map(str, self.arguments))}) nounwind #0"
         self.declarations: dict[str, str] = {}
@@ -217,7 +217,7 @@ class Function:
         self._count = 0
 
     def finish(self, result: Value | None = None) -> "Function":
-        """Ends it by returning `result`, or 0."""
+        """Ends the function by returning `result`, or 0."""
         self._lines.append(f"ret {result or self.constant(INDEX, 0)}")
         return self
 
@@ -250,12 +250,13 @@ class Function:
         scalar = Type(type.dtype)
         if isinstance(value, list):
             return Value(self, type, "<" + ", ".join(f"{scalar} {literal(x)}" for x in value) + ">")
-        # LLVM's parser folds this. With each lane spelled out, constants would be most of the text.
+        # This shuffle repeats one number in every lane, and LLVM's parser folds it to a constant.
+        # With each lane spelled out, constants would be most of the text.
         one = f"<1 x {scalar}> <{scalar} {literal(value)}>, <1 x {scalar}> undef"
         return Value(self, type, f"shufflevector ({one}, <{type.lanes} x i32> zeroinitializer)")
 
     def call(self, returns: Type | None, name: str, *args: Value | str) -> Value:
-        """Calls a function that LLVM or the process has. A string argument is a type and a name."""
+        """Calls an LLVM intrinsic or a C function. A string argument is IR, such as `"i32 1"`."""
         types = ", ".join(a.rsplit(" ", 1)[0] if isinstance(a, str) else str(a.type) for a in args)
         self.declarations[name] = f"declare {returns or 'void'} @{name}({types})"
         text = f"call {returns or 'void'} @{name}({', '.join(map(str, args))})"
@@ -280,7 +281,10 @@ class Function:
     # Memory
 
     def stack(self, count: Value) -> "Words":
-        """Words on the stack until the function returns, so not for use in a loop."""
+        """`count` new words on the stack.
+
+        They stay allocated until the function returns, so this must not be used inside a loop.
+        """
         pointer = self._define(f"alloca i64, {count}, align 8")
         return Words(self.emit(INDEX, f"ptrtoint i64* {pointer} to i64"))
 
@@ -292,7 +296,7 @@ class Function:
         return words
 
     def allocate(self, size: int, name: str | None = None) -> Value:
-        """The address of `size` bytes on the stack, which are the same for the same name."""
+        """The address of `size` bytes on the stack. Calls with the same `name` share them."""
         name = name or self._fresh("memory")
         self._allocations[name] = (
             f"%{name}.pointer = alloca i8, i64 {size}, align 64\n"
@@ -311,7 +315,10 @@ class Function:
         return f"llvm.masked.{contiguous}.{type.suffix}.p0{type.suffix}"
 
     def load(self, type: Type, address: Value, mask: Value | None = None) -> Value:
-        """Reads from one address or from one per lane. Lanes outside `mask` read nothing, as 0."""
+        """Reads from one address, or from one per lane.
+
+        A lane outside `mask` touches no memory, and is 0.
+        """
         pointer = self._pointer(type, address)
         if mask is None and not address.type.lanes:
             return self.emit(type, f"load {type}, {pointer}, align 1")
@@ -329,7 +336,10 @@ class Function:
             self.call(None, name, value, pointer, "i32 1", mask)
 
     def stream(self, value: Value, address: Value) -> None:
-        """Stores a vector past the caches, at a multiple of 16. Other threads need a `fence`."""
+        """Stores a vector past the caches, at an address that is a multiple of 16.
+
+        A `fence` must follow before another thread reads it.
+        """
         pointer = self._pointer(value.type, address)
         self._lines.append(f"store {value}, {pointer}, align 16, !nontemporal !1")
 
@@ -337,7 +347,7 @@ class Function:
         self._lines.append("fence seq_cst")
 
     def prefetch(self, address: Value) -> None:
-        """Asks for a line of data in every level of the cache. No address can make it fault."""
+        """Prefetches a cache line into every level of the cache. No address can make it fault."""
         pointer = self._pointer(Type("int8"), address)
         self.call(None, "llvm.prefetch.p0i8", pointer, "i32 0", "i32 3", "i32 1")
 
@@ -351,7 +361,8 @@ class Function:
             INDEX, f"load atomic i64, {self._pointer(INDEX, address)} acquire, align 8"
         )
 
-    # Control flow. What a body changes is passed in and out as `carried`.
+    # Control flow. SSA values cannot be reassigned, so a body takes the values that it changes as
+    # `carried`, and returns their new values.
 
     def _start(self, block: str) -> None:
         self._block = block
@@ -407,7 +418,7 @@ class Function:
 
     @contextmanager
     def only_if(self, condition: Value) -> Iterator[None]:
-        """What is written within it runs only if the condition holds."""
+        """A `with` block whose instructions run only if the condition holds."""
         inside, after = self._fresh("then"), self._fresh("end")
         self._lines.append(f"br {condition}, label %{inside}, label %{after}")
         self._start(inside)
@@ -464,7 +475,7 @@ def module_text(functions: Sequence[Function]) -> str:
 
 
 class Words:
-    """Words in memory from `base` on, by index or by the name of one of the first."""
+    """An array of 64-bit words at the address `base`. The first few can be indexed by `names`."""
 
     def __init__(self, base: Value, names: Sequence[str] = ()) -> None:
         self.base = base
@@ -472,7 +483,7 @@ class Words:
 
     @property
     def rest(self) -> "Words":
-        """Those after the named ones."""
+        """The words after the named ones."""
         return Words(self.address(len(self._names)))
 
     def address(self, word: Value | int | str) -> Value:

@@ -22,7 +22,7 @@ from xploss._locking import load, lock, may_be_cut_off, once
 from xploss._plan.stage import ITEM_SIZES, POSITION
 
 _LIBRARY_BYTES = 100_000
-"""What the linker keeps for each library, beside its code."""
+"""The bytes that the linker keeps for each library, in addition to its code."""
 
 _library_numbers = itertools.count()
 _unused: list[Any] = []
@@ -31,7 +31,10 @@ for the next compilation to free."""
 
 
 def _llvm() -> Any:
-    """An exit destroys LLVM's global tables, which would abort a thread that was compiling."""
+    """The module `llvmlite.binding`. Raises `NotFusableError` if the process is ending.
+
+    An exit destroys LLVM's global tables, which would abort a thread that was compiling.
+    """
     if may_be_cut_off():
         raise NotFusableError("the process is ending")
     return load("llvmlite.binding")
@@ -50,24 +53,28 @@ class Target(NamedTuple):
 
     @property
     def vector_bytes(self) -> int:
-        """Narrower registers are used in pairs, which hides their latency."""
+        """The size of a vector register.
+
+        Registers narrower than 32 bytes are used in pairs, which hides their latency.
+        """
         return 64 if "+avx512dq" in self.features else 32
 
     @property
     def has_float16(self) -> bool:
-        """Whether it converts half precision without a library, which the process may lack."""
+        """Whether the CPU converts float16 itself, with no library that the process may lack."""
         return "+f16c" in self.features or self.triple.startswith(("aarch64", "arm64"))
 
     def tuned_for(self, signature: Signature) -> "Target":
-        """With AVX-512BW, LLVM joins the masks of a pair of registers and keeps splitting them.
+        """This target, with AVX-512BW turned off unless the kernel's arrays have narrow dtypes.
 
-        Only masked access to narrow types gains from that extension.
+        With that extension, LLVM joins the masks of a pair of registers and then keeps splitting
+        them again. Only masked access to narrow dtypes gains from it.
         """
         narrow = any(ITEM_SIZES[a.storage] < 4 and a.storage != POSITION for a in signature.walked)
         unchanged = narrow or "+avx512bw" not in self.features
         return self if unchanged else self._replace(features=self.features + ",-avx512bw")
 
-    @once  # there are one or two, and each keeps 700 KB
+    @once  # a process needs one or two target machines, and each takes 700 KB
     def machine(self) -> Any:
         target = _llvm().Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)

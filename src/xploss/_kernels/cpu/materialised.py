@@ -21,7 +21,8 @@ from xploss._kernels.waves import Extent, Extents, Scan, Scope
 from xploss._plan.stage import ITEM_SIZES
 
 _MARGIN = 320
-"""In bytes: more than a vector, and such that buffers of equal length fall in different sets."""
+"""The gap between buffers, in bytes. It is more than a vector, so that an access can overshoot, and
+its size puts buffers of equal length in different cache sets."""
 
 Buffers = Sequence[tuple[Extent, str]]
 """The extent and dtype of each buffer that a unit takes, in order."""
@@ -39,7 +40,7 @@ def buffers_of(signature: Signature) -> Buffers:
 
 
 def offsets(buffers: Buffers, row_sizes: Sequence[Any]) -> list[Any]:
-    """Where each buffer lies in a worker's workspace, and last the bytes of that workspace.
+    """The offset of each buffer in a worker's workspace, followed by the workspace's size.
 
     The sizes are numbers when a call is planned, and `Value`s within its kernel.
     """
@@ -127,7 +128,7 @@ class MaterialisedRows(Extents):
 
 
 class _Scope(Scope[Value, Buffer]):
-    """Each value is a vector."""
+    """The CPU's `Scope`, in which each value is a vector."""
 
     def __init__(self, unit: MaterialisedRows) -> None:
         self._unit, self._function, self._lanes = unit, unit.frame.function, unit.frame.lanes
@@ -155,7 +156,7 @@ class _Scope(Scope[Value, Buffer]):
         return place.compare("eq", edge).select(known[args[1]], neighbour)
 
     def _within(self, index: Value, row: Node) -> Value:
-        """Whatever the graph computed, no address leaves the row."""
+        """`index` clamped, so that no value from the graph can address memory beyond the row."""
         last = (self._unit.length(self._unit.of(row)) - 1).to(index.type.dtype)
         return index.at_least(0).at_most(last.splat(self._lanes) if index.type.lanes else last)
 

@@ -45,7 +45,7 @@ _OPERATIONS: dict[str, Callable[..., Value]] = {
 def cost(node: Node) -> int:
     """About how many instructions a node takes."""
     if node.op == "where" and {*node.args[0].args} == {*node.args[1:]}:
-        return 0  # with its comparison, it is one minimum or maximum
+        return 0  # together with its comparison, it compiles to one min or max instruction
     return 20 if node.op in MATH_FUNCTIONS else 6 if node.op in ("div", "sqrt") else 1
 
 

@@ -11,7 +11,7 @@ _STEPS_TO_SETTLE = 4
 
 
 class _Reduction:
-    """Its state is a few vectors, and each lane reduces on its own until `combine`."""
+    """A running reduction. Its state is a few vectors, whose lanes stay apart until `combine`."""
 
     def start(self, function: Function, lanes: int) -> list[Value]:
         raise NotImplementedError
@@ -20,7 +20,7 @@ class _Reduction:
         raise NotImplementedError
 
     def settle(self, state: Carried) -> Carried:
-        """What is due every few steps, and after the last."""
+        """The state after the work that is due every few steps, and after the last step."""
         return state
 
     def combine(self, state: Carried) -> list[Value]:
@@ -32,9 +32,10 @@ class _Reduction:
 
 
 class _WideSum(_Reduction):
-    """A float32 sum stays accurate at any length if all but its last few terms are in float64.
+    """A sum of float32 terms that moves to float64 every few steps, to be accurate at any length.
 
-    If all lanes are to be combined in the end, they are first added in pairs, to convert fewer.
+    If all lanes are to be combined in the end, `pairs` first adds them in pairs, so that half as
+    many are converted.
     """
 
     def __init__(self, dtype: str, *, pairs: bool) -> None:
@@ -74,11 +75,12 @@ class _CompensatedSum(_Reduction):
         return [self.result(state).fold(operator.add), state[0].lane(0).like(0.0)]
 
     def result(self, state: Carried) -> Value:
-        return state[1].is_nan.select(state[0], state[0] + state[1])  # NaN beside an infinite sum
+        # If the sum is infinite, its correction is NaN and is left out.
+        return state[1].is_nan.select(state[0], state[0] + state[1])
 
 
 class _Maximum(_Reduction):
-    """A maximum, and apart from it whether a NaN was seen, which keeps both chains short."""
+    """A maximum, with a separate flag for NaN, which keeps both dependency chains short."""
 
     def __init__(self, dtype: str) -> None:
         self._dtype = dtype
@@ -121,11 +123,14 @@ class Reductions:
         lanes_apart: bool,
         steps: int = 0,
     ) -> None:
-        """With `lanes_apart`, read the results with `per_lane`, and otherwise with `over_lanes`.
+        """Sets up one running reduction for each node.
 
-        `steps` is a bound on the loop's, if one is known.
+        With `lanes_apart`, read the results with `per_lane`, and otherwise with `over_lanes`.
+
+        `steps` is a bound on the number of steps in the loop, or 0 if none is known.
         """
-        is_short = 0 < steps <= _STEPS_TO_SETTLE**2  # and then it has too few roundings to matter
+        # A short sum has too few roundings to need float64.
+        is_short = 0 < steps <= _STEPS_TO_SETTLE**2
         self._parts: list[tuple[_Reduction, slice]] = []
         self.start: list[Value] = []
         for node in nodes:

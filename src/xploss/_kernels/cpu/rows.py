@@ -22,16 +22,17 @@ _VECTORS_AHEAD = 4
 
 
 class Position(NamedTuple):
-    """One step of a walk."""
+    """One step of a pass over rows, as `walk_across` and `walk_along` give it to a `Visit`."""
 
     frame: Frame
     invariants: Known
     locate: Callable[[str], Place]
     """Where an array's lanes are."""
     offset: Value
-    """How many lanes the steps before it had, in a row of one axis."""
+    """This step's index into a stack buffer: the lanes of all earlier steps, if rows have one
+    axis."""
     is_rest: bool
-    """Whether it is for what whole vectors leave over."""
+    """Whether this step handles the elements that are left over after the whole vectors."""
 
 
 Visit = Callable[[Position], Sequence[Value]]
@@ -55,7 +56,7 @@ class Units:
         return Place(access.storage, addresses[name], access.across, stride, frame.lanes, self.mask)
 
     def prefetch(self, name: str, addresses: Addresses) -> None:
-        """Asks for an array's elements of some later units."""
+        """Prefetches an array's elements for the units a few vectors ahead."""
         place = self.place(name, addresses)
         if place.step == "dense":
             place.prefetch(place.stride * (_VECTORS_AHEAD * place.lanes))
@@ -64,7 +65,7 @@ class Units:
 def walk_across(
     units: Units, tiles: Mapping[str, Tile], row_pass: RowPass, known: Known, visit: Visit
 ) -> Carried:
-    """All rows at once, each in its own lane. Returns the result of each reduction."""
+    """Emits a pass over all rows at once, each in its own lane. Returns each reduction's result."""
     frame = units.frame
     is_tiled = frame.signature.lanes == "tiled"
     is_rest = not is_tiled and units.mask is not None
@@ -93,9 +94,10 @@ def walk_across(
 
 
 def walk_along(units: Units, row_pass: RowPass, known: Known, visit: Visit) -> Carried:
-    """One row after another. Returns the result of each reduction, with a lane for each row.
+    """Emits a pass over one row after another. Returns each reduction, with a lane for each row.
 
-    No row waits for the one before it, and what comes between two passes is done once for all.
+    No row's work depends on the row before it, and the work between two passes is done once for all
+    the rows.
     """
     group, count = units.frame, units.count
     assert count is not None
@@ -154,7 +156,7 @@ def group_size(frame: Frame) -> Value:
 
 
 def _padded_row(frame: Frame) -> Value:
-    """The lanes of all the steps along one row."""
+    """The length of a row, with its innermost axis rounded up to whole vectors."""
     *outer, size = frame.row_sizes
     size += (0 - size) & (frame.row_lanes - 1)
     for length in outer:
@@ -165,7 +167,8 @@ def _padded_row(frame: Frame) -> Value:
 def _prefetched(frame: Frame, row_pass: RowPass) -> list[str]:
     """The arrays whose next rows are fetched during this pass.
 
-    The first pass is short and busy reading this row, so the operands wait for the second.
+    The first pass is short, and busy reading the current row. So it prefetches only the results,
+    and the operands are prefetched in the second pass.
     """
     schedule = frame.signature.schedule
     second = schedule.passes[:2][-1]
@@ -239,7 +242,7 @@ class UnitGroup:
         return self._units.place(name, self._origins)
 
     def _evaluate(self, roots: Iterable[Node]) -> list[Value]:
-        """Values that belong to a whole unit."""
+        """Emits nodes that have one value for a whole unit, and returns their values."""
         roots = list(roots)
         for node in ancestry(roots, self._known):
             if node.op == "pick":
@@ -251,7 +254,7 @@ class UnitGroup:
         needs = ancestry([source], self._known)
         self._evaluate([position, *(node for node in needs if node.level != Level.ELEMENT)])
         index = self._known[position].to("int64")
-        # Whatever the graph computed, no address leaves the row.
+        # The index is clamped, so that no value from the graph can address memory beyond the row.
         index = index.at_least(0).at_most((frame.row_sizes[-1] - 1).splat(frame.lanes))
 
         def read(node: Node) -> Value:

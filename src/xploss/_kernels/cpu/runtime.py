@@ -1,14 +1,17 @@
-"""The native entry of every CPU executable: it runs the launches of a table, and shares out chunks.
+"""The native entry of every CPU executable, which runs its kernels and shares out their chunks.
 
-`enter(table, call)` takes the address of the words in `CALL`, which the executable's words follow.
-A table holds no address, so it means the same in any process.
+`enter(table, call)` takes two addresses. The *table* lists the *launches*, one for each kernel to
+run. It holds no address, so it means the same in any process. `call` points to the fields in
+`CALL`, followed by the executable's arguments. Each field and argument is one 64-bit word.
 
-A kernel is `kernel(block, chunk, worker)`. No two threads that are in a call at the same time have
-the same `worker`, which counts from 0, so it tells each which part of the scratch is its own.
+A kernel is `kernel(block, chunk, worker)`, where `block` is the address of its arguments and a
+*chunk* is a range of units. `worker` counts from 0, and no two threads that are in a call at the
+same time have the same one, so it tells each thread which part of the scratch is its own.
 
 Threads come from whichever library made the call, so that two pools never fight for the cores.
-`start_helpers(context, job, threads)` has that library's threads call `work`, or `help` if it does
-not wait for them. The caller never waits for a helper to start: it takes whatever chunks are left.
+`start_helpers(context, job, threads)` has that library's threads call `work`. If it returns without
+waiting for them, they must call `help` instead. The calling thread never waits for a helper to
+start: it takes whatever chunks are left.
 """
 
 import ctypes
@@ -21,28 +24,37 @@ from xploss._kernels.cpu.jit import Code
 from xploss._locking import once
 
 CALL = ("kernels", "start_helpers", "context", "threads")
-"""`kernels` is the address of each launch's kernel, and `threads` the most that may be used."""
+"""The first fields of a call. `kernels` points to an array with the address of each launch's
+kernel, and `threads` is the most threads that may be used."""
 
 TABLE = ("words", "cells", "launches", "examples", "example_chunk", "example_threads")
-"""How a table begins. Then come two numbers for each word: its step from one example to the next,
-and its size if huge pages are wanted for it. Then come the launches.
+"""The first fields of a table. `words` is the number of the executable's arguments.
+
+Then come two numbers for each argument: its step in bytes from one example to the next, and its
+size if huge pages are wanted for it, or else 0. Then come the launches.
 
 An *example* is one repetition of the whole call, as under `vmap`. A *cell* is a scalar on the stack
-that launches pass to each other. The first cell is the fault flag, and the result of `enter`."""
+that launches pass to each other. The first cell is the fault flag, and the result of `enter`.
+"""
 
 LAUNCH = ("arrays", "filled", "size", "chunks", "threads")
-"""How a launch begins. Then comes, for each array, the index of its word or cell, or −1 to leave
-it. Then come the `filled` words with which its block of `size` words begins."""
+"""The first fields of a launch.
+
+Then comes, for each of its `arrays`, the index of the argument or cell to pass for it, or −1 to
+keep the value from the table. Then come `filled` words, which are copied to the start of the
+kernel's argument block. That block has `size` words in all.
+"""
 
 _EXAMPLES = ("table", "call", "threads", "fault")
-"""The block of the loop over examples."""
+"""The argument block of the kernel that loops over examples."""
 
 _JOB = ("users", "joined", "done", "kernel", "block", "chunks", "threads")
-"""A loop that threads share. A claim counter for each chunk follows. It lies on the heap until its
-last user leaves, because a helper may start long after the call has returned."""
+"""The fields of a *job*, a loop over chunks that threads share. A flag for each chunk follows,
+which a thread sets to claim it. A job stays on the heap until its last user leaves, because a
+helper may start long after the call has returned."""
 
 _PATIENCE = 1 << 14
-"""How often the caller checks on a helper's last chunk before it yields the CPU."""
+"""How many times the calling thread polls for the helpers' last chunks before it yields the CPU."""
 
 _YIELD = "SwitchToThread" if sys.platform == "win32" else "sched_yield"
 
@@ -60,7 +72,10 @@ def entry() -> Callable[[bytes, bytes], int]:
 
 
 def add_user(job: Value) -> None:
-    """Writes what a `start_helpers` must do before it hands a job to `help`."""
+    """Emits code that counts one more user of a job.
+
+    A `start_helpers` must do this each time before it hands the job to `help`.
+    """
     job.function.atomic("add", Words(job, _JOB).address("users"), 1)
 
 
@@ -71,14 +86,17 @@ def _enter() -> Function:
     if sys.platform == "linux":
 
         def ask_for_huge_pages(word: Value) -> None:
-            """With small pages, the faults in a fresh result take longer than the kernel."""
+            """Asks for huge pages for one argument, if the table wants them.
+
+            With small pages, the page faults in a new result take longer than the kernel.
+            """
             address, size = call.rest[word], table.rest[2 * word + 1]
             with f.only_if(size > 0):
                 skipped = (0 - address) & (mmap.PAGESIZE - 1)
                 f.invoke("madvise", address + skipped, size - skipped, mmap.MADV_HUGEPAGE)
 
         f.each(table["words"], ask_for_huge_pages)
-    # Either the examples are shared out, or the chunks within each.
+    # Threads share either the examples or the chunks within each example, never both.
     threads = table["example_threads"].at_most(call["threads"])
     within = (threads > 1).select(1, call["threads"])
     block = Words(f.words([table.base, call.base, within, 0]).base, _EXAMPLES)
@@ -113,7 +131,7 @@ def _examples() -> Function:
 
 
 def _launch() -> Function:
-    """Runs one kernel on all its chunks and then on its totals. Returns the next launch."""
+    """Runs one kernel on its chunks and then on its totals. Returns the next launch's address."""
     f = Function("launch", ["call", "launch", "kernel", "words", "threads", "worker"])
     call, at, kernel, words, threads, worker = f.arguments
     launch = Words(at, LAUNCH)
@@ -132,7 +150,7 @@ def _launch() -> Function:
 
 
 def _share() -> Function:
-    """Returns once the kernel has run for every chunk. Only worker 0 may ask for threads."""
+    """Runs a kernel on every chunk, and waits for them all. Only worker 0 may ask for helpers."""
     f = Function("share", ["call", "kernel", "block", "chunks", "threads", "worker"])
     call, (kernel, block, chunks, threads, worker) = Words(f.arguments[0], CALL), f.arguments[1:]
     (address,) = f.when(

@@ -1,4 +1,4 @@
-"""What a CPU kernel is specialised on, and the block of words in which it is given the rest."""
+"""What a CPU kernel is specialised on, and the layout of the arguments that give it the rest."""
 
 from typing import Literal, NamedTuple
 
@@ -17,11 +17,15 @@ STACK_BUFFER_ELEMENTS = 4096
 """The size of a stack buffer, which holds one spilled value for each element of a group's rows."""
 _SHORT_LOOPS = (4, 8, 127)
 _NARROW_TILES = (4, 7, 8, 15, 16)
-"""Rows of 5 to 7 and of 9 to 15 have kernels of their own, which copy them in narrower blocks."""
+"""Bounds on the length of a tiled row, each with its own kernel. Rows of 5 to 7 and of 9 to 15
+elements are kept apart from those of 8 and 16, because they are copied in narrower blocks."""
 
 
 class Access(NamedTuple):
-    """How a kernel reaches one array. A step that it never takes is `"same"`."""
+    """How a kernel steps through one array: `across` units, and `along` a row.
+
+    A direction in which the kernel never loads a vector is given as `"same"`.
+    """
 
     name: str
     storage: str
@@ -35,7 +39,8 @@ class Signature(NamedTuple):
     schedule: Schedule
     lanes: Lanes
     loop_size: int
-    """A bound on the size of the innermost axis, if that is short whatever the batch; else 0."""
+    """A bound on the size of the innermost axis, if that axis is short at any batch size, or else
+    0."""
     has_stack_buffers: bool
     """Whether the rows are short enough for their values to be spilled to the stack."""
     unit_rank: int
@@ -69,13 +74,13 @@ class Signature(NamedTuple):
 
     @property
     def walked(self) -> list[Access]:
-        """The arrays other than the totals."""
+        """The arrays other than the final results, which are written once after all the loops."""
         return [access for access in self.arrays if access.name not in self.schedule.final_results]
 
     def widths(self, vector_bytes: int) -> tuple[int, int]:
-        """The lanes of a vector of units, and of the innermost loop's.
+        """The number of lanes in a vector of units, and in a vector of the innermost loop.
 
-        Two registers hide latency, if the loop fills them.
+        A vector is two registers wide, to hide latency, unless the loop is too short to fill them.
         """
         register = vector_bytes // ITEM_SIZES[self.schedule.dtype]
         is_short = self.loop_size and self.lanes != "tiled"
@@ -93,7 +98,8 @@ def _loop_size(sweep: Sweep, lanes: Lanes) -> int:
     if lanes == "tiled":
         return next((bound for bound in _NARROW_TILES if sweep.row.count <= bound), 0)
     size = (sweep.row if lanes == "along" else sweep.units).sizes[-1]
-    # One loop over all units is short or not by the batch size, which must not matter here.
+    # If one loop runs over all the units, its length is the batch size, on which the choice of
+    # kernel must not depend. So only a loop that is nested in another can count as short.
     repeats = any(
         node.level == Level.UNIT and sweep.step(name, sweep.units) == "same"
         for name, node in sweep.schedule.operands.items()
@@ -103,7 +109,7 @@ def _loop_size(sweep: Sweep, lanes: Lanes) -> int:
 
 
 class Block:
-    """The index of each word in a call's block.
+    """The layout of a kernel's *argument block*: the index of each 64-bit word in it.
 
     The block holds the arrays (an address each, or a float for a scalar), the address of the
     workspace, the geometry, and one record per chunk with its share of each total.
@@ -123,7 +129,10 @@ class Block:
         self.record_size = len(signature.schedule.totals)
 
     def geometry(self, sweep: Sweep, chunks: int, chunk_size: int, workspace: int) -> list[int]:
-        """The words between the addresses and the records. `workspace` is each worker's bytes."""
+        """The kernel arguments that lie between the addresses and the records.
+
+        `workspace` is the size of each worker's workspace, in bytes.
+        """
         words = [workspace, chunks, chunk_size, sweep.last_row_size, sweep.length]
         words += sweep.units.sizes + sweep.row.sizes
         for name in self.arrays:

@@ -27,7 +27,7 @@ class Buffer(NamedTuple):
         return start + index.to("int64") * ITEM_SIZES[self.stored]
 
     def load(self, index: Value, lanes: int = 0) -> Value:
-        """One element, the `lanes` from there on, or those at a vector of indices."""
+        """Loads the element at `index`, `lanes` elements from there on, or a vector of indices."""
         kind = Type(self.stored, lanes or index.type.lanes)
         return index.function.load(kind, self.at(index)).to(self.dtype)
 
@@ -36,8 +36,8 @@ class Buffer(NamedTuple):
 
 
 def as_key(x: Value) -> Value:
-    """An integer in the same order as a float."""
-    bits = (x + 0.0).view(f"int{x.type.bits}")  # the sum has no negative zero
+    """An integer that sorts in the same order as the float `x`."""
+    bits = (x + 0.0).view(f"int{x.type.bits}")  # adding 0.0 turns −0.0 into 0.0
     return bits ^ ((bits >> (x.type.bits - 1)) & (2 ** (x.type.bits - 1) - 1))
 
 
@@ -79,7 +79,7 @@ def _by_counting(keys: Buffer, ranks: Buffer, length: Value, lanes: int) -> None
 
 
 def _by_digits(keys: Buffer, length: Value, new: Callable[[str], Buffer]) -> Buffer:
-    """A radix sort, which gives the place that each rank's element came from."""
+    """Emits a radix sort. Returns a buffer with the original index of the element at each rank."""
     function, width = length.function, Type(keys.dtype).bits
     bits = (length < _WIDE_FROM).select(length.like(_NARROW_DIGIT), _WIDE_DIGIT)
     digits = length.like(1) << bits

@@ -21,7 +21,7 @@ class Spills(NamedTuple):
     reloaded: Mapping[Node, SpillSlot]
     spilled: Mapping[SpillSlot, Node]
     body: list[Node]
-    """What it still computes."""
+    """The nodes that the pass still has to compute."""
 
 
 def plan_spills(signature: Signature) -> list[Spills]:
@@ -77,7 +77,7 @@ def _with_slots(passes: list[RowPass], slots: Mapping[Node, SpillSlot]) -> list[
 
 
 def _handed_on(plan: list[Spills]) -> list[Node]:
-    """The values that a pass computes again, and then does something new with."""
+    """The candidates for spilling: values of an earlier pass that feed new nodes in a later one."""
     found: dict[Node, None] = {}
     seen: set[Node] = set()
     for *_, body in plan:

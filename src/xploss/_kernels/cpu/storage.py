@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
     storage: str
     address: Value
-    """Of the first lane, or of each."""
+    """The address of the first lane, or a vector with the address of each."""
     step: Step
     stride: Value
     lanes: int
@@ -36,7 +36,7 @@ class Place(NamedTuple):
         return self.per_lane() if self.step == "strided" else self.address
 
     def prefetch(self, distance: Value) -> None:
-        """Asks for as many dense lanes, `distance` bytes further on."""
+        """Prefetches one contiguous vector's worth of memory, `distance` bytes further on."""
         for offset in range(0, self.lanes * ITEM_SIZES[self.storage], _CACHE_LINE):
             self.address.function.prefetch(self.address + distance + offset)
 
@@ -61,7 +61,7 @@ class Place(NamedTuple):
         return value.to(dtype, unsigned=self.storage.startswith("u"))
 
     def write(self, value: Value, streams: Value | None = None) -> None:
-        """If `streams` holds, a whole aligned vector goes past the caches."""
+        """Stores a vector. If `streams` is true, a whole aligned vector goes past the caches."""
         if self.storage == "bfloat16":
             value = _to_bfloat16(value.to("float32"))
         elif self.storage == "float16":
@@ -107,7 +107,8 @@ def _to_float16(x: Value) -> Value:
         return x.to("float16").view("int16")
     size = abs(x)
     normal = _round_off(size.at_most(65536.0).view("int32") - _HALF_EXPONENT_SHIFT, 13)
-    # Beside 0.5 a float32 has the spacing of the subnormal halves, so the addition rounds.
+    # Just above 0.5, float32 numbers are as far apart as subnormal float16 numbers, so adding 0.5
+    # does the rounding.
     subnormal = (size + 0.5).view("int32") & 0x7FF
     bits = x.is_nan.select(0x7E00, (size < _SMALLEST_NORMAL_HALF).select(subnormal, normal))
     return bits | ((x.view("int32") >> 16) & 0x8000)

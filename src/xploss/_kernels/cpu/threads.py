@@ -1,8 +1,8 @@
 """The threads that help with NumPy calls. torch and XLA lend their own.
 
-Each has a mailbox for one job, and sleeps on a lock while that is empty. They are started through
-CPython's C interface, which works on every platform, and never enter the interpreter. So they stay
-real threads under gevent, and have no part in Python's shutdown.
+Each helper thread has a mailbox for one job, and sleeps on a lock while the mailbox is empty.
+Helpers are started through CPython's C interface, which works on every platform, and never enter
+the interpreter. So they stay real threads under gevent, and have no part in Python's shutdown.
 """
 
 import ctypes
@@ -17,7 +17,8 @@ from xploss._kernels.cpu.jit import Code
 from xploss._locking import lock, once
 
 Threads = Callable[[int], tuple[int, int, int]]
-"""Given how many threads a call could use, gives its `start_helpers`, `context` and `threads`."""
+"""Takes the number of threads that a call could use. Returns the `start_helpers`, `context` and
+`threads` fields of `runtime.CALL`."""
 
 ALONE = (0, 0, 1)
 """What `Threads` gives for a call with no helper."""
@@ -26,11 +27,12 @@ _MOST_HELPERS = 255
 _MAILBOX = ("job", "lock")
 _Mailboxes = ctypes.c_int64 * len(_MAILBOX) * _MOST_HELPERS
 _LOOKS_BEFORE_SLEEP = 8000
-"""For some tens of microseconds, in which the next launch of a call would arrive."""
+"""How many times an idle helper polls its mailbox before it sleeps. That takes some tens of
+microseconds, which is long enough for the next launch of the same call to arrive."""
 
 
 def _from_python(name: str, arguments: int) -> "ctypes._CFunctionType":
-    """A function of CPython's, whose arguments and result are each a word."""
+    """A function of CPython's C interface, whose arguments and result are all pointer-sized."""
     return ctypes.PYFUNCTYPE(*[ctypes.c_size_t] * (1 + arguments))((name, ctypes.pythonapi))
 
 
@@ -56,7 +58,11 @@ class _Pool:
         return code["start_helpers"], self._mailboxes, threads
 
     def _grow_to(self, size: int, serve: int) -> None:
-        """A helper that cannot start is not missed, because the caller takes what is left."""
+        """Starts helpers until there are `size` of them.
+
+        If one fails to start, no work is lost, because the calling thread runs the chunks that are
+        left.
+        """
         with lock:
             while self._size < size:
                 mailbox = _Mailboxes.from_address(self._mailboxes)[self._size]
@@ -79,7 +85,7 @@ def available_cpus() -> int:
 
 
 def openmp_limit() -> int:
-    """The number of threads that `OMP_NUM_THREADS` allows, or that there are CPUs for."""
+    """The number of threads that `OMP_NUM_THREADS` allows, or the number of CPUs if it is unset."""
     outermost = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     return (int(outermost) if outermost.isdigit() else 0) or available_cpus()
 

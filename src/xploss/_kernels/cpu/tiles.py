@@ -9,16 +9,19 @@ from xploss._kernels.cpu.storage import Place
 from xploss._plan.stage import ITEM_SIZES
 
 WithRows = Callable[[Callable[[list[Place]], Carried]], Carried]
-"""Emits a function of where a block's rows lie, and returns its results."""
+"""Calls a function with the places of a block's rows, and returns its results. A *block* here is
+the rectangle of a tile that is transposed at one time."""
 CopyBlock = Callable[[WithRows, list[Place]], None]
 CopyPacked = Callable[[list[Place], list[Place]], None]
-"""Takes the vectors in which a whole tile's rows lie, and its columns."""
+"""Copies a whole tile, given the vectors of memory that its rows fill, and the tile's columns."""
 
 _PACKED_WIDTHS = (2, 3, 4)
 
 
 def block_width(signature: Signature, height: int) -> int:
-    """A power of two that is no wider than the rows, unless those have fewer than 4 elements.
+    """The number of columns in a block of a tile.
+
+    It is a power of two, and no more than the rows have, unless they have fewer than 4 elements.
 
     A wider block would need masks, which on NEON are a branch for each lane.
     """
@@ -78,14 +81,17 @@ class Tile:
         self._copy(copy_packed, copy)
 
     def prefetch_next(self, index: Value) -> None:
-        """Asks for one column's worth of the next tile, which would else be awaited all at once."""
+        """Prefetches one column's worth of the next tile, so that its load does not stall."""
         frame, storage = self._frame, self._frame.access[self._name].storage
         start = self._origin + index * (frame.lanes * ITEM_SIZES[storage])
         place = Place(storage, start, "dense", start, frame.lanes)
         place.prefetch(frame.strides[self._name][frame.unit_loop] * frame.lanes)
 
     def _copy(self, copy_packed: CopyPacked, copy: CopyBlock) -> None:
-        """A full tile of very short rows with no gaps is moved in whole vectors."""
+        """Copies the tile by blocks.
+
+        A full tile of very short rows with no gaps between them is moved in whole vectors instead.
+        """
         frame, access = self._frame, self._frame.access[self._name]
         size, unit_stride = ITEM_SIZES[access.storage], frame.strides[self._name][-2]
 
@@ -111,7 +117,11 @@ class Tile:
         among(_PACKED_WIDTHS if is_narrow else ())
 
     def _for_each_block(self, copy: CopyBlock) -> None:
-        """A block has the rows of one register, half of a vector, and at most as many columns."""
+        """Emits `copy` for each block of the tile.
+
+        A block has one row for each lane of a register, which is half of a vector, and at most as
+        many columns.
+        """
         frame, function, height = self._frame, self._frame.function, self._frame.lanes // 2
         side = block_width(frame.signature, height)
         access, width = frame.access[self._name], frame.row_sizes[-1]
@@ -138,7 +148,10 @@ class Tile:
                     )
 
                 def past_the_end() -> Carried:
-                    """Such rows fall on the last one, whose own values are written last."""
+                    """Handles a block with rows past the end, by pointing them at the last row.
+
+                    The last row's own values are written last, so they overwrite the others.
+                    """
                     last = self._count - 1
                     return use(rows(((top + row).at_most(last) for row in range(height)), mask))
 
@@ -165,7 +178,7 @@ def _join(parts: list[Value]) -> Value:
 
 
 def _transpose(vectors: Carried) -> list[Value]:
-    """Transposes each square along the vectors, by swapping off-diagonal blocks of every size."""
+    """Transposes n vectors as a series of n × n squares, by swapping off-diagonal blocks."""
     side, size = len(vectors), vectors[0].type.lanes
     vectors = list(vectors)
     for bit in (1 << power for power in range(side.bit_length() - 1)):

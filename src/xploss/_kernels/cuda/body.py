@@ -136,7 +136,7 @@ class Body:
         return [known[node] for node in roots]
 
     def find_head(self, count: str, start: Callable[[str], str]) -> None:
-        """Defines `head`, which a walk in wide spans needs."""
+        """For wide loads, defines `head`: the number of elements before the first aligned one."""
         if (width := self.signature.width) > 1:
             starts = ", ".join(start(a.name) for a in self.signature.arrays if a.contiguous)
             self.line(f"const Index head = unaligned_head<{width}>({count}, {starts});")
@@ -154,7 +154,8 @@ class Body:
     ) -> Iterator[Known]:
         """Visits each element, and writes `stores`. `start` gives each array's first element.
 
-        It yields a pack of values for each of `terms`, for the caller to add to its reductions.
+        It yields the name of a C++ `Pack` for each of `terms`, with the values that this thread has
+        just computed, for the caller to add to its reductions.
         """
         signature, roots = self.signature, list(dict.fromkeys([*terms, *stores.values()]))
         call, end = f"walk<{signature.team}>({count}, [&](Span<1, 1> span)", ");"

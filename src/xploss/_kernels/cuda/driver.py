@@ -10,7 +10,8 @@ from cuda.bindings import driver, nvrtc
 from xploss._kernels.cuda.emit import OPTIONS
 from xploss._kernels.cuda.executable import Kernel
 
-# The handle 0 would mean a stream of each thread's own if the bindings were set to say so.
+# The default stream is named explicitly, because the bindings can be configured to read the handle
+# 0 as a separate stream for each thread.
 _DEFAULT_STREAM = driver.CU_STREAM_LEGACY
 
 
@@ -32,17 +33,19 @@ def _launch(
     arguments: bytes,
     stream: int,
 ) -> None:
-    pointers = ctypes.c_char_p(arguments)  # as a buffer, a list of the one argument's address
+    # The driver takes an array with the address of each argument. The kernel has one argument, so
+    # the memory of this pointer is that array.
+    pointers = ctypes.c_char_p(arguments)
     grid = blocks, 1, 1, threads, 1, 1
     with _Current(context):
         _checked(driver.cuLaunchKernel(function, *grid, 0, stream or _DEFAULT_STREAM, pointers, 0))
 
 
 class _Current:
-    """Makes a context the thread's current one, and afterwards puts back another GPU's.
+    """Makes a context current in this thread, and afterwards restores any that it replaced.
 
-    A thread that had none, as autograd's may, keeps this one. CUDA's runtime would have done the
-    same, and cuBLAS warns if it finds none.
+    A thread that had no context, such as one of autograd's, keeps this one. CUDA's runtime would
+    have done the same, and cuBLAS warns if it finds none.
     """
 
     def __init__(self, context: driver.CUcontext) -> None:
@@ -60,7 +63,10 @@ class _Current:
 
 @cache
 def _open(device: int) -> tuple[driver.CUcontext, int]:
-    """The context that every library on CUDA's runtime shares, and an architecture such as 90."""
+    """The GPU's primary context, and its architecture as a number such as 90.
+
+    Every library that uses CUDA's runtime shares that context.
+    """
     _checked(driver.cuInit(0))
     handle, attributes = _checked(driver.cuDeviceGet(device)), driver.CUdevice_attribute
     major, minor = (
@@ -74,9 +80,9 @@ def _open(device: int) -> tuple[driver.CUcontext, int]:
 
 
 def _compile(source: str, architecture: int) -> bytes:
-    """Machine code, which any driver of NVRTC's major version loads.
+    """Compiles source to machine code, which any driver of NVRTC's major version can load.
 
-    For a GPU that NVRTC does not know, it is PTX for an older one, which the driver compiles.
+    For a GPU that NVRTC does not know, it returns PTX for an older GPU, which the driver compiles.
     """
     known = _checked(nvrtc.nvrtcGetSupportedArchs())
     nearest = max((number for number in known if number <= architecture), default=architecture)

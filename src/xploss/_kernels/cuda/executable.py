@@ -1,4 +1,4 @@
-"""A call on a GPU, whose grids and arguments are planned, so that launching takes little Python."""
+"""A call on a GPU. Its grids and arguments are planned ahead, so a launch runs little Python."""
 
 import hashlib
 import struct
@@ -41,22 +41,26 @@ def _load(loader: Loader, source: str, names: Sequence[str], device: int) -> lis
 
 
 _NOWHERE = "_nowhere"
-"""The word 0, for a position and for the shares of a sweep that has no totals."""
+"""The name of a kernel argument that is always 0. It is passed for a position operand, and for the
+shares of a sweep that has no totals."""
 
 
 class _Launch(NamedTuple):
-    """One sweep."""
+    """The kernels of one sweep, and how to pack their arguments."""
 
     select: Callable[[Sequence[Argument]], tuple[Argument, ...]]
     """Picks the sweep's own arguments from those of the call."""
     arguments: struct.Struct
     fixed: Shape
     kernels: list[tuple[Kernel, int, int]]
-    """Each with its blocks and their threads."""
+    """Each kernel, with its number of blocks and of threads in a block."""
 
 
 class CudaExecutable(Executable):
-    """Its context is the handle of a stream. `executable_on` gives the class for a GPU."""
+    """An executable for a GPU. The `context` that it runs with is the handle of a stream.
+
+    `executable_on` gives the subclass for a particular GPU.
+    """
 
     flags_faults = False  # the host would have to wait, so a bad value gives NaN instead
     loader: ClassVar[Loader]
@@ -108,7 +112,8 @@ class CudaExecutable(Executable):
         self._launches, self._constants, self.summary = launches, constants, summary
 
     def run(self, arguments: Sequence[Argument], context: int) -> bool:
-        # The caller frees the scratch at once. A pool gives it only to later work on this stream.
+        # The caller frees the scratch before the kernels have run. That is safe, because a memory
+        # pool gives it only to later work on the same stream.
         arguments = [*arguments, *self._constants]
         for select, layout, fixed, kernels in self._launches:
             packed = layout.pack(*select(arguments), *fixed)

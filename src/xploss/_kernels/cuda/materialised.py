@@ -1,5 +1,7 @@
-"""Writes the work on the units of a graph that sorts or scans: a block for each, with its rows in
-memory of its own, which follows the shares of the totals."""
+"""Writes the CUDA code for a graph that sorts or scans, with a block of threads for each unit.
+
+Each block materialises its rows in its own part of `a.shares`, after the shares of the totals.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -18,9 +20,10 @@ _REDUCTIONS = {"sum": "Sum<{}>", "max": "Maximum<{}>", "any": "Any"}
 
 
 def check_worthwhile(sweeps: Sequence[Sweep]) -> None:
-    """A block ranks by comparing every pair, so a longer row is left to the library's own sort.
+    """Raises `NotFusableError` if a row is so long that the array library would sort it faster.
 
-    A scan allows more, since as plain code it would launch many kernels for each step.
+    A block ranks by comparing every pair. The limit is higher if the graph also has a scan, since
+    plain code would launch many kernels for each of its steps.
     """
     scans = any(node.op == "scan" for sweep in sweeps for node in sweep.schedule.nodes)
     limit = _LONGEST_BESIDE_A_SCAN if scans else _LONGEST_SORTED
@@ -50,7 +53,7 @@ def write_materialised_units(body: Body, uniforms: Known) -> None:
 
 @cached(1000)
 def _buffers(signature: Signature) -> list[tuple[Extent, str]]:
-    """The extent and dtype of each, from a first writing that is thrown away."""
+    """The extent and dtype of each buffer, found by writing the code once and throwing it away."""
     scope = _Scope(Body(signature), dict.fromkeys(signature.schedule.uniforms, ""))
     scope.write_unit()
     return scope.buffers
@@ -65,7 +68,10 @@ def _length(extent: Extent) -> str:
 
 
 class _Scope(Scope[str, str]):
-    """Values and buffers are C++. Every thread computes what does not vary along a row."""
+    """The CUDA `Scope`, in which values and buffers are C++ expressions.
+
+    A value that does not vary along a row is computed by every thread of the block.
+    """
 
     def __init__(self, body: Body, uniforms: Known) -> None:
         super().__init__(Extents(body.signature.extents), uniforms)

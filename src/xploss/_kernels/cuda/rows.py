@@ -14,7 +14,7 @@ def _start(name: str) -> str:
 
 
 class Unit:
-    """The unit whose index is `unit`."""
+    """Writes the code for one unit, whose index is in the C++ variable `unit`."""
 
     def __init__(self, body: Body, uniforms: Known) -> None:
         self._body = body
@@ -22,13 +22,14 @@ class Unit:
         self._known = dict(uniforms)
 
     def write(self) -> None:
-        """Writes all its work, and adds it to the totals."""
+        """Writes the unit's passes and results, and adds its terms to the totals."""
         body, schedule = self._body, self._signature.schedule
         self._locate()
         for number, row_pass in enumerate(schedule.passes, 1):
             body.line()
             body.line(f"// Pass {number} of {len(schedule.passes)} over the row")
-            # Turning round starts a pass on the part of the row that is still in the cache.
+            # Passes alternate in direction, so each starts on the part of the row that is still in
+            # the cache.
             self._write_pass(row_pass, backwards=number % 2 == 0)
 
         if schedule.unit_results or schedule.totals:
@@ -58,7 +59,7 @@ class Unit:
         body.find_head("count", _start)
 
     def _evaluate(self, roots: Iterable[Node]) -> list[str]:
-        """Values that belong to the whole unit."""
+        """Writes nodes that have one value for the whole unit, and returns their C++."""
         roots = list(roots)
         for node in ancestry(roots, self._known):
             if node.op == "pick" and node not in self._known:
@@ -75,7 +76,8 @@ class Unit:
 
         body.line(f"{TYPES[node.dtype]} {variable(node)};")
         with body.braces(""):
-            # Whatever the graph computed, no address leaves the row.
+            # The index is clamped, so that no value from the graph can address memory beyond the
+            # row.
             body.line(f"const Index picked = clamp({index}, count);")
             (value,) = body.evaluate([source], dict(self._known), read)
             body.line(f"{variable(node)} = {value};")

@@ -32,7 +32,7 @@ class Access(NamedTuple):
     storage: str
     level: Level
     contiguous: bool
-    """Whether its elements follow each other over all the loops that the team shares."""
+    """Whether its elements are adjacent in memory over all the loops that the team divides up."""
 
 
 class Signature(NamedTuple):
@@ -77,9 +77,10 @@ class Signature(NamedTuple):
 
     @property
     def streams_rows(self) -> bool:
-        """Whether blocks do little with long rows of one array, so that memory sets their speed.
+        """Whether memory sets the speed, as blocks do little work on long rows of one array.
 
-        Such blocks are large, which keeps few rows in use and so in the cache between passes.
+        Such a kernel gets large blocks. Fewer rows are then in use at once, so they stay in the
+        cache between passes.
         """
         loads = sum(a.contiguous and a.name not in self.schedule.results for a in self.arrays)
         light = all(len(row_pass.body) <= _LONGEST_LIGHT_PASS for row_pass in self.schedule.passes)
@@ -89,7 +90,8 @@ class Signature(NamedTuple):
     def runs(self) -> int:
         """How many loads of each array a thread has in flight.
 
-        In half precision one load brings enough arithmetic to hide the wait for another thread's.
+        In half precision one is enough: a load brings so many elements that the arithmetic on them
+        hides the latency of other threads' loads.
         """
         return 2 if self.streams_rows and self.width <= 4 else 1
 
@@ -97,14 +99,15 @@ class Signature(NamedTuple):
     def launch_bounds(self) -> tuple[int, int]:
         """The most threads in a block, and how many such blocks the registers must allow at once.
 
-        Without the second, the assembler spills registers to fit one block more.
+        If the number of blocks is not given, the assembler spills registers to fit one block more.
         """
         return (512, 2) if self.streams_rows else (256, 1)
 
     def grid(self, sweep: Sweep) -> tuple[int, int]:
-        """The blocks, and the threads in each.
+        """The number of blocks, and the number of threads in each.
 
-        They depend on the shape alone and not on the GPU, and so the order of every sum does.
+        Both depend on the shape alone and not on the GPU, so every GPU adds up a sum in the same
+        order.
         """
         units, per_thread = sweep.units.count, self.width * self.runs * _SPANS_PER_THREAD
         largest, _ = self.launch_bounds
@@ -124,7 +127,7 @@ def whole_warps(threads: int, largest: int) -> int:
 
 
 def trimmed(loops: Loops) -> Loops:
-    """Without the outer loops of one step, each of which would cost a thread a division."""
+    """`loops` without its outer loops of one step, each of which would cost a thread a division."""
     first = next((i for i, size in enumerate(loops.sizes) if size > 1), len(loops.sizes) - 1)
     return Loops(loops.sizes[first:], {name: s[first:] for name, s in loops.strides.items()})
 
@@ -137,7 +140,8 @@ def row_of(sweep: Sweep) -> Loops:
 def _team(sweep: Sweep) -> Team:
     if not sweep.schedule.passes:
         return "Thread" if sweep.schedule.picks else "Grid"
-    # Where rows lie across memory, neighbouring threads then read neighbouring addresses.
+    # Where rows are not innermost in memory, a thread per row makes neighbouring threads read
+    # neighbouring addresses.
     side_by_side = not sweep.rows_are_innermost and sweep.units.count >= _ROWS_THAT_FILL_A_GPU
     if side_by_side or sweep.row.count <= _LONGEST_ROW_OF_A_THREAD:
         return "Thread"
@@ -152,7 +156,10 @@ def _is_contiguous(loops: Loops, name: str, item_size: int) -> bool:
 
 
 def _width(walked: list[Access]) -> int:
-    """Enough for a 128-bit load of the narrowest floats, if the leading array has neighbours."""
+    """How many elements a thread loads at once: 128 bits of the narrowest float dtype.
+
+    It is 1 if the first array is not contiguous.
+    """
     if not walked or not walked[0].contiguous:
         return 1
     sizes = [ITEM_SIZES[a.storage] for a in walked if a.contiguous and "float" in a.storage]
@@ -160,7 +167,8 @@ def _width(walked: list[Access]) -> int:
 
 
 SOFTMAX_TERM = "softmax_term"
-"""An element, as `OnlineSoftmax` takes it. Only a `sum` reads it, whose `detail` names a result."""
+"""The operation that marks an element as a term of the prelude's `OnlineSoftmax`. Only a `sum` node
+reads it, and that node's `detail` names the result that it wants: "total" or "rest"."""
 
 
 @cached(lambda schedule: schedule.size)

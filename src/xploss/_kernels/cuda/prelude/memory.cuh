@@ -71,8 +71,9 @@ DEVICE auto load(const T* data, Span<Width, Runs> span) {
     return values;
 }
 
-// Writes as a stream, so that a result does not push the row that is being read out of the cache.
-// A plain assignment would also let the compiler split it into one store for each element.
+// Uses streaming stores, so that a result does not push the row that is being read out of the
+// cache. A plain assignment would also let the compiler split the run into one store for each
+// element.
 template <class R> DEVICE void write_run(R* to, const R& run) {
     if constexpr (sizeof(R) % sizeof(uint4) == 0) {
         uint4 words[sizeof(R) / sizeof(uint4)];
@@ -107,7 +108,8 @@ DEVICE auto locate(Span<Width, Runs> span, const Point<Rank>& sizes) {
     return points;
 }
 
-// How many of `count` elements come before the first at which a run of every array is aligned.
+// How many of `count` elements come before the first one at which every array is aligned for a run.
+// If the arrays are never all aligned, it is `count`.
 template <int Width, class Lead, class... Others>
 DEVICE Index unaligned_head(Index count, const Lead* lead, const Others*... others) {
     using Address = unsigned long long;

@@ -6,7 +6,7 @@ template <class T> DEVICE T* claim(double*& memory, Index count) {
     return buffer;
 }
 
-// Whatever the graph computed, no address leaves the row.
+// Clamps an index, so that no value from the graph can address memory beyond the row.
 DEVICE Index within(Index index, Index count) {
     return index < 0 ? 0 : index < count ? index : count - 1;
 }
@@ -19,12 +19,13 @@ template <class T> DEVICE void row_rank(int* ranks, Index, const T* x, Index cou
     }
 }
 
-// Ranks repeat only beside a NaN, whose row is lost anyway.
+// Two elements have the same rank only if the row has a NaN, and then its result is invalid anyway.
 template <class T, class I> DEVICE void row_put(T* y, Index, const T* x, const I* to, Index count) {
     for (Index i = Block::rank(); i < count; i += Block::size()) y[within(to[i], count)] = x[i];
 }
 
-// In each tile, the first thread with an index adds all the terms for it, so their order is fixed.
+// The row is taken in tiles of one element per thread. In each tile, the first thread that has a
+// given index adds all the terms for that index, so their order is fixed.
 template <class T, class I>
 DEVICE void row_add_at(T* y, Index size, const T* x, const I* to, Index count) {
     for (Index i = Block::rank(); i < size; i += Block::size()) y[i] = 0;

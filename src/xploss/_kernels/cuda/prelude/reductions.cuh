@@ -20,7 +20,8 @@ template <> struct Sum<float> {
     DEVICE Sum of_lane(int distance) const { return {from_lane(high, distance)}; }
     DEVICE double result() const { return high; }
 
-    // Times exp(shift), for shift <= 0. Through expm1, many small shifts lose no more than one large.
+    // Multiplies the sum by exp(shift), for shift <= 0. With expm1, many small shifts lose no more
+    // accuracy than one large shift.
     DEVICE void decay(float shift) {
         high *= shift > -0.5f ? 1.0 + (double)expm1f(shift) : (double)expf(shift);
     }
@@ -42,7 +43,8 @@ template <> struct Sum<double> {
     DEVICE Sum of_lane(int distance) const {
         return {from_lane(high, distance), from_lane(low, distance)};
     }
-    DEVICE double result() const { return low != low ? high : high + low; }  // NaN beside infinity
+    // If the sum is infinite, its correction `low` is NaN and is left out.
+    DEVICE double result() const { return low != low ? high : high + low; }
 
     DEVICE void decay(double shift) {
         if (shift > -0.5 && fabs(high) < INF) {
@@ -89,8 +91,9 @@ template <class T, int N> DEVICE void add_all(Sum<T>& sum, const Pack<T, N>& ter
     sum.add(pairwise_sum<N>(terms.items));
 }
 
-// The maximum of x and the sum of exp(x - maximum), in one pass. The elements that equal the maximum
-// are counted apart from the tail, so that a tail far below 1 keeps its digits.
+// The maximum of x and the sum of exp(x - maximum), in one pass. The elements that equal the
+// maximum are counted in `peaks`. The other terms are summed apart in `tail`, so that a tail far
+// below 1 keeps its digits.
 template <class T> struct OnlineSoftmax {
     T peak;
     Count peaks;
@@ -127,7 +130,7 @@ template <class T> struct OnlineSoftmax {
         tail = Team::combine(tail);
     }
 
-    // The sum less 1. A row in which every class is ruled out has none.
+    // The sum minus 1. It is NaN for a row in which every logit is -inf.
     DEVICE double rest() const {
         return peak == -INF ? NOT_A_NUMBER : (double)(peaks.number - 1) + tail.result();
     }

@@ -66,7 +66,8 @@ DEVICE void walk(Index count, Index head, Visit visit, VisitOne visit_one) {
     }
 }
 
-// Both visitors of that walk, from one body. NVRTC 13.0 would take a generic lambda for host code.
+// Makes `visit` and `visit_one` for the walk above, from one body. A single generic lambda would
+// not do, because NVRTC 13.0 takes it for host code.
 #define EACH_SPAN(Width, Runs, ...) \
     [&](Span<Width, Runs> span) __VA_ARGS__, [&](Span<1, 1> span) __VA_ARGS__
 #define UNROLL _Pragma("unroll")
