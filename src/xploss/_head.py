@@ -112,7 +112,7 @@ class LinearHead(Loss):
     Args:
         loss: Any elementwise loss, any loss along the last axis, or a sum of them.
         block_size: The most rows of logits that exist at once. By default some hundreds.
-        reduction: One to use in place of the loss's own.
+        reduction: If given, it replaces the loss's own reduction.
 
     Examples:
         >>> head = xploss.LinearHead(xploss.CrossEntropyLoss(ignore_index=-100))
@@ -140,8 +140,8 @@ class LinearHead(Loss):
         """The value, and each token's log-probability, entropy and predicted class, in one pass.
 
         The target must be labels. torch and JAX can differentiate all but the predicted class.
-        Of the loss's settings they follow only `ignore_index` and `softcap`, in a sum the first
-        term's. `sample_weight` affects only the value.
+        Each token's figures follow the loss's `ignore_index` and `softcap`, or in a sum those of
+        its first term. Its other settings and `sample_weight` affect only the value.
         """
         spec = Spec.of(_Statistics, ("none", self.loss._spec, self.block_size))
         operands = self._operands(inputs, named, sample_weight, where)

@@ -46,7 +46,7 @@ def kernel_source(
     """
     require_loss("kernel_source", loss)
     spec, operands = loss._spec, loss._operands(inputs, named_inputs, sample_weight, where)
-    if spec.passes:
+    if spec.calls:
         raise ValueError("Sum combines the results of its terms' kernels. Ask for each term.")
     given = {k: _describe(x, f"{spec.name}: {k}") for k, x in spec.named(operands).items()}
     try:

@@ -154,3 +154,17 @@ def test_a_longer_list_is_refused(xp):
     x = np.zeros(100_001, "float32")
     with pytest.raises(ValueError, match="each row has 100001 items, but the limit is 100000"):
         xp.run(xploss.PairwiseLogisticLoss(), "__call__", x, x)
+
+
+class FibonacciLoss(xploss.Rowwise):
+    def formula(self, xp, pred, target):
+        def step(index, carried):
+            return [carried[0] + carried[1], carried[0]], []
+
+        (a, b), _ = scan(xp, step, [pred, target], like=pred, over=pred)
+        return xp.sum(a + b, axis=-1, keepdims=True)
+
+
+def test_a_carried_row_may_take_the_place_of_another(xp):
+    ones = np.ones((2, 3), "float32")
+    assert xp.run(FibonacciLoss(), "__call__", ones, ones) == 24

@@ -12,6 +12,7 @@ import torch
 
 import xploss
 import xploss.jax
+import xploss.torch
 from tests.support.compare import assert_close
 from xploss import Input
 from xploss.special import row_sum
@@ -133,7 +134,7 @@ def test_integer_inputs_are_checked():
     assert "fused" in loss.explain([0.0], [1], [1])
     assert loss([0.0], [1], [1.0]) == loss([0.0], [1], [1])
     for inexact in (1.5, 2.0**24):
-        with pytest.raises(ValueError, match=r"right holds 1.*must hold integers, or whole"):
+        with pytest.raises(ValueError, match=r"right holds 1.*must hold integers"):
             loss([0.0], [1], np.float32([inexact]))
     with pytest.raises(ValueError, match="left holds -1"):
         loss([0.0], [-1], [1])
@@ -252,6 +253,71 @@ def test_a_nested_parameter_is_trained_like_any_other():
     assert pickle.loads(pickle.dumps(loss)) == loss != WorstOutputLoss()
 
 
+class EitherLoss(xploss.Pointwise):
+    above: xploss.Pointwise = xploss.nested()
+    below: xploss.Pointwise = xploss.nested()
+
+    def formula(self, xp, pred, target):
+        return xp.where(
+            target > 0, *(x.elementwise(xp, pred, target) for x in (self.above, self.below))
+        )
+
+
+class ScaledLoss(xploss.Residual):
+    factor: float = xploss.param(default=1.0, multiplies=True)
+
+    def formula(self, xp, r):
+        return r * r
+
+
+def test_a_nested_factor_multiplies_only_its_own_loss(xp):
+    loss = EitherLoss(ScaledLoss(3), ScaledLoss(5) + 2 * xploss.L1Loss(), reduction="none")
+    inputs = np.float32([[2, -2], [1, -1]])
+    value, grads = xp.run(loss, "value_and_grad", *inputs, wrt=("pred", "above.factor"))
+    assert (value.tolist(), grads[0].tolist(), grads[1]) == ([3, 7], [6, -12], 1)
+
+
+def test_a_nested_loss_keeps_its_written_derivative(xp):
+    """Below its floor, the value of BCELoss is flat and its gradient is not."""
+    loss, inputs = EitherLoss(xploss.BCELoss(), xploss.L1Loss()), np.float32([[0], [1]])
+    assert_close(xp.run(loss, "grad", *inputs), xploss.BCELoss().grad(*inputs))
+
+
+def test_a_nested_parameter_may_vary_along_the_row(xp):
+    loss = WorstOutputLoss(xploss.HuberLoss([1, 10]), reduction="none")
+    pred = np.float32([[0, 5], [5, 0]])
+    value, grad = xp.run(loss, "value_and_grad", pred, 0 * pred, wrt="delta")
+    assert (value.tolist(), grad.tolist()) == ([12.5, 4.5], [4, 0])
+
+
+def test_a_formula_that_calls_a_loss_is_told_of_elementwise():
+    class Calling(WorstOutputLoss):
+        def formula(self, xp, pred, target):
+            return self.each(pred, target) + 0 * row_sum(xp, pred)
+
+    with pytest.raises(TypeError, match="Use its elementwise"):
+        Calling()(PRED, TARGET)
+
+
+def test_a_module_owns_the_tensors_of_a_nested_loss():
+    def make(delta):
+        return xploss.torch.module(WorstOutputLoss(xploss.HuberLoss(delta)))
+
+    trained, fixed = make(torch.nn.Parameter(torch.tensor(0.5))), make(torch.ones(4))
+    assert [name for name, _ in trained.named_parameters()] == ["each_delta"]
+    fixed.load_state_dict({"each_delta": torch.full((4,), 0.5)}, assign=True)
+    fixed.double().reduction = "mean"
+    inputs = torch.tensor(PRED), torch.tensor(TARGET)
+    for module in (fixed, pickle.loads(pickle.dumps(fixed.float()))):
+        assert module(*inputs) == trained(*inputs)
+    with pytest.raises(AttributeError, match="delta belongs to each"):
+        trained.delta = 2
+    older = torch.nn.Module().state_dict()  # as 0.2.0 wrote it, without the tensor
+    assert not trained.load_state_dict(older).missing_keys
+    fixed.each = xploss.HuberLoss(0.5)
+    assert (fixed.state_dict(), fixed(*inputs)) == ({}, trained(*inputs))
+
+
 class PairHinges(xploss.Multiclass):
     def formula(self, xp, pred, target):
         hinges = xp.maximum(1 + pred - target.expect(pred), 0.0)
@@ -260,7 +326,7 @@ class PairHinges(xploss.Multiclass):
 
 class RetrievalHingeLoss(xploss.AllPairs):
     def comparisons(self, xp, pairs):
-        return [xploss.Comparison(PairHinges, "queries", "keys")]
+        return [xploss.Comparison(PairHinges(), "queries", "keys")]
 
 
 def retrieval_hinge(queries, keys):
@@ -273,6 +339,44 @@ def test_a_loss_over_all_pairs_needs_only_a_formula(xp):
     value, grads = xp.run(loss, "value_and_grad", PRED, TARGET, wrt=("queries", "keys"), where=kept)
     want = by_torch(retrieval_hinge, PRED[kept], TARGET[kept])[:2]
     assert_close((value, [x[kept] for x in grads]), want, terms=1)
+
+
+def pairs_of(comparisons, **fields):
+    body = {**fields, "__annotations__": dict.fromkeys(fields, float), "comparisons": comparisons}
+    return type("Own", (xploss.AllPairs,), body)(temperature=1.0)
+
+
+def test_a_compared_loss_keeps_its_settings_unless_the_outer_loss_has_them(xp):
+    smoothed = xploss.CrossEntropyLoss([1, 2, 3, 4, 5], label_smoothing=0.3)
+    scores = torch.cosine_similarity(
+        torch.tensor(PRED)[:, None], torch.tensor(TARGET)[None], dim=-1
+    )
+
+    def compare(*_):
+        return [xploss.Comparison(smoothed, "queries", "keys")]
+
+    for fields, amount in [({}, 0.3), ({"label_smoothing": xploss.param(default=0, neutral=0)}, 0)]:
+        want = smoothed.replace(label_smoothing=amount)(scores.numpy(), np.arange(5))
+        assert_close(xp.run(pairs_of(compare, **fields), "__call__", PRED, TARGET), want)
+
+
+@pytest.mark.parametrize(
+    ("compare", "message"),
+    [
+        (lambda self: (PairHinges, "queries", "keys"), "takes a Multiclass loss object"),
+        (lambda self: (PairHinges(), "query", "keys"), "names 'query'"),
+        (lambda self: (PairHinges(), "queries", "keys", 1, {"margin": 1.0}), "names 'margin'"),
+        (lambda self: (PairHinges(), "queries", "keys", 1 - self.temperature), "cannot read a"),
+    ],
+)
+def test_a_wrong_comparison_is_named(compare, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        pairs_of(lambda self, *_: [xploss.Comparison(*compare(self))])(PRED, TARGET)
+
+
+def test_a_range_has_one_bound_on_each_side():
+    with pytest.raises(ValueError, match="only one of gt and ge"):
+        xploss.param(gt=0, ge=1)
 
 
 def test_a_formula_that_reads_is_label_has_a_fused_backward_pass():

@@ -198,3 +198,9 @@ def test_a_sum_of_losses_pairs_as_its_terms_do():
     with pytest.raises(ValueError, match="same column labels in another order"):
         both(table, table)
     assert (MSE + xploss.L1Loss())(GRID.T, GRID) == 0
+
+
+def test_only_the_parameters_may_have_named_dimensions():
+    plus, minus = (xr.DataArray([x, x], dims="class") for x in (0.9, 0.1))
+    pred, target = np.full((3, 2), 0.5), pd.DataFrame(np.eye(3)[:, :2])
+    assert xploss.MarginLoss(plus, minus)(pred, target) == xploss.MarginLoss()(pred, target)

@@ -154,3 +154,10 @@ def test_the_gradient_for_a_class_weight_is_that_class_s_loss(xp, kind):
 def test_a_loss_with_a_check_of_its_own_takes_a_tuple_of_axes():
     first, second = (xploss.Segmentation(axis=[2, 3], class_axis=1) for _ in range(2))
     assert first == second
+
+
+@pytest.mark.parametrize("kind", [xploss.DiceCELoss, xploss.LovaszSoftmaxLoss])
+def test_the_batch_is_pooled_whether_or_not_the_pixels_are_named(kind):
+    pooled = kind(batch=True, class_axis=1)
+    assert pooled.replace(axis=(2, 3))(LOGITS, LABELS) == pooled(LOGITS, LABELS)
+    assert pooled.replace(batch=False)(LOGITS, LABELS) != pooled(LOGITS, LABELS)

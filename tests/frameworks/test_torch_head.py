@@ -242,3 +242,11 @@ def test_compiled_heads_of_two_classes_with_one_name_stay_apart():
     first, second = compiled(1.0), compiled(100.0)
     inputs = torch.ones(8, 1), torch.ones(5, 1), torch.zeros(8, 5)
     assert [f(*inputs).item() for f in (first, second, first)] == pytest.approx([1, 100, 1])
+
+
+def test_an_assignment_to_a_head_reaches_its_criterion_or_raises():
+    head = xploss.torch.LinearHead(xploss.CrossEntropyLoss())
+    head.reduction = "none"
+    assert head(torch.ones(2, 3), torch.ones(4, 3), torch.tensor([0, 1])).shape == (2,)
+    with pytest.raises(AttributeError, match=r"Assign to criterion\.label_smoothing"):
+        head.label_smoothing = 0.5

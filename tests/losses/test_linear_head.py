@@ -199,7 +199,7 @@ HEAD = xploss.LinearHead(CROSS_ENTROPY)
         (lambda: HEAD(HIDDEN, WEIGHT, LABELS, where=[0, 1, 2]), "where holds 2"),
         (lambda: HEAD(HIDDEN, WEIGHT, HIDDEN, teacher_bias=BIAS), "teacher_weight is None"),
         (lambda: HEAD.grad(HIDDEN, WEIGHT, LABELS, wrt="bias"), "wrt is 'bias'"),
-        (lambda: xploss.testing.check_loss(HEAD), "the head's .loss"),
+        (lambda: xploss.testing.check_loss(HEAD), "the loss of one row"),
         (lambda: xploss.plot(2 * HEAD), "plot does not take LinearHead"),
         (lambda: HEAD.hvp(HIDDEN, WEIGHT, LABELS, vector=HIDDEN), "with torch or JAX"),
         (lambda: HEAD.statistics(HIDDEN, WEIGHT, HIDDEN @ WEIGHT.T), "needs class labels|integer"),

@@ -139,7 +139,9 @@ def _place_by_name(
     loss, first = spec.template, spec.input_names[0]
     rank = len(arrays[first].shape) if hasattr(arrays[first], "shape") else 0
     # If the prediction has no named dimensions, the operand with the most of them sets the order.
-    others = (name for name in dims if name not in spec.parameters)
+    others = [name for name in dims if name not in spec.parameters]
+    if not others:  # parameters alone say nothing of the prediction's dimensions
+        return {}
     lead = first if first in dims else max(others, key=lambda name: len(dims[name]))
     spanned = tuple(range(rank)) if len(dims[lead]) == rank else _usual_axes(spec, lead, rank)
     axis_of = dict(zip(dims[lead], spanned, strict=False))

@@ -7,6 +7,8 @@ import numpy as np
 from xploss._backends.host import as_numpy
 from xploss._backends.labelled import converted
 from xploss._backends.library import Library
+from xploss._graph.nodes import FormulaError
+from xploss._graph.symbolic import Symbol
 from xploss._plan import Definition, Operands, Request, Spec
 from xploss.typing import Array
 
@@ -29,6 +31,8 @@ def explain(loss: Definition, request: Request, operands: Operands) -> str:
 
 def _prepare(spec: Spec, operands: Operands) -> tuple[Operands, Library]:
     pred: Any = operands[0]
+    if isinstance(pred, Symbol) and spec.reduction != "none":
+        raise FormulaError(f"calls {spec.name}, which would reduce the batch. Use its elementwise.")
     xp, device = pred.__array_namespace__(), pred.device
     info = xp.__array_namespace_info__()
     dtypes = info.dtypes(device=device)

@@ -168,6 +168,10 @@ def scan(
         carried: Rows = [_row(xp, "looped", [x, like], x.dtype, i) for i, x in enumerate(start)]
         parts = [_row(xp, "looped", [x, over], x.dtype, "part") for x in cut]
         following, outputs = step(index, carried, *parts)
+        # A kernel overwrites the carried rows in turn, so one that moves must first be copied.
+        moved = [any(x is y for y in carried) for x in following]
+        pairs = zip(following, moved, strict=True)
+        following = [_row(xp, "cast", [x], x.dtype) if moves else x for x, moves in pairs]
         given, made = [index, *carried, *parts], [*following, *outputs]
         results = [
             _row(xp, "scan", given + made, x.dtype, Loop(reverse, len(start), len(given), i))

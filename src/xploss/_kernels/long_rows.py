@@ -14,8 +14,8 @@ from xploss._kernels.geometry import Loops, Sweep
 from xploss._kernels.schedule import Schedule
 from xploss._plan.stage import ITEM_SIZES, ArrayInfo, Shape
 
-# These limits apply to the row and not to the batch, so that a row's sum does not depend on the
-# batch that it is in.
+# These limits apply to the row and not to the batch, so that the sum of a row that is innermost in
+# memory does not depend on the batch that it is in.
 _LONG_ROW = 2**19
 _PART = 2**15
 _SHORTEST_PART = 2**10

@@ -40,10 +40,10 @@ def param(
         gt: It must be greater than this.
         ge: It must be at least this.
         lt: It must be less than this.
-        le: It must be at most this. It must be finite unless this is infinite.
+        le: It must be at most this. An infinite value is allowed only with `le=math.inf`.
         per_class: Whether it is a vector along the rows of a `Rowwise` loss.
         neutral: A value at which it has no effect. The formulas may then see None instead, and
-            leave out its terms. That shorter kernel is compiled apart.
+            leave out its terms. That case has a kernel of its own.
         multiplies: Whether it multiplies each unit's loss, outside the formula. It then acts as
             `sample_weight` does, except that it stays out of the mean's denominator.
         kw_only: Whether the constructor takes it by keyword only.
@@ -112,8 +112,14 @@ def clean(declared: Field, label: str, value: Any) -> Any:
     if isinstance(declared, Several):
         return tuple([clean(declared.each, f"{label}[{i}]", x) for i, x in enumerate(value)])
     if not isinstance(value, Definition):
-        raise TypeError(f"{label} must be a loss, such as xploss.MSELoss(), not {value!r}.")
+        raise TypeError(f"{label} must be {not_a_loss(value)}")
     return value
+
+
+def not_a_loss(value: Any) -> str:
+    """The end of the message for something that was given in place of a loss."""
+    hint = " That is a torch module. One of xploss.torch has its loss as `.loss`."
+    return f"a loss, such as xploss.MSELoss(), not {value!r}." + hint * hasattr(value, "forward")
 
 
 def _clean_parameter(declared: Parameter, label: str, value: Any) -> Any:

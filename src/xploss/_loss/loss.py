@@ -142,8 +142,8 @@ class Loss(_Declarative):
         if self._pools_the_batch:
             raise ValueError(
                 f"{self._spec.name} pools the whole batch, so sums over batches do not give its "
-                "value for all the data. For the RMSE, accumulate MSELoss and take the root. For a "
-                "mean of one value per batch, give `axis`."
+                "value for all the data. Take one value for each sample, with `axis` or with "
+                "batch=False. For the RMSE, accumulate MSELoss and take the root."
             )
         (weight,) = self._run((TOTAL_WEIGHT,), operands)
         (total,) = self._view_as(self._spec.summing(), self._scalars)._run((VALUE,), operands)

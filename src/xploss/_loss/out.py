@@ -22,7 +22,7 @@ def run_into(loss: Any, request: Request, operands: Operands, out: Any) -> tuple
     if any(_overlap(a, b) for a, b in itertools.combinations(arrays, 2)):
         raise ValueError(f"{label} has the same memory for two derivatives. Give each its own.")
     given = dict(zip(derivatives, arrays, strict=True))
-    if backend is numpy_backend and not loss._spec.passes:
+    if backend is numpy_backend and not loss._spec.calls:
         results = numpy_backend.run(loss, request, operands, given)
     else:
         results = loss._run_on(backend, request, operands)

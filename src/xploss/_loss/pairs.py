@@ -4,11 +4,14 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, cast
+from typing import Any, ClassVar, NamedTuple, NoReturn
+
+import numpy as np
 
 from xploss._backends.blocks import BlockLoop, BlockSpec, Product, Term
 from xploss._backends.library import Arrays, Library
 from xploss._cache import cached
+from xploss._locking import cached_property
 from xploss._loss.fields import at_least_one, option, param
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Multiclass, Rowwise
@@ -21,14 +24,15 @@ class Comparison(NamedTuple):
     """A loss of each row of the scores between two inputs, whose target is the row's own index.
 
     Attributes:
-        loss: The class of that loss. It gets any parameter that the `AllPairs` loss has too.
+        loss: That loss. Where the `AllPairs` loss has a parameter of the same name, that one takes
+            the place of its own, and can be trained.
         anchors: The input that has an embedding for each row.
         others: The input that has one for each column.
         share: A number that multiplies the loss.
         operands: The loss's further inputs and parameters, by name. They get no gradient.
     """
 
-    loss: type[Multiclass]
+    loss: Multiclass
     anchors: str
     others: str
     share: float = 1.0
@@ -60,10 +64,10 @@ class Pairs:
 
     Attributes:
         inputs: The inputs, by name.
-        scaled: Each that holds embeddings, at the length whose dot products are the scores.
+        scaled: The inputs that hold embeddings, scaled so that their dot products are the scores.
         dtype: The working dtype.
         count: The number of samples, which is the length of the first input.
-        count_alike: Whether only the sum over the samples is needed, with no weights.
+        count_alike: Whether the call needs only the samples' total loss, and has no weights.
     """
 
     def __init__(
@@ -75,7 +79,8 @@ class Pairs:
         self.dtype = library.working_dtype(*(arrays[name] for name in names))
         self.count_alike = with_scores and WEIGHT not in arrays and spec.reduction != "none"
         _check_lengths(spec, {name: getattr(x, "shape", ()) for name, x in arrays.items()})
-        self._numbers = {k: self._number(arrays[k]) for k in spec.parameters if k in arrays}
+        given = {name: arrays.get(name, x.neutral) for name, x in spec.parameters.items()}
+        self._numbers = {name: self._number(x) for name, x in given.items() if x is not None}
         self._length = self._numbers["temperature"] ** -0.5
         self._kept = None
         if (mask := arrays.get(MASK)) is not None:
@@ -85,13 +90,13 @@ class Pairs:
         self.scaled = {name: self._derivative(_LENGTH.first_gradient, name) for name in names}
 
     def masked(self, x: Array, fill: float) -> Array:
-        """A number for each sample or key, with `fill` where that is masked."""
+        """`x`, which has a number for each sample or key, with `fill` for those that are masked."""
         if self._kept is None:
             return x
         return self._xp.where(self.padded(self._kept, x.shape[0], True), x, fill)
 
     def padded(self, x: Array, count: int, fill: float) -> Array:
-        """`x`, lengthened to so many rows."""
+        """`x`, with rows of `fill` added until it has `count` rows."""
         if count == x.shape[0]:
             return x
         shape, device = (count - x.shape[0], *x.shape[1:]), self._library.device
@@ -105,9 +110,22 @@ class Pairs:
     def _loop(
         self, comparison: Comparison, reduction: str | None, upstream: Array = None
     ) -> tuple[BlockLoop, Term]:
-        xp, spec = self._xp, _spec_of(cast(Any, comparison.loss), reduction)
+        xp, (loss, *sides), owner = self._xp, comparison[:3], self._spec.name
+        if not isinstance(loss, Multiclass):
+            raise TypeError(f"{owner}: a Comparison takes a Multiclass loss object, not {loss!r}.")
+        spec = _with_reduction(loss._spec, reduction)
+        unknown = {*sides} - {*self.scaled} or {*comparison.operands} - {*spec.operand_names}
+        if unknown:
+            raise ValueError(f"{owner}: a Comparison names {min(unknown)!r}, which does not exist.")
         anchors, others = self.scaled[comparison.anchors], self.scaled[comparison.others]
         arrays = {name: self.inputs[name] for name in (WEIGHT, MASK) if name in self.inputs}
+        for name, x in zip(spec.parameters, loss._effective, strict=True):
+            if x is not None and name not in self._spec.parameters:
+                arrays[name] = x
+                if isinstance(x, np.ndarray):
+                    arrays[name] = xp.asarray(
+                        x.tolist(), dtype=self.dtype, device=self._library.device
+                    )
         arrays |= {**self._numbers, **comparison.operands, "_others": others}
         arrays["_anchors"] = anchors if anchors.shape[0] == self.count else anchors[: self.count, :]
         arrays["target"] = xp.arange(self.count, device=self._library.device)
@@ -129,12 +147,28 @@ class Pairs:
         return self._library.evaluate(_LENGTH, request, _LENGTH.ordered(given))[0]
 
     def _number(self, x: Array) -> Array:
-        return x if type(x) is float else self._xp.astype(self._xp.reshape(x, ()), self.dtype)
+        if type(x) in (int, float):
+            return float(x)
+        return self._xp.astype(self._xp.reshape(x, ()), self.dtype)
 
 
 @cached(100)
-def _spec_of(loss: type[Multiclass], reduction: str) -> Spec:
-    return loss(reduction=reduction)._spec  # type: ignore[arg-type]
+def _with_reduction(spec: Spec, reduction: str) -> Spec:
+    return Spec.of(spec.cls, tuple({**spec.options, "reduction": reduction}.values()))
+
+
+class _Unreadable:
+    """Stands for a parameter in `comparisons`, where no gradient could reach it."""
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TypeError(
+            "AllPairs: `comparisons` cannot read a parameter. Declare it in the compared loss too, "
+            "which then gets its value, or make it an option."
+        )
+
+    __bool__ = __float__ = __array__ = __neg__ = __lt__ = __gt__ = __le__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = _refuse
+    __truediv__ = __rtruediv__ = __pow__ = __rpow__ = _refuse
 
 
 def _check_lengths(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
@@ -156,6 +190,10 @@ class _PairsSpec(BlockSpec):
     def closed_forms(self) -> frozenset[str]:
         return self.differentiable - {WEIGHT}
 
+    @cached_property
+    def _loss(self) -> Any:
+        return self.bind([_Unreadable()] * len(self.parameters))
+
     def unit_axes(self, ndim: int) -> tuple[int, ...]:
         return (0,)
 
@@ -170,7 +208,7 @@ class _PairsSpec(BlockSpec):
         pairs = Pairs(self, library, arrays, with_scores=False)
         if not pairs.count:
             return library.xp.zeros((), dtype=pairs.dtype, device=library.device)
-        loop, term = pairs._loop(self.template.comparisons(library.xp, pairs)[0], "mean")
+        loop, term = pairs._loop(self._loss.comparisons(library.xp, pairs)[0], "mean")
         return loop.total_weight(term)
 
     def outputs(
@@ -180,7 +218,7 @@ class _PairsSpec(BlockSpec):
         # The temperature acts through the embeddings' length, so it needs their gradients.
         scaled = [x for x in pairs.scaled if x in wanted or "temperature" in wanted]
         parts: dict[str, list[Array]] = {name: [] for name in (*scaled, *wanted)}
-        for comparison in self.template.comparisons(xp, pairs) if pairs.count else ():
+        for comparison in self._loss.comparisons(xp, pairs) if pairs.count else ():
             loop, term = pairs._loop(comparison, self.reduction, arrays.get(UPSTREAM, 1.0))
             owners = {"_anchors": comparison.anchors, "_others": comparison.others}
             owners |= term.names
@@ -212,9 +250,8 @@ class _PairsSpec(BlockSpec):
 class AllPairs(Loss):
     """A loss of the cosines between all pairs of embeddings, each divided by a temperature.
 
-    The scores are made one block of rows at a time. A subclass has the hook
-    `comparisons(self, xp, pairs)`, which takes the `Pairs` of a call and lists the `Comparison`s
-    that add up to the loss. An input whose `axes` end in "features" holds embeddings.
+    The scores are made one block of rows at a time. A subclass writes `comparisons`. An input whose
+    `axes` end in "features" holds embeddings.
     """
 
     block_size: int | None = option(default=None, convert=at_least_one, kw_only=True)
@@ -225,3 +262,7 @@ class AllPairs(Loss):
         Input("keys", predicted=True, axes=("keys", "features")),
     )
     _spec_class: ClassVar[type[Spec]] = _PairsSpec
+
+    def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
+        """The hook: the comparisons that add up to the loss. It may read options only."""
+        raise NotImplementedError(f"{type(self).__name__} must define `comparisons`.")

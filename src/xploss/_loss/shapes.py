@@ -10,7 +10,6 @@ from xploss._loss.fields import axes, integer, option, optional_integer
 from xploss._loss.loss import Loss
 from xploss._plan import CLASSES, FRAMES, HESSIAN, VALUE, WEIGHT, Domain, Input, gradient_of
 from xploss._plan.arguments import ClassTarget
-from xploss._plan.hooks import evaluate
 from xploss.special import times
 from xploss.typing import Array, Namespace
 
@@ -42,12 +41,19 @@ class Pointwise(Loss):
     def elementwise(self, xp: Namespace, *inputs: Array, order: int = 0) -> Array:
         """For another loss's hook: each element's value, or its first or second derivative.
 
-        It takes no weights, and checks no input.
+        It takes no weights, and checks no input. The derivatives that this loss writes are used
+        wherever the other loss's are derived.
         """
-        dtype = inputs[0].dtype
-        values = [xp.asarray(x, dtype=dtype) if type(x) is float else x for x in self._effective]
+        if len(inputs) != len(names := self._spec.input_names):
+            raise FormulaError(f"must call elementwise(xp, {', '.join(names)}).")
+        given, factor, dtype = {}, 1, inputs[0].dtype
+        for (name, declared), x in zip(self._spec.parameters.items(), self._effective, strict=True):
+            if x is not None:
+                given[name] = xp.asarray(x, dtype=dtype) if type(x) is float else x
+                factor = factor * given[name] if declared.multiplies else factor
+        given = {name: x for name, x in given.items() if name in self._spec.variables}
         output = (VALUE, *self._spec.first_gradient, HESSIAN)[order]
-        return evaluate(self._spec.bind(values), output, xp, inputs)
+        return factor * self._spec.hooks.as_function(output, *given)(xp, *inputs, *given.values())
 
 
 class _OneVariable(Pointwise):
@@ -144,7 +150,7 @@ class Pooled(Loss):
 
     The hooks are those of `Rowwise`, with the pooled axes merged into the row, and with one more
     argument after the inputs: `weight`, which is 1 for each element or 0 where a mask removes it.
-    The inputs hold harmless numbers there, and the formula must leave them out of its sums.
+    A removed element is given a number within its domain, which the formula's sums must leave out.
     """
 
     axis: int | tuple[int, ...] | None = option(default=None, convert=axes, kw_only=True)
@@ -152,7 +158,7 @@ class Pooled(Loss):
     weights_inside: ClassVar[bool] = False
     """If true, a `sample_weight` or `where` that reaches a pooled axis goes into `weight`."""
     pools_samples: ClassVar[bool] = False
-    """If true, `axis=None` pools the first axis too."""
+    """If true, `axis=None` pools the first axis too. With several `named_axes`, any `axis` does."""
     named_axes: ClassVar[tuple[str, ...]] = ("axis",)
     """The options that name the pooled axes. With several, a hook may reduce over each alone."""
     takes_class_index: ClassVar[bool] = False
@@ -167,7 +173,7 @@ class Pooled(Loss):
 
     @property
     def _pools_the_batch(self) -> bool:
-        return self.pools_samples and self.axis is None
+        return self.pools_samples and (self.axis is None or len(self.named_axes) > 1)
 
     def sum_over(self, xp: Namespace, x: Array, name: str) -> Array:
         """For each element, the sum of `x` along the axes of one of `named_axes`."""
@@ -190,6 +196,8 @@ class Pooled(Loss):
         if self.axis is None:
             first = 0 if self.pools_samples or ndim == 1 else 1
             found["axis"] = tuple(axis for axis in range(first, ndim) if axis not in taken)
+        elif self._pools_the_batch and 0 not in taken:
+            found["axis"] = (0, *found["axis"])
         return found
 
     def _row_axes(self, ndim: int) -> tuple[int, ...]:

@@ -21,7 +21,7 @@ from xploss._plan.request import gradient_of, operand_of
 from xploss.typing import Array, Namespace
 
 
-class _Pass(NamedTuple):
+class _Call(NamedTuple):
     """One call that adds to a sum: a term, or a smaller sum that is one formula."""
 
     spec: Spec
@@ -34,15 +34,15 @@ class _Pass(NamedTuple):
 class _SumSpec(Spec):
     def __init__(self, cls: type[Loss], options: Mapping[str, Any]) -> None:
         super().__init__(cls, options)
-        groups = _groups(options["terms"])
-        if len(groups) > 1 or not _can_share(*options["terms"][:1] * 2):
-            self.passes = tuple(map(self._pass, groups))
+        groups, first = _groups(options["terms"]), options["terms"][0]
+        if len(groups) > 1 or not _can_share(first, first):
+            self.calls = tuple(map(self._call, groups))
 
     def terms(self, path: str) -> list[tuple[str, Spec, str | float]]:
         specs = enumerate(self.options["terms"])
         return [(f"{path}terms[{i}].", x, f"{path}coefficients[{i}]") for i, x in specs]
 
-    def _pass(self, group: list[int]) -> _Pass:
+    def _call(self, group: list[int]) -> _Call:
         paths, specs, coefficients = zip(*(self.terms("")[i] for i in group), strict=True)
         names = [path + name for path, x in zip(paths, specs, strict=True) for name in x.parameters]
         spec, coefficient = specs[0], coefficients[0]
@@ -50,7 +50,7 @@ class _SumSpec(Spec):
             spec, coefficient = Spec.of(Sum, (specs, (None,) * len(group))), ""
             names += coefficients
         rest = self.operand_names[len(self.inputs) + len(self.parameters) :]
-        return _Pass(spec, (*self.input_names, *names, *rest), coefficient)
+        return _Call(spec, (*self.input_names, *names, *rest), coefficient)
 
 
 class Sum(Loss):
@@ -123,6 +123,11 @@ class Sum(Loss):
     def _options_of_sum(self) -> dict[str, Any]:
         return {"terms": tuple(term._spec.summing() for term in self.terms)}
 
+    def elementwise(self, xp: Namespace, *inputs: Array, order: int = 0) -> Array:
+        """As `Pointwise.elementwise`, if every term has that."""
+        pairs: Any = zip(self.coefficients, self.terms, strict=True)
+        return sum(c * term.elementwise(xp, *inputs, order=order) for c, term in pairs)
+
     def __repr__(self) -> str:
         plain = len(self.terms) > 1
         return " + ".join(
@@ -130,39 +135,39 @@ class Sum(Loss):
             for x, term in zip(self.coefficients, self.terms, strict=True)
         )
 
-    # As several passes
+    # As several calls
 
     def _run_on(self, backend: Backend, request: Request, operands: Operands) -> tuple[Array, ...]:
         spec = self._spec
-        if not spec.passes:
+        if not spec.calls:
             return backend.run(self, request, operands)
         given = spec.named(operands)
         if request == (TOTAL_WEIGHT,):
             rank = operands[0].ndim if hasattr(operands[0], "ndim") else np.ndim(operands[0])
             require_one_denominator(self, rank)
-            return (self._run_pass(spec.passes[0], backend, request, given, 1.0)[TOTAL_WEIGHT],)
+            return (self._run_call(spec.calls[0], backend, request, given, 1.0)[TOTAL_WEIGHT],)
         # Derivatives that we or autodiff will add up must not each be rounded to half precision.
-        first, adds = spec.input_names[0], len(spec.passes) > 1 and spec.passes[0].spec.has_plan
+        first, adds = spec.input_names[0], len(spec.calls) > 1 and spec.calls[0].spec.has_plan
         owners = {x: operand_of(x) if operand_of(x) in given else first for x in request}
         halves = {x: given[k].dtype for x, k in owners.items() if adds and _is_half(given[k])}
         given |= {owners[output]: _cast(given[owners[output]], "float32") for output in halves}
         halves.pop(VALUE, None)
         totals: dict[str, Array] = {}
-        for each in spec.passes:
+        for each in spec.calls:
             factor = given.get(each.coefficient, 1.0)
-            for output, x in self._run_pass(each, backend, request, given, factor).items():
+            for output, x in self._run_call(each, backend, request, given, factor).items():
                 if output in totals and totals[output].shape != x.shape:
                     raise ValueError(
-                        f'Sum: with reduction="none", {spec.passes[0].spec.name} gives shape '
+                        f'Sum: with reduction="none", {spec.calls[0].spec.name} gives shape '
                         f"{tuple(totals[output].shape)} but {each.spec.name} gives "
                         f"{tuple(x.shape)}. Call each, and combine the results yourself."
                     )
                 totals[output] = totals[output] + x if output in totals else x
         return tuple([_cast(totals[x], halves[x]) if x in halves else totals[x] for x in request])
 
-    def _run_pass(
+    def _run_call(
         self,
-        each: _Pass,
+        each: _Call,
         backend: Backend,
         request: Request,
         given: Mapping[str, Array],
@@ -186,14 +191,14 @@ class Sum(Loss):
             results[gradient_of(each.coefficient)] = namespace_of(value).sum(value)
         return results
 
-    def _part(self, each: _Pass, given: Mapping[str, Array]) -> tuple[Loss, Operands]:
+    def _part(self, each: _Call, given: Mapping[str, Array]) -> tuple[Loss, Operands]:
         """The loss of one pass, and its operands."""
         scalars = dict(zip(self._spec.parameters, self._scalars, strict=True))
         part = self._view_as(each.spec, [scalars[name] for name in each.names if name in scalars])
         return part, tuple([given.get(name) for name in each.names])
 
     def _explain_call(self, operands: Operands) -> str:
-        parts = [self._part(each, self._spec.named(operands)) for each in self._spec.passes]
+        parts = [self._part(each, self._spec.named(operands)) for each in self._spec.calls]
         lines = [part._explain_call(own) for part, own in parts]
         return "\n".join(lines) or super()._explain_call(operands)
 
@@ -235,8 +240,8 @@ Loss._sum_class = Sum
 def require_one_denominator(loss: Loss, ndim: int) -> None:
     if not has_one_denominator(loss, ndim):
         raise ValueError(
-            "The terms of this sum have different denominators, so no one weight gives their mean "
-            "over batches. Accumulate the sum_and_weight of each term."
+            "The terms of this sum may have different denominators, so no one weight gives their "
+            "mean over batches. Accumulate the sum_and_weight of each term."
         )
 
 

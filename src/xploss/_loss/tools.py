@@ -2,13 +2,14 @@
 
 from typing import Any
 
+from xploss._loss.fields import not_a_loss
 from xploss._loss.loss import Loss
 from xploss.typing import Array
 
 
 def require_loss(tool: str, loss: Any) -> None:
     if not isinstance(loss, Loss):
-        raise TypeError(f"{tool} needs a loss such as xploss.MSELoss(), not {loss!r}.")
+        raise TypeError(f"{tool} needs {not_a_loss(loss)}")
 
 
 def require_plain_inputs(tool: str, loss: Any) -> None:
@@ -20,8 +21,8 @@ def require_plain_inputs(tool: str, loss: Any) -> None:
     if any(item.axes for item in loss.inputs):
         name = loss._summed_losses[0]._spec.name
         raise TypeError(
-            f"{tool} does not take {name}, whose inputs differ in shape. For a LinearHead, give it "
-            "the head's .loss."
+            f"{tool} does not take {name}, whose inputs may differ in shape. For a LinearHead or a "
+            "loss over pairs, give it the loss of one row of scores."
         )
 
 

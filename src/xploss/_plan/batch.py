@@ -168,7 +168,7 @@ class Batch:
                 count = int(self._operands[CLASS_COUNT])
                 problem = (
                     f"the label {label}, but {count} classes have whole-number labels "
-                    f"in [0, {count})"
+                    f"in [0, {count}). To leave such labels out, use ignore_index or where"
                 )
             elif isinstance(domain, str):
                 problem = f"{label}, but {domain}"
@@ -235,7 +235,7 @@ class Batch:
             if (x := self._operands.get(name)) is None:
                 continue
             if name in integers and self._is_float(x):
-                rule = "it must hold integers, or whole floats small enough to be exact"
+                rule = "it must hold integers (in JAX, of 32 bits) or whole floats that are exact"
                 self._violations.append(_Violation(name, ~(self._is_whole(x) | xp.isnan(x)), rule))
             if FRAMES in self._template._extra_arguments and name in traits.spec.input_names:
                 continue  # the padding in a `Framed` loss's inputs may hold anything

@@ -33,6 +33,10 @@ class Domain:
     FLAG: ClassVar["Domain"]
     REAL: ClassVar["Domain"]
 
+    def __post_init__(self) -> None:
+        if None not in (self.gt, self.ge) or None not in (self.lt, self.le):
+            raise ValueError("A range takes only one of gt and ge, and only one of lt and le.")
+
     def outside(self, x: Array, rounding: float = 0.0) -> Array | None:
         """Where `x` is outside, or None if nothing can be. NaN is not outside."""
         if self.among:
@@ -100,14 +104,14 @@ class Input:
     Attributes:
         name: Its name in messages, in `wrt=` and in the hook `derivative_<name>`.
         domain: The values it may hold.
-        predicted: Whether a model produces it, as it always does the first input. A value outside
-            the domain then gives NaN, where a target's raises.
+        predicted: Whether a model produces it. That always holds for the first input. A predicted
+            value outside the domain gives NaN, while a target outside it raises.
         per_row: Whether it has one value for each row.
         classes: Whether integer labels, with the class axis left out, may stand for it.
         ordered: With `classes`, whether a row of C scores has labels from 0 to C. The hooks get
             1 at the places before the label, 0 at the label and −1 after it.
-        broadcasts: Whether it may lack trailing axes or have axes of length 1. The name of a
-            parameter allows that only while the parameter is an array.
+        broadcasts: Whether it may lack trailing axes or have axes of length 1. If this is the
+            name of a parameter, the input may do so only when that parameter is an array.
         integer: Whether it holds integers, such as the ids of groups. The hooks get them as
             integers, so they keep every digit, and they have no gradient.
         ordinal: Whether only the order of its values matters, as for times. The hooks get them in
@@ -171,6 +175,12 @@ class Parameter:
     per_class: bool = False
     neutral: float | None = None
     multiplies: bool = False
+    per_element: bool = False
+    """Whether it belongs to a nested elementwise loss, and so may vary within a row."""
+
+    def span(self, of_unit: Span) -> Span:
+        """Its axes, given those of an ordinary parameter of the same loss."""
+        return Span.CLASSES if self.per_class else Span.ELEMENTS if self.per_element else of_unit
 
     def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
         return None, (value,)
@@ -192,7 +202,14 @@ class Nested:
         return static.bind([next(values) for _ in static.parameters])
 
     def parameters(self, path: str, static: Any) -> dict[str, Parameter]:
-        return {f"{path}.{name}": declared for name, declared in static.parameters.items()}
+        # A factor multiplies the nested loss alone, so the outer loss has it within its formula.
+        is_elementwise = not (static.template._has_rows or static.calls)
+        return {
+            f"{path}.{name}": dataclasses.replace(
+                x, multiplies=False, per_element=x.per_element or is_elementwise
+            )
+            for name, x in static.parameters.items()
+        }
 
 
 @dataclass(frozen=True)

@@ -36,13 +36,14 @@ class Definition:
     tie that array's length to any batch size that happened to equal it."""
 
     def domains(self) -> dict[str, Domain]:
-        """A hook: the domains, by input, that this loss's options set in place of the class's."""
+        """A hook: for each input whose domain depends on an option, that domain."""
         return {}
 
     def denominator(self, xp: Namespace, *inputs: Any, **_: Any) -> Array | None:
-        """A hook: what each unit counts in the mean's denominator, before its weight. None is 1.
+        """A hook: what each unit counts in the mean's denominator, before its weight.
 
-        It takes the inputs that are not predicted, and then a `Pooled` loss's `weight`.
+        It takes the inputs that are not predicted, and then a `Pooled` loss's `weight`. If it
+        returns None, each unit counts 1.
         """
         return None
 

@@ -2,12 +2,13 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from xploss._graph.derive import along, derivative, multiplied_last
 from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry, sorts_or_scans
-from xploss._graph.primitives import copy_into
+from xploss._graph.primitives import copy_into, primitive
 from xploss._graph.replay import Replay
 from xploss._graph.symbolic import FORGETS_KEEPDIMS, Symbol, SymbolicNamespace
 from xploss._plan.arguments import ClassTarget, Components, Labels
@@ -148,6 +149,27 @@ class Hooks:
         x = _variable(spec, arguments, operand_of(output))
         return derivative(self.on_symbols(VALUE, xp, arguments), x, one_sided=one_sided)
 
+    def as_function(self, output: str, *parameters: str) -> Callable[..., Array]:
+        """An elementwise output, as a function of a namespace, the inputs and these parameters.
+
+        The value is a primitive, so that a formula which uses it keeps the written derivatives.
+        """
+        spec, count = self._spec, len(self._spec.inputs)
+
+        def _nested_loss(xp: Namespace, *arrays: Array, output: str = output) -> Array:
+            given = dict(zip(parameters, arrays[count:], strict=True))
+            return evaluate(spec.bind(map(given.get, spec.parameters)), output, xp, arrays[:count])
+
+        def rule(name: str, xp: Namespace, t: Array, _: Array, *arrays: Array) -> Array:
+            return t * _nested_loss(xp, *arrays, output=gradient_of(name))
+
+        if output != VALUE or not spec.template._writes(spec.first_gradient[0]):
+            return _nested_loss
+        function = primitive(_nested_loss)
+        for index, name in enumerate((*spec.input_names, *parameters)):
+            function.rule(index)(partial(rule, name))
+        return function
+
     def graph_of(self, outputs: Request, parameters: Iterable[str], dtype: str) -> dict[str, Node]:
         """Some outputs for a dense target, in a graph of their own."""
         declared = _declared_signature(self._spec, False, parameters)
@@ -262,6 +284,9 @@ def flatten(loss: Definition, xp: Namespace, inputs: Sequence[Array], vector: Ar
         elif loss._has_rows and declared and declared.broadcasts and not declared.per_row:
             x = xp.broadcast_arrays(x, arguments["0"])[0]
         arguments[str(index)] = x
+    for name, declared in loss._spec.parameters.items() if loss._has_rows else ():
+        if declared.per_element and arguments[name] is not None:
+            arguments[name] = xp.broadcast_arrays(arguments[name], arguments["0"])[0]
     return {name: x for name, x in (*arguments.items(), (VECTOR, vector)) if x is not None}
 
 

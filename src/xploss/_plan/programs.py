@@ -130,12 +130,12 @@ class Evaluate:
     """The hooks' graph, for a loss with named axes."""
 
     def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        sweep = _Evaluation(self, scope, operands)
+        stage = _Evaluation(self, scope, operands)
         results = {
-            name: sweep.value() if name == VALUE else sweep.derivative(name.removesuffix(IN_FULL))
+            name: stage.value() if name == VALUE else stage.derivative(name.removesuffix(IN_FULL))
             for name in self.outputs
         }
-        return {**results, FAULT: sweep.fault()} if self.flag_faults else results
+        return {**results, FAULT: stage.fault()} if self.flag_faults else results
 
 
 class _Evaluation:

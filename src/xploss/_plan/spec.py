@@ -45,7 +45,7 @@ class Spec:
     """
 
     has_plan = True
-    passes: Sequence[Any] = ()
+    calls: Sequence[Any] = ()
     """For a sum that is not one formula, the calls whose results are added up."""
 
     def __init__(self, cls: type[Definition], options: Mapping[str, Any]) -> None:
@@ -69,7 +69,7 @@ class Spec:
         of_unit = Span.UNITS if self.template._has_rows else Span.ELEMENTS
         self.spans = {
             **{declared.name: declared.span for declared in self.inputs},
-            **{k: Span.CLASSES if x.per_class else of_unit for k, x in self.parameters.items()},
+            **{k: x.span(of_unit) for k, x in self.parameters.items()},
             **dict.fromkeys(
                 (WEIGHT, MASK), Span.ELEMENTS if self.template.weights_inside else Span.UNITS
             ),
@@ -154,7 +154,11 @@ class Spec:
         `name` may omit the path of a nested parameter, if no other operand has the same name.
         """
         nested = [path for path in self.parameters if path.endswith("." + name)]
-        return nested[0] if len(nested) == 1 and name not in self.operand_names else name
+        if name in self.operand_names or not nested:
+            return name
+        if len(nested) > 1:
+            raise ValueError(f"{self.name}: wrt is {name!r}, which could be any of {nested}.")
+        return nested[0]
 
     def replacing(self, operands: Operands, changes: Mapping[str, Array]) -> Operands:
         """The operands, with others in place of those that `changes` names."""

@@ -107,6 +107,10 @@ class _AgainstNegatives(_InGroups):
         return xp.where(self._positive(target, group), log_odds, -math.inf)
 
 
+_CROSS_ENTROPY, _BOTH_WAYS, _EACH_PAIR = CrossEntropyLoss(), _MatchingBothWays(), _EachPair()
+_AGAINST_ALL, _AGAINST_NEGATIVES = _AgainstAll(), _AgainstNegatives()
+
+
 class InfoNCELoss(AllPairs):
     r"""The cross-entropy of finding each query's own key among all the keys.
 
@@ -132,7 +136,7 @@ class InfoNCELoss(AllPairs):
     """
 
     def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
-        return [Comparison(CrossEntropyLoss, "queries", "keys")]
+        return [Comparison(_CROSS_ENTROPY, "queries", "keys")]
 
 
 class CLIPLoss(AllPairs):
@@ -160,9 +164,9 @@ class CLIPLoss(AllPairs):
     """
 
     def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
-        backward = Comparison(CrossEntropyLoss, "keys", "queries")
+        backward = Comparison(_CROSS_ENTROPY, "keys", "queries")
         if not pairs.count_alike:
-            forward = Comparison(CrossEntropyLoss, "queries", "keys")
+            forward = Comparison(_CROSS_ENTROPY, "queries", "keys")
             return [x._replace(share=0.5) for x in (forward, backward)]
         # Both directions can then share the products of their gradients.
         queries, keys, loss = pairs.scaled["queries"], pairs.scaled["keys"], pairs.losses(backward)
@@ -171,7 +175,7 @@ class CLIPLoss(AllPairs):
             "column_loss": loss,
             "column_totals": pairs.padded(totals, keys.shape[0], math.inf),
         }
-        return [Comparison(_MatchingBothWays, "queries", "keys", 0.5, columns)]
+        return [Comparison(_BOTH_WAYS, "queries", "keys", 0.5, columns)]
 
 
 class SigLIPLoss(AllPairs):
@@ -200,7 +204,7 @@ class SigLIPLoss(AllPairs):
     bias: Param = param(default=-10.0)
 
     def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
-        return [Comparison(_EachPair, "queries", "keys")]
+        return [Comparison(_EACH_PAIR, "queries", "keys")]
 
 
 class _Labelled(AllPairs):
@@ -209,7 +213,7 @@ class _Labelled(AllPairs):
         Input("labels", integer=True, axes=("samples",)),
     )
 
-    def _in_groups(self, xp: Namespace, pairs: Pairs, loss: type[_InGroups]) -> Comparison:
+    def _in_groups(self, xp: Namespace, pairs: Pairs, loss: _InGroups) -> Comparison:
         labels = pairs.inputs["labels"]
         # The search takes neither NaN nor, in torch, every kind of integer. The row loss checks
         # the labels, so what a bad one turns into does not matter.
@@ -250,7 +254,7 @@ class SupConLoss(_Labelled):
     temperature: Param = param(default=0.1, gt=0)
 
     def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
-        return [self._in_groups(xp, pairs, _AgainstAll)]
+        return [self._in_groups(xp, pairs, _AGAINST_ALL)]
 
 
 class NTXentLoss(_Labelled):
@@ -279,4 +283,4 @@ class NTXentLoss(_Labelled):
     """
 
     def comparisons(self, xp: Namespace, pairs: Pairs) -> list[Comparison]:
-        return [self._in_groups(xp, pairs, _AgainstNegatives)]
+        return [self._in_groups(xp, pairs, _AGAINST_NEGATIVES)]

@@ -26,6 +26,7 @@ class _Module(nn.Module):
     Its private names are mangled, because a subclass written for `torch.nn` may use any others.
     """
 
+    _version = 2
     _loss_class: type[Loss]
     _torch_buffers: ClassVar[Mapping[str, str]] = {}
     """The settings that torch's class keeps as buffers, and their fields in the loss."""
@@ -81,18 +82,35 @@ class _Module(nn.Module):
 
     def __build(self, changes: Mapping[str, Any]) -> Loss:
         settings = {
-            field: changes[name] if name in changes else getattr(self, name)
+            field: changes[name] if name in changes else self.__current(name)
             for name, field in self.__fields().items()
         }
         return self._loss_class(**settings)
+
+    def __current(self, name: str, *default: Any) -> Any:
+        """A setting. The tensors within a nested loss are read afresh, as the others are."""
+        value = getattr(self, name, *default)
+        if not isinstance(value, Loss):
+            return value
+        own = {**self._buffers, **self._parameters}
+        pairs = zip(value._spec.parameters, value._parameters, strict=True)
+        return value._spec.bind([own.get(_attribute(f"{name}.{path}"), x) for path, x in pairs])
 
     def __update(self, changes: Mapping[str, Any]) -> None:
         loss = self.__build({name: self.__plain(name, value) for name, value in changes.items()})
         fields = self.__fields()
         for name in changes:
             self.__store(name, getattr(loss, fields[name]))
-        parameters = list(loss._spec.parameters)
-        self.__tensor_slots = tuple(
+        parameters, nested = list(loss._spec.parameters), []
+        for _, name in vars(self).get(_PRIVATE + "nested_slots", ()):
+            self._buffers.pop(name, None)
+            self._parameters.pop(name, None)
+        for index, (path, x) in enumerate(zip(parameters, loss._parameters, strict=True)):
+            if "." in path and isinstance(x, Tensor):
+                self.__store(_attribute(path), x)
+                nested.append((index, _attribute(path)))
+        self.__nested_slots = tuple(nested)
+        self.__tensor_slots = self.__nested_slots + tuple(
             (parameters.index(field), name)
             for name, field in fields.items()
             if name in self._torch_buffers or isinstance(getattr(self, name), Tensor)
@@ -135,17 +153,23 @@ class _Module(nn.Module):
 
         return super()._apply(move, *others, **options)
 
-    def _load_from_state_dict(self, state: Any, prefix: str, *others: Any) -> None:
+    def _load_from_state_dict(self, state: Any, prefix: str, metadata: Any, *others: Any) -> None:
+        if metadata.get("version") == 1:  # which left out the tensors within nested losses
+            for _, name in self.__nested_slots:
+                state.setdefault(prefix + name, getattr(self, name))
         for old, new in self._loss_class._former_names.items():
             if prefix + old in state:
                 state[prefix + new] = state.pop(prefix + old)
-        super()._load_from_state_dict(state, prefix, *others)
+        super()._load_from_state_dict(state, prefix, metadata, *others)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if _PRIVATE + "loss" in vars(self) and name in self.__fields():
-            self.__update({name: value})
-        else:
-            super().__setattr__(name, value)
+        loss = vars(self).get(_PRIVATE + "loss")
+        if loss is not None and name in self.__fields():
+            return self.__update({name: value})
+        for field in () if loss is None else loss._nested_fields():
+            if name in getattr(loss, field)._replaceable_settings():
+                raise AttributeError(f"{name} belongs to {field}. Assign a new {field} instead.")
+        return super().__setattr__(name, value)
 
     def __delattr__(self, name: str) -> None:
         if name in self.__fields():
@@ -173,10 +197,15 @@ class _Module(nn.Module):
         defaults = inspect.signature(self._loss_class).parameters
         self.__update(
             {
-                name: getattr(self, name, defaults[field].default)
+                name: self.__current(name, defaults[field].default)
                 for name, field in self.__fields().items()
             }
         )
+
+
+def _attribute(path: str) -> str:
+    """The name for a nested tensor, such as `each_delta`. torch allows no dot in it."""
+    return path.replace(".", "_").replace("[", "_").replace("]", "")
 
 
 def unbatched(module: type[_Module], pred: Any, target: Any) -> tuple[Any, Any]:

@@ -74,7 +74,7 @@ class SumModule(nn.Module):
         owners = [index for index, term in enumerate(terms) if name in term.loss._declared]
         if name == "reduction":
             for term in terms:
-                getattr(term, "criterion", term).reduction = value
+                term.reduction = value
         elif owners:
             raise AttributeError(f"{name} belongs to a term. Assign to terms[{owners[0]}].{name}.")
         else:
@@ -127,6 +127,20 @@ class LinearHead(nn.Module):
         return _head.LinearHead._from_fields(
             loss=loss, reduction=loss.reduction, block_size=self.block_size
         )
+
+    @property
+    def reduction(self) -> str | None:
+        """That of the criterion."""
+        return self.criterion.reduction
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        criterion: Any = self._modules.get("criterion")
+        if name == "reduction":
+            criterion.reduction = value
+        elif criterion is not None and name in criterion.loss._replaceable_settings():
+            raise AttributeError(f"{name} belongs to the criterion. Assign to criterion.{name}.")
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, hidden: Tensor, weight: Tensor, *others: Any, **named: Any) -> Tensor:
         """The value of the loss."""

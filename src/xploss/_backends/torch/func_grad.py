@@ -22,7 +22,7 @@ from xploss.typing import Array
 def value(spec: Spec, operands: Operands) -> Tensor | None:
     """The value, or None if the call needs the general way."""
     level, wanted = _lone_level(), autograd.tracked(operands)
-    if not (level and wanted and spec.has_plan and (within := _within(operands, level))):
+    if not (level and wanted and (within := _within(operands, level))):
         return None
     first, *early = request = execution.forward_request(spec, operands, wanted)
     if first != VALUE or not early:

@@ -218,7 +218,8 @@ class _Scope(Scope[Value, Buffer]):
         if op in ("put", "add_at"):
             function.each(length, move)
         elif op == "running_max":
-            lowest = -math.inf if node.dtype.startswith("float") else -(2**31)
+            is_float = node.dtype.startswith("float")
+            lowest = -math.inf if is_float else -(2 ** (8 * ITEM_SIZES[node.dtype] - 1))
             function.loop(0, length, [function.constant(Type(node.dtype), lowest)], run)
         else:
             function.loop(0, length, [function.constant(Type("float64"), 0.0)], run)

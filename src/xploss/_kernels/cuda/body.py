@@ -12,6 +12,7 @@ from xploss._graph.nodes import Level, Node, ancestry
 from xploss._kernels.cuda.signature import Signature
 from xploss._plan.stage import SCALAR
 
+REDUCTIONS = {"sum": "Sum<{}>", "max": "Maximum<{}>", "any": "Any"}
 TYPES = {
     "bool": "bool",
     "int32": "int",

@@ -160,7 +160,7 @@ def changing_format(signature: Signature) -> str:
     return "".join("d" if a.storage == SCALAR else "Q" for a in signature.arrays) + "Q"
 
 
-def fixed_words(signature: Signature, sweep: Sweep, blocks: int) -> Shape:
+def fixed_arguments(signature: Signature, sweep: Sweep, blocks: int) -> Shape:
     """The kernel arguments that are the same in every call: counts, sizes and strides."""
     units, row = trimmed(sweep.units), row_of(sweep)
     words: Shape = (blocks, units.count, row.count, sweep.last_row_size, sweep.length)

@@ -89,7 +89,7 @@ class CudaExecutable(Executable):
             kernels = [(main, blocks, threads)]
             if finish and blocks > 1:
                 kernels.append((finish[0], 1, whole_warps(blocks, LARGEST_FINISHING_BLOCK)))
-            fixed = emit.fixed_words(signature, sweep, blocks)
+            fixed = emit.fixed_arguments(signature, sweep, blocks)
             layout = struct.Struct(emit.changing_format(signature) + "q" * len(fixed))
             launches.append(_Launch(select, layout, fixed, kernels))
 

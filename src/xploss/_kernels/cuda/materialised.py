@@ -9,14 +9,22 @@ from contextlib import contextmanager
 
 from xploss._cache import cached
 from xploss._graph.nodes import ROW_REDUCTIONS, WHOLE_ROW, Level, Node, NotFusableError
-from xploss._kernels.cuda.body import TYPES, Body, Known, expression, identifier, literal, variable
+from xploss._kernels.cuda.body import (
+    REDUCTIONS,
+    TYPES,
+    Body,
+    Known,
+    expression,
+    identifier,
+    literal,
+    variable,
+)
 from xploss._kernels.cuda.signature import Signature
 from xploss._kernels.geometry import Sweep
 from xploss._kernels.waves import Extent, Extents, Scan, Scope
 from xploss._plan.stage import ITEM_SIZES
 
 _LONGEST_SORTED, _LONGEST_BESIDE_A_SCAN = 256, 4096
-_REDUCTIONS = {"sum": "Sum<{}>", "max": "Maximum<{}>", "any": "Any"}
 
 
 def check_worthwhile(sweeps: Sequence[Sweep]) -> None:
@@ -136,7 +144,7 @@ class _Scope(Scope[str, str]):
         if op == "count":
             value = " / ".join(map(self._length, args))
         elif op in ("take", "pick"):
-            value = f"{self.rows[args[0]]}[within({known[args[1]]}, {self._length(args[0])})]"
+            value = f"{self.rows[args[0]]}[clamp({known[args[1]]}, {self._length(args[0])})]"
         elif op == "previous":
             edge, way = (f"{self._length(node)} - 1", "+") if node.detail else ("0", "-")
             value = f"i == {edge} ? {known[args[1]]} : {self.rows[args[0]]}[i {way} 1]"
@@ -149,7 +157,7 @@ class _Scope(Scope[str, str]):
         body, reduced = self._body, [node for node in made if node.op in ROW_REDUCTIONS]
         buffers = {node: self._new(node) for node in made if node not in reduced}
         for node in reduced:
-            kind = _REDUCTIONS[node.op].format(TYPES[node.dtype])
+            kind = REDUCTIONS[node.op].format(TYPES[node.dtype])
             body.line(f"auto {variable(node)}_part = {kind}::empty();")
         with self._walk(extent):
             values = self.elements([*buffers, *(node.args[0] for node in reduced)], "i")

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from xploss._graph.nodes import Level, Node, ancestry
-from xploss._kernels.cuda.body import TYPES, Body, Known, identifier, variable
+from xploss._kernels.cuda.body import REDUCTIONS, TYPES, Body, Known, identifier, variable
 from xploss._kernels.cuda.signature import SOFTMAX_TERM
 from xploss._kernels.schedule import RowPass
 from xploss._plan.stage import SCALAR
@@ -105,8 +105,7 @@ class Unit:
         for term, name in softmaxes.items():
             body.line(f"auto {name} = OnlineSoftmax<{TYPES[term.dtype]}>::empty();")
         for node, name in plain.items():
-            kind = {"sum": "Sum<{}>", "max": "Maximum<{}>", "any": "Any"}[node.op]
-            body.line(f"auto {name} = {kind.format(TYPES[node.dtype])}::empty();")
+            body.line(f"auto {name} = {REDUCTIONS[node.op].format(TYPES[node.dtype])}::empty();")
 
         terms = [arg for node in [*softmaxes, *plain] for arg in node.args]
         stores, known = row_pass.stores, self._known

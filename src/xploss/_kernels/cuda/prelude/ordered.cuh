@@ -6,11 +6,6 @@ template <class T> DEVICE T* claim(double*& memory, Index count) {
     return buffer;
 }
 
-// Clamps an index, so that no value from the graph can address memory beyond the row.
-DEVICE Index within(Index index, Index count) {
-    return index < 0 ? 0 : index < count ? index : count - 1;
-}
-
 template <class T> DEVICE void row_rank(int* ranks, Index, const T* x, Index count) {
     for (Index i = Block::rank(); i < count; i += Block::size()) {
         int below = 0;
@@ -21,7 +16,7 @@ template <class T> DEVICE void row_rank(int* ranks, Index, const T* x, Index cou
 
 // Two elements have the same rank only if the row has a NaN, and then its result is invalid anyway.
 template <class T, class I> DEVICE void row_put(T* y, Index, const T* x, const I* to, Index count) {
-    for (Index i = Block::rank(); i < count; i += Block::size()) y[within(to[i], count)] = x[i];
+    for (Index i = Block::rank(); i < count; i += Block::size()) y[clamp(to[i], count)] = x[i];
 }
 
 // The row is taken in tiles of one element per thread. In each tile, the first thread that has a
@@ -31,7 +26,7 @@ DEVICE void row_add_at(T* y, Index size, const T* x, const I* to, Index count) {
     for (Index i = Block::rank(); i < size; i += Block::size()) y[i] = 0;
     for (Index tile = 0; tile < count; tile += Block::size()) {
         __syncthreads();
-        const Index i = tile + Block::rank(), end = within(tile + Block::size(), count + 1);
+        const Index i = tile + Block::rank(), end = clamp(tile + Block::size(), count + 1);
         if (i >= count) continue;
         bool first = true;
         T sum = 0;
@@ -40,7 +35,7 @@ DEVICE void row_add_at(T* y, Index size, const T* x, const I* to, Index count) {
             first = first && j >= i;
             sum += x[j];
         }
-        if (first) y[within(to[i], size)] += sum;
+        if (first) y[clamp(to[i], size)] += sum;
     }
 }
 
