@@ -142,8 +142,15 @@ def large(session):
 
 
 @nox.session
+def heads(session):
+    """Time a fused language model, ArcFace and sharded classes beside their peers."""
+    install(session, "large", "finetune")
+    session.run("python", "-m", "benchmarks.heads", *session.posargs)
+
+
+@nox.session
 def finetune(session):
-    """Fine-tune distilgpt2 with and without LinearHead. It downloads the model, of 350 MB."""
+    """Fine-tune distilgpt2 with and without fuse_head. It downloads the model, of 350 MB."""
     install(session, "finetune")
     session.run("python", "examples/finetune.py", *session.posargs)
 

@@ -265,6 +265,21 @@ def dice_and(term, smooth=5e-6):
     return loss
 
 
+def class_margin(lowered):
+    def formula(xp, x, weight, labels):
+        cosines = scores(xp, x, weight, 1.0)
+        own = lowered(xp, at_label(xp, cosines, labels))[:, None]
+        logits = 64 * xp.where(is_label(xp, cosines, labels), own, cosines)
+        return -at_label(xp, xp.log_softmax(logits, -1), labels)
+
+    return formula
+
+
+def turned(xp, cosine):
+    beyond = cosine < -math.cos(0.5)
+    return xp.where(beyond, cosine - 0.5 * math.sin(0.5), xp.cos(xp.arccos(cosine) + 0.5))
+
+
 # Orders
 
 
@@ -303,6 +318,7 @@ def pairwise_logistic(xp, x, y):
 
 FORMULAS = {
     "AFTLoss": aft,
+    "ArcFaceLoss": class_margin(turned),
     "AsymmetricLoss": asymmetric,
     "BCELoss": lambda xp, p, t: -t * xp.log(p) - (1 - t) * xp.log1p(-p),
     "BinaryFocalLoss": binary_focal,
@@ -314,6 +330,7 @@ FORMULAS = {
     "CharbonnierLoss": lambda xp, p, t: xp.sqrt((p - t) ** 2 + 1e-6),
     "ClippedPolicyLoss": clipped_policy,
     "ContrastiveLoss": contrastive,
+    "CosFaceLoss": class_margin(lambda xp, cosine: cosine - 0.35),
     "CosineEmbeddingLoss": cosine_embedding,
     "CosineLoss": lambda xp, p, t: 1 - cosine(xp, p, t),
     "CoxLoss": cox,

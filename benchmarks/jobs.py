@@ -36,6 +36,7 @@ _SETTINGS = {
     "LinearHead": {"loss": xploss.CrossEntropyLoss()},
 }
 OF_PRODUCTS = ("CLIPLoss", "InfoNCELoss", "LinearHead", "NTXentLoss", "SigLIPLoss", "SupConLoss")
+OF_PRODUCTS += ("ArcFaceLoss", "CosFaceLoss")
 _OF_PIXELS = ("DiceCELoss", "DiceFocalLoss", "GeneralizedDiceLoss", "LovaszSoftmaxLoss")
 _OF_PIXELS += ("Segmentation",)
 _WITHOUT_UNITS = ("CTCLoss", "CoxLoss", "OrdinalLoss", "PairwiseLogisticLoss", "RMSELoss")
@@ -129,7 +130,7 @@ def _inputs(name, loss, size, row, rng):
 
     if name in OF_PRODUCTS:  # whose size is that of the scores
         count, features = round(size**0.5), log_uniform(rng, 32, 256)
-        if name == "LinearHead":
+        if "classes" in loss.inputs[1].axes:
             count, classes = max(count // 3, 2), count * 3
             weight = real(classes, features, seed=1) / features**0.5
             return [real(count, features), weight, rng.integers(classes, size=count)]

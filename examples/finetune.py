@@ -1,4 +1,4 @@
-"""Fine-tunes distilgpt2 with transformers' Trainer: once as it is, and once with `LinearHead`.
+"""Fine-tunes distilgpt2 with transformers' Trainer: once as it is, and once with `fuse_head`.
 
 It prints each run's losses, step time and peak memory, and fails if the losses differ. The text is
 Python's own language reference, so only the model is downloaded.
@@ -16,29 +16,11 @@ from pydoc_data.topics import topics
 import numpy as np
 import torch
 import transformers
-from transformers.modeling_outputs import CausalLMOutput
 
-import xploss
+import xploss.torch
 
 MODEL = "distilbert/distilgpt2"
 LENGTH, BATCH, ACCUMULATION, HELD_OUT = 192, 8, 2, 4
-
-
-def use_head(model):
-    """Has a causal language model take its loss without making its logits."""
-    head = xploss.LinearHead(xploss.CrossEntropyLoss(ignore_index=-100))
-    stock = model.forward
-
-    def forward(input_ids=None, attention_mask=None, labels=None, **keywords):
-        if labels is None:
-            return stock(input_ids, attention_mask=attention_mask, **keywords)
-        tokens = keywords.pop("num_items_in_batch", None)  # of all the accumulated batches
-        hidden = model.base_model(input_ids, attention_mask=attention_mask, **keywords)[0]
-        layer = model.get_output_embeddings()
-        total, count = head.sum_and_weight(hidden[:, :-1], layer.weight, labels[:, 1:], layer.bias)
-        return CausalLMOutput(loss=total / (count if tokens is None else tokens))
-
-    model.forward = forward
 
 
 def passages(tokenizer):
@@ -85,7 +67,7 @@ def train(with_head, steps):
     transformers.set_seed(0)
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL)
     if with_head:
-        use_head(model)
+        xploss.torch.fuse_head(model)
     data, stopwatch = passages(transformers.AutoTokenizer.from_pretrained(MODEL)), Stopwatch()
     with tempfile.TemporaryDirectory() as folder:
         settings = transformers.TrainingArguments(
@@ -114,7 +96,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--steps", type=int, default=3)
     steps, results = parser.parse_args().steps, {}
-    for name in ("stock", "LinearHead"):  # each in a fresh process, for a peak of its own
+    for name in ("stock", "fused"):  # each in a fresh process, for a peak of its own
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             results[name] = pool.submit(train, name != "stock", steps).result()
 
@@ -122,7 +104,7 @@ def main():
     for name, ((*losses, held_out), seconds, peak) in results.items():
         shown = ", ".join(f"{loss:.5f}" for loss in losses)
         print(f"| {name} | {shown} | {held_out:.5f} | {seconds:.1f} s | {peak / 1e9:.2f} GB |")
-    np.testing.assert_allclose(results["LinearHead"][0], results["stock"][0], rtol=1e-4)
+    np.testing.assert_allclose(results["fused"][0], results["stock"][0], rtol=1e-4)
 
 
 if __name__ == "__main__":

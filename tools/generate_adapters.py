@@ -196,7 +196,7 @@ def torch_class(public, conventions):
     # torch declares `ignore_index` itself, as an integer that cannot be None.
     declared = [(p, field) for p, field in settings if not (peer and field == "ignore_index")]
     lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in declared]
-    others = "".join(f"{item}: Array, " for item in inputs[1:])
+    others = "".join(f"{item}, " for item in declared_inputs(cls, inputs)[1:])
     given = f"({', '.join(inputs)}{',' * (len(inputs) == 1)})"
     lines += [
         f"    def __init__(self, {', '.join(arguments)}) -> None:",
@@ -206,6 +206,11 @@ def torch_class(public, conventions):
         f"        return self._loss_value({given}, sample_weight, where)",
     ]
     return "\n".join(lines)
+
+
+def declared_inputs(cls, names):
+    pairs = zip(names, cls.inputs, strict=True)
+    return [f"{name}: Array{' | None = None' * item.optional}" for name, item in pairs]
 
 
 def torch_source():
@@ -256,7 +261,7 @@ def torch_function(public, conventions):
         else:
             weight = "both_weights(weight, sample_weight)"
 
-    arguments = [f"{inputs[0]}: Tensor", *(f"{item}: Array" for item in inputs[1:])]
+    arguments = [f"{inputs[0]}: Tensor", *declared_inputs(cls, inputs)[1:]]
     arguments += [*map(declared.pop, positional), "*", *declared.values(), WEIGHTS]
     keywords = ", ".join(f"{field}={value}" for field, value in values.items())
     text = f"{description(public).splitlines()[0]}\n\nSee `xploss.torch.{name}`."
@@ -296,7 +301,7 @@ def functional_source():
 def jax_function(cls):
     settings = inspect.signature(cls).parameters.values()
     inputs = [item.name for item in cls.inputs]
-    arguments = [f"{name}: Array" for name in inputs] + ["*"]
+    arguments = [*declared_inputs(cls, inputs), "*"]
     arguments += [declaration(p.name, annotation(cls, p.name), p.default) for p in settings]
     keywords = ", ".join(f"{p.name}={p.name}" for p in settings)
     weights = "sample_weight=sample_weight, where=where"

@@ -26,6 +26,7 @@ METHODS = {
 }
 API = {
     "Every loss": "Loss Sum LinearHead TokenStatistics use_kernels",
+    "Large models in torch": "torch.fuse_head torch.across_ranks torch.AcrossRanks",
     "Adapters": "torch.module torch.LinearHead torch.LinearCrossEntropyLoss jax.function "
     "keras.loss sklearn.scorer cupy.kernel_source",
     "Boosting": "boosting.LGBMRegressor boosting.LGBMClassifier boosting.XGBRegressor "

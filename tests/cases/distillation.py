@@ -1,9 +1,14 @@
 import xploss
-from tests.support.terms import exp, log, log_softmax, with_terms
+from tests.support.terms import exp, log, log_softmax, tanh, with_terms
+
+
+def capped(x, cap):
+    return x if cap is None else tanh(x / cap) * cap
 
 
 def cooled(s, *rows):
-    return [log_softmax([x / s.temperature for x in row]) for row in rows]
+    pairs = zip(rows, (s.softcap, s.teacher_softcap), strict=True)
+    return [log_softmax([capped(x, cap) / s.temperature for x in row]) for row, cap in pairs]
 
 
 def divergence(log_q, log_p):
@@ -26,5 +31,7 @@ def jensen_shannon(s, student, teacher):
 CASES = [
     with_terms(xploss.DistillationLoss(2.0), distillation),
     with_terms(xploss.DistillationLoss(reverse=True), distillation, "reverse"),
+    with_terms(xploss.DistillationLoss(softcap=4, teacher_softcap=2), distillation, "capped"),
     with_terms(xploss.JensenShannonLoss(0.25, 1.5), jensen_shannon),
+    with_terms(xploss.JensenShannonLoss(softcap=2, teacher_softcap=4), jensen_shannon, "capped"),
 ]

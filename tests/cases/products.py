@@ -46,6 +46,23 @@ def of_logits(head, hidden, weight, labels, bias):
     return value * kept
 
 
+def of_angles(loss, embeddings, weight, labels):
+    import torch
+
+    cosines = torch.cosine_similarity(embeddings[:, None], weight[None], dim=-1)
+    lowered = cosines - loss.margin
+    if isinstance(loss, xploss.ArcFaceLoss):
+        turned, beyond = cosines.acos() + loss.margin, loss.margin * np.sin(loss.margin)
+        lowered = torch.where(turned <= np.pi, turned.cos(), cosines - beyond)
+    logits = loss.scale * torch.where(torch.eye(CLASSES, dtype=bool)[labels], lowered, cosines)
+    return torch.nn.functional.cross_entropy(logits, labels, reduction="none")
+
+
+def faces(rng, shape):
+    weight = rng.normal(size=(CLASSES, shape[1]))
+    return rng.normal(size=shape), weight, rng.integers(CLASSES, size=shape[0])
+
+
 def layer(rng, shape):
     labels = rng.integers(CLASSES, size=shape[:-1])
     labels.flat[1::4] = 100
@@ -84,6 +101,15 @@ PAIRS = {
     "smooth_at_zero": False,
     "cannot": PRODUCT | {"independence": "each sample is a negative of the others"},
 }
+FACES = {
+    "definition": of_angles,
+    "make": faces,
+    "shape": (7, 4),
+    "labels": True,
+    "shared": ("weight",),
+    "smooth_at_zero": False,
+    "cannot": PRODUCT,
+}
 ENTROPY = xploss.CrossEntropyLoss(ignore_index=100)
 BOTH = ENTROPY + 0.5 * xploss.MultiMarginLoss(ignore_index=100)
 
@@ -93,6 +119,8 @@ CASES = [
     Case(xploss.InfoNCELoss(0.25), None, make=keys, **PAIRS),
     Case(xploss.CLIPLoss(0.25, block_size=3), None, make=keys, unusual=True, **PAIRS),
     Case(xploss.SigLIPLoss(0.25, -2.0), None, make=keys, **PAIRS),
+    Case(xploss.ArcFaceLoss(1.0, 4, block_size=3), None, unusual=True, **FACES),
+    Case(xploss.CosFaceLoss(0.25, 4), None, **FACES),
     Case(xploss.NTXentLoss(0.25), None, make=groups, **PAIRS),
     Case(xploss.SupConLoss(0.25, block_size=3), None, make=groups, unusual=True, **PAIRS),
 ]

@@ -243,5 +243,5 @@ def test_any_subgradient_passes_at_a_kink():
 
 
 def test_a_class_is_not_a_loss():
-    with pytest.raises(TypeError, match="needs a loss such as"):
+    with pytest.raises(TypeError, match="needs a loss, such as"):
         check_loss(CauchyLoss)

@@ -161,3 +161,22 @@ def test_the_batch_is_pooled_whether_or_not_the_pixels_are_named(kind):
     pooled = kind(batch=True, class_axis=1)
     assert pooled.replace(axis=(2, 3))(LOGITS, LABELS) == pooled(LOGITS, LABELS)
     assert pooled.replace(batch=False)(LOGITS, LABELS) != pooled(LOGITS, LABELS)
+
+
+def test_the_cross_entropy_of_a_confident_pixel_keeps_its_digits(xp):
+    logits, labels = np.float32([[[21, 1, -2]]]), np.array([[0]])
+    got = xp.run(xploss.DiceCELoss(lambda_dice=0), "value_and_grad", logits, labels)
+    rest = np.exp([-20.0, -23.0])
+    np.testing.assert_allclose(np.append(*got), [rest.sum(), -rest.sum(), *rest], rtol=1e-5)
+
+
+@pytest.mark.matrix(unless=lambda xp, batch: not batch or xp.name == "numpy")
+@pytest.mark.parametrize("batch", [False, True])
+def test_a_segmentation_with_every_setting(xp, batch):
+    settings = {"include_background": False, "class_weight": [0.5, 1, 2], "ignore_index": 255}
+    loss = xploss.DiceCELoss(class_axis=1, batch=batch, **settings)
+    logits, labels = np.where(MASK, LOGITS, np.nan), np.where(MASK[:, 0], LABELS, 255)
+    with xploss.use_kernels(False):
+        want = loss.value_and_grad(logits.astype(float), labels)
+    assert np.isfinite(want[1]).all()
+    assert_close(xp.run(loss, "value_and_grad", logits, labels), want)

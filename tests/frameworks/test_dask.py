@@ -296,3 +296,10 @@ class TestCluster:
         assert set(client.nthreads()) == workers
         traffic = client.run(lambda dask_worker: dict(dask_worker.data.cumulative_metrics))
         assert {kind for metrics in traffic.values() for kind, _ in metrics} == {"memory-read"}
+
+
+def test_a_row_that_is_sorted_is_never_cut(da):
+    rng = np.random.default_rng(0)
+    inputs = rng.normal(size=60), rng.random(60), rng.integers(2, size=60)
+    got = xploss.CoxLoss().value_and_grad(*(da.from_array(x, 16) for x in inputs))
+    assert_close(da.compute(*got, scheduler="sync"), xploss.CoxLoss().value_and_grad(*inputs))

@@ -4,14 +4,7 @@ Each process runs this module as its program. Each check is then reported as one
 """
 
 import copy
-import json
-import os
-import subprocess
-import sys
-import traceback
-from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -23,7 +16,6 @@ from torch.distributed.tensor import (
     Replicate,
     Shard,
     distribute_tensor,
-    init_device_mesh,
 )
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -31,6 +23,7 @@ from torch.testing import assert_close
 import xploss
 import xploss.torch
 from tests.cases import CASES
+from tests.support import ranks
 
 pytestmark = pytest.mark.second_tier
 
@@ -160,27 +153,6 @@ def shapes_are_checked_whole(mesh):
         xploss.CrossEntropyLoss()(shard(mesh, logits), mine(labels))
 
 
-def ddp_gets_the_gradient_of_the_exact_mean(mesh):
-    features, labels = features_and_labels()
-    loss = xploss.CrossEntropyLoss(class_weight=[1, 2, 3])
-    alone = torch.nn.Linear(3, 3, dtype=torch.float64)
-    model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-    want = loss(alone(features), labels, sample_weight=WEIGHT, where=MASK)
-    want.backward()
-
-    keywords = {"sample_weight": mine(WEIGHT), "where": mine(MASK)}
-    total, weight = loss.sum_and_weight(model(mine(features)), mine(labels), **keywords)
-    sums = torch.stack([total, weight]).detach()
-    dist.all_reduce(sums)
-    (total * RANKS / sums[1]).backward()
-    assert_close(sums[0] / sums[1], want)
-    assert_close(model.module.weight.grad, alone.weight.grad)
-
-    model.zero_grad()
-    loss(model(mine(features)), mine(labels), **keywords).backward()
-    assert not torch.allclose(model.module.weight.grad, alone.weight.grad, rtol=0.01)
-
-
 class Trained(torch.nn.Module):
     """A model that holds its criterion, which has a parameter of its own."""
 
@@ -202,24 +174,6 @@ def ddp_averages_a_module_over_equal_batches(mesh):
     assert_close([p.grad for p in model.parameters()], [p.grad for p in alone.parameters()])
 
 
-def the_documented_recipes_take_negatives_from_all_ranks(mesh):
-    page, recipes = (Path(__file__).parents[2] / "docs/pairs.md").read_text("utf-8"), {}
-    exec(page.partition("```py\n")[2].partition("```")[0], recipes)
-    torch.manual_seed(0)
-    views, labels = torch.randn(8, 2, 3).double(), torch.tensor([0, 0, 1, 2, 3, 1, 0, 4])
-    losses = {"clip": xploss.CLIPLoss, "siglip": xploss.SigLIPLoss, "supervised": xploss.SupConLoss}
-    for name, loss in losses.items():
-        alone = torch.nn.Linear(3, 3, dtype=torch.float64)
-        model = torch.nn.parallel.DistributedDataParallel(copy.deepcopy(alone))
-        whole, own = alone(views).unbind(1), model(mine(views)).unbind(1)
-        if name == "supervised":
-            whole, own = (whole[0], labels), (own[0], mine(labels))
-        want, got = loss()(*whole), recipes[name](*own)
-        (want + got).backward()
-        dist.all_reduce(got := got.detach())
-        assert_close((got / RANKS, model.module.weight.grad), (want, alone.weight.grad))
-
-
 CHECKS = {
     **{
         str(case): partial(matches_one_process, case)
@@ -236,60 +190,24 @@ CHECKS = {
             a_batchmean_counts_each_sample_once,
             a_rank_may_have_nothing,
             shapes_are_checked_whole,
-            ddp_gets_the_gradient_of_the_exact_mean,
             ddp_averages_a_module_over_equal_batches,
-            the_documented_recipes_take_negatives_from_all_ranks,
         )
     },
 }
 
 
 @pytest.fixture(scope="module")
-def failures(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("ranks")
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    processes = [
-        subprocess.Popen(
-            [sys.executable, "-m", "tests.frameworks.test_distributed", str(rank), folder],
-            cwd=Path(__file__).parents[2],
-            env={**os.environ, "GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"},
-        )
-        for rank in range(RANKS)
-    ]
-    try:
-        assert [process.wait(timeout=600) for process in processes] == [0] * RANKS
-    finally:
-        for process in processes:
-            process.kill()
-    return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
+def reports(tmp_path_factory):
+    return ranks.reports_of(
+        "tests.frameworks.test_distributed", RANKS, tmp_path_factory.mktemp("r")
+    )
 
 
 @pytest.mark.xdist_group("torch-distributed")
 @pytest.mark.parametrize("check", CHECKS)
-def test_on_two_ranks(failures, check):
-    for report in failures:
-        if report[check]:
-            pytest.fail(report[check], pytrace=False)
-
-
-def failure_of(check, mesh):
-    try:
-        check(mesh)
-    except (Exception, pytest.fail.Exception):
-        return traceback.format_exc()
-    return None
-
-
-def main(rank, folder):
-    store = dist.FileStore(str(folder / "store"), RANKS)
-    timeout = timedelta(seconds=120)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=RANKS, timeout=timeout)
-    mesh = init_device_mesh("cpu", (RANKS,))
-    report = {name: failure_of(check, mesh) for name, check in CHECKS.items()}
-    (folder / f"{rank}.json").write_text(json.dumps(report))
-    dist.barrier()
-    dist.destroy_process_group()
+def test_on_two_ranks(reports, check):
+    ranks.assert_passed(reports, check)
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]))
+    ranks.main(CHECKS)

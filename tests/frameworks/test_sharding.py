@@ -172,6 +172,21 @@ def a_head_takes_sharded_tokens(mesh):
     assert_alike(head.value_and_grad(*inputs, wrt=("hidden", "weight")), want)
 
 
+def the_gradient_for_a_heads_weight_is_summed_once(mesh):
+    rng, head = np.random.default_rng(0), xploss.LinearHead(xploss.CrossEntropyLoss(), block_size=4)
+    hidden, weight = (rng.normal(size=shape).astype("float32") for shape in [(64, 3), (11, 3)])
+    labels = rng.integers(11, size=64, dtype="int32")
+    inputs = shard(mesh, hidden), weight, shard(mesh, labels)
+    step = jax.jit(jax.value_and_grad(head, (0, 1))).lower(*inputs).compile()
+    text, entry = step.as_text(), step.as_text().partition("ENTRY")[2]
+    assert " while(" in entry
+    assert 0 < text.count(" all-reduce(") == entry.count(" all-reduce(")  # none is within the loop
+    assert not MOVES_DATA.search(text)
+    assert_alike(
+        step(*inputs), head.value_and_grad(hidden, weight, labels, wrt=("hidden", "weight"))
+    )
+
+
 CHECKS = {
     **{
         str(case): partial(stays_sharded, case)
@@ -191,6 +206,7 @@ CHECKS = {
             sequences_stay_on_their_shards,
             negatives_come_from_all_shards,
             a_head_takes_sharded_tokens,
+            the_gradient_for_a_heads_weight_is_summed_once,
         )
     },
 }

@@ -250,3 +250,30 @@ def test_an_assignment_to_a_head_reaches_its_criterion_or_raises():
     assert head(torch.ones(2, 3), torch.ones(4, 3), torch.tensor([0, 1])).shape == (2,)
     with pytest.raises(AttributeError, match=r"Assign to criterion\.label_smoothing"):
         head.label_smoothing = 0.5
+
+
+@pytest.mark.filterwarnings("ignore:.*Profiler clears events")
+@pytest.mark.parametrize("prepare", [lambda f: f, compiled], ids=["eager", "compiled"])
+def test_detached_statistics_cost_no_further_product(prepare):
+    hidden, weight, labels, _ = tensors()
+    head = xploss.LinearHead(xploss.CrossEntropyLoss(ignore_index=-100), block_size=4)
+
+    def logged(*inputs):
+        found = head.statistics(*inputs, detach=True)
+        return 3 * found.value + found.entropy.sum()
+
+    function = prepare(logged)
+    got = torch.autograd.grad(function(hidden, weight, labels), (hidden, weight))
+    assert_close(got, torch.autograd.grad(3 * head(hidden, weight, labels), (hidden, weight)))
+    assert products_in(function, (hidden, weight, labels)) == 3 * (labels != -100).sum()
+
+
+def test_the_module_of_a_head_with_a_teacher():
+    hidden, weight, labels, _ = tensors()
+    loss = xploss.LinearHead(
+        xploss.CrossEntropyLoss(ignore_index=-100), teacher_loss=xploss.DistillationLoss()
+    )
+    module, named = xploss.torch.module(loss), {"teacher": -hidden, "teacher_weight": weight}
+    module.reduction, module.teacher_criterion.temperature = "sum", 2.0
+    want = loss.replace(reduction="sum", temperature=2.0)(hidden, weight, labels, **named)
+    assert pickle.loads(pickle.dumps(module))(hidden, weight, labels, **named) == want

@@ -286,3 +286,93 @@ def test_the_jax_function_takes_the_settings_of_the_loss():
     got = xploss.jax.function(HEAD)(*inputs[:3], bias=inputs[3], label_smoothing=0.1)
     assert isinstance(got, jax.Array)
     assert_alike(got, HEAD.replace(label_smoothing=0.1)(*inputs))
+
+
+DISTIL = xploss.DistillationLoss(2.0, softcap=3, teacher_softcap=5)
+
+
+def teacher_of(kind):
+    """The inputs that give a teacher, and its logits."""
+    hidden, weight, _, bias = layer("float32", features=3, seed=1)
+    logits = hidden @ weight.T + bias
+    if kind == "hidden states":
+        return {"teacher": hidden, "teacher_weight": weight, "teacher_bias": bias}, logits
+    if kind == "logits":
+        return {"teacher": logits}, logits
+    indices = np.argsort(-logits, axis=-1)[..., :4].astype("int16")
+    values = np.take_along_axis(logits, indices, -1)
+    sparse = np.where(logits < values[..., 2:3], -np.inf, logits)
+    values[..., 3], indices[..., 3] = -np.inf, np.where(indices[..., 3] % 2, -1, indices[..., 0])
+    return {"teacher": values, "teacher_indices": indices}, sparse
+
+
+@pytest.mark.parametrize("kind", ["hidden states", "logits", "top classes"])
+def test_labels_and_a_teacher_share_one_pass(xp, kind):
+    """A token whose label is ignored is left out of both losses, whatever the teacher has there."""
+    (hidden, weight, labels, bias), (named, logits) = layer("float32"), teacher_of(kind)
+    where = np.array([True, False, True])
+    kept = (labels != -100) & where[:, None]
+    parts = (
+        whole(CROSS_ENTROPY, hidden, weight, labels, bias, where=where),
+        whole(0.5 * DISTIL, hidden, weight, logits, bias, where=kept),
+    )
+    named["teacher"][~kept] = np.nan
+    head = xploss.LinearHead(CROSS_ENTROPY, teacher_loss=0.5 * DISTIL, block_size=8)
+    inputs, want = (hidden, weight, labels, bias), jax.tree.map(np.add, *parts)
+    assert_alike(
+        xp.run(head, "value_and_grad", *inputs, wrt=EVERY_ARRAY, where=where, **named), want
+    )
+    total, count = xp.run(head, "sum_and_weight", *inputs, where=where, **named)
+    assert_alike((total / count, count), (want[0], kept.sum()))
+
+
+def test_the_top_classes_of_a_teacher_have_a_gradient(xp):
+    (hidden, weight, _, bias), (named, logits) = layer("float32"), teacher_of("top classes")
+    values, indices = named.values()
+    want, grad = DISTIL.value_and_grad(hidden @ weight.T + bias, logits, wrt="target")
+    grad = np.take_along_axis(grad, indices, -1) * np.isfinite(values)
+    inputs, head = (hidden, weight, values, bias), xploss.LinearHead(DISTIL)
+    got = xp.run(head, "value_and_grad", *inputs, teacher_indices=indices, wrt="target")
+    assert_alike(got, (want, grad))
+    indices[0, 0, 0] = CLASSES
+    if xp.raises_on_bad_values:
+        with pytest.raises(ValueError, match=f"teacher_indices holds {CLASSES}, but there are"):
+            xp.run(head, "__call__", *inputs, teacher_indices=indices)
+    else:
+        assert np.isnan(xp.run(head, "__call__", *inputs, teacher_indices=indices))
+
+
+@pytest.mark.parametrize(
+    ("named", "message"),
+    [
+        ({}, "needs the input `teacher`"),
+        (
+            {"teacher": np.zeros((*LEAD, 4)), "teacher_indices": np.zeros((*LEAD, 3), int)},
+            r"\(\.\.\., k\)",
+        ),
+        (
+            {**teacher_of("hidden states")[0], "teacher_indices": np.zeros((*LEAD, 3), int)},
+            "not both",
+        ),
+    ],
+)
+def test_a_teacher_that_is_given_wrongly_is_named(named, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        xploss.LinearHead(CROSS_ENTROPY, teacher_loss=DISTIL)(*layer(), **named)
+
+
+@pytest.mark.parametrize("reduction", ["mean", "none"])
+def test_detached_statistics_in_jax(reduction):
+    hidden, *others = layer("float32")
+    head = xploss.LinearHead(CROSS_ENTROPY, reduction=reduction, block_size=8)
+
+    def logged(hidden):
+        found = head.statistics(hidden, *others, detach=True)
+        return 3 * found.value.sum() + found.entropy.sum(), found
+
+    grad, found = jax.jit(jax.grad(logged, has_aux=True))(hidden)
+    want = head.statistics(hidden, *others)
+    assert_alike((grad, found[:3]), (3 * head.grad(hidden, *others), want[:3]))
+    assert (found.predicted == want.predicted).all()
+    _, change = jax.jvp(lambda x: logged(x)[0], [hidden], [hidden])
+    assert_alike(change, np.sum(grad * hidden))

@@ -80,7 +80,7 @@ def test_a_long_list_keeps_the_digits_of_its_gradient():
 
 def test_the_tools_say_why_they_do_not_take_ctc():
     for tool in (xploss.testing.check_loss, xploss.plot):
-        with pytest.raises(TypeError, match="whose inputs differ in shape"):
+        with pytest.raises(TypeError, match="whose inputs may differ in shape"):
             tool(xploss.CTCLoss())
 
 

@@ -224,3 +224,35 @@ QUERIES, KEYS = sample("CLIPLoss")
 def test_errors_name_the_cause(call, message):
     with pytest.raises((TypeError, ValueError), match=message):
         call()
+
+
+@pytest.mark.parametrize("name", ["InfoNCELoss", "CLIPLoss", "SigLIPLoss"])
+@pytest.mark.parametrize("weight", [None, np.ones(6, "float32")])
+def test_a_key_with_the_same_id_is_no_negative(xp, name, weight):
+    rng, ids = np.random.default_rng(0), np.array([7, 3, 7, 1, 3, 7, 1, 9])
+    inputs = [rng.normal(size=(count, 4)).astype("float32") for count in (6, 8)]
+
+    def reference(queries, keys):
+        scores = torch.cosine_similarity(queries[:, None], keys[None], dim=-1) / 0.5
+        own = torch.eye(6, 8, dtype=bool)
+        scores = scores.masked_fill(torch.tensor(ids[:6, None] == ids) & ~own, -torch.inf)
+        if name == "SigLIPLoss":
+            return -nn.functional.logsigmoid((scores - 10) * (2 * own - 1)).sum(1).mean()
+        rows, columns = (-scores.log_softmax(axis).diagonal().mean() for axis in (1, 0))
+        return (rows + columns) / 2 if name == "CLIPLoss" else rows
+
+    want = func.grad_and_value(reference, (0, 1))(*(torch.tensor(x).double() for x in inputs))
+    loss, wrt = getattr(xploss, name)(0.5, block_size=4), ("queries", "keys")
+    got = xp.run(loss, "value_and_grad", *inputs, key_ids=ids, wrt=wrt, sample_weight=weight)
+    assert_alike(got, want[::-1])
+
+
+def test_ids_reach_the_adapters_and_must_be_exact():
+    queries, ids = torch.eye(3), [2**40, 2**40, 2**40 + 1]
+    want = xploss.InfoNCELoss(1.0)(queries, queries, [0, 0, 1])
+    assert xploss.torch.InfoNCELoss(1.0)(queries, queries, key_ids=ids) == want
+    assert xploss.torch.functional.info_nce_loss(queries, queries, ids, temperature=1.0) == want
+    with pytest.raises(ValueError, match=r"key_ids must hold integers \(in JAX, of 32 bits\)"):
+        xploss.jax.info_nce_loss(np.eye(3), np.eye(3), key_ids=ids)
+    with pytest.raises(ValueError, match=r"keys has shape \(3, 3\) but key_ids has shape \(2,\)"):
+        xploss.InfoNCELoss()(queries, queries, [0, 1])

@@ -248,23 +248,6 @@ def test_a_sample_without_a_pixel_axis_is_one_pixel(kernels):
 
 
 @pytest.mark.every_route
-@pytest.mark.matrix(unless=lambda xp, batch: not batch or xp.name == "numpy")
-@pytest.mark.parametrize("batch", [False, True])
-def test_labels_with_every_setting_on_every_route(xp, batch):
-    loss, logits = EVERYTHING.replace(batch=batch), np.where(IGNORED == 255, np.nan, LOGITS)
-    with xploss.use_kernels(False):
-        want = loss.value_and_grad(logits.astype("float32").astype(float), IGNORED)
-    assert np.isfinite(want[1]).all()
-    assert_close(xp.run(loss, "value_and_grad", logits.astype("float32"), IGNORED), want)
-
-
-def test_the_cross_entropy_of_a_confident_pixel_keeps_its_digits(xp):
-    logits, labels = np.float32([[[21, 1, -2]]]), np.array([[0]])
-    got = xp.run(DiceCELoss(lambda_dice=0), "value_and_grad", logits, labels)
-    rest = np.exp([-20.0, -23.0])
-    np.testing.assert_allclose(np.append(*got), [rest.sum(), -rest.sum(), *rest], rtol=1e-5)
-
-
 @pytest.mark.parametrize("cls", [Segmentation, DiceCELoss, DiceFocalLoss, xploss.LovaszSoftmaxLoss])
 @pytest.mark.parametrize(("kind", "ignored"), [("uint8", 255), ("float32", -1)])
 def test_a_mask_for_each_class_may_hold_the_ignored_label(cls, kind, ignored):

@@ -81,3 +81,10 @@ def as_graph_inputs(scalars: list[Any]) -> list[Any]:
 
     with torch.inference_mode(False):  # a later call may be differentiated
         return [None if x is None else torch.frombuffer(x, dtype=torch.float64) for x in scalars]
+
+
+def detached(x: Array) -> Array:
+    """`x`, with no gradient in torch or JAX."""
+    if hasattr(x, "is_cuda"):
+        return x.detach()
+    return sys.modules["jax"].lax.stop_gradient(x) if _is_instance(x, "jax", "Array") else x

@@ -8,7 +8,7 @@ the gradients. The loop is array code, and reaches torch and JAX by the same bri
 import functools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from xploss._backends.library import KEPT, Arrays, Library
@@ -44,6 +44,10 @@ class BlockSpec(Spec):
     def axes(self, arrays: Arrays) -> dict[str, tuple[str, ...]]:
         """The names of the axes of each input that is a factor or the bias of a product."""
         return {x.name: x.axes for x in self.inputs if x.axes and x.name in arrays}
+
+    def factors(self, arrays: Arrays) -> set[str]:
+        """The inputs of which the blocks of scores are made."""
+        return {name for name in self.axes(arrays) if name in self.differentiable}
 
     def plan(self, *_: Any, **__: Any) -> NoReturn:
         raise NotFusableError(f"it is {IN_BLOCKS}")
@@ -135,6 +139,22 @@ class Product(NamedTuple):
     bias: str
 
 
+class Rewrite(NamedTuple):
+    """Makes a block in the shape of the first product, or changes that product's block.
+
+    Attributes:
+        sources: The arrays that it reads one block of rows at a time.
+        make: Gives the block, from all the arrays of that block by name.
+        pull_back: Gives gradients for `sources` from that for the block. Without it, the gradient
+            for a product's block stays as it is.
+    """
+
+    name: str
+    sources: tuple[str, ...]
+    make: Callable[[Arrays], Array]
+    pull_back: Callable[[Array, Arrays], Arrays] | None = None
+
+
 class Term(NamedTuple):
     """A loss of the products.
 
@@ -182,7 +202,12 @@ class BlockLoop:
     """Runs losses on some products, which are made one block of rows at a time."""
 
     def __init__(
-        self, library: Library, products: Sequence[Product], arrays: Arrays, block_size: int | None
+        self,
+        library: Library,
+        products: Sequence[Product],
+        arrays: Arrays,
+        block_size: int | None,
+        rewrites: Sequence[Rewrite] = (),
     ) -> None:
         self._library, self._xp, self._products, self._given = library, library.xp, products, arrays
         self._lead = tuple(arrays[products[0].left].shape[:-1])
@@ -199,12 +224,16 @@ class BlockLoop:
             cast = {x: self._xp.astype(arrays[x], dtype, copy=False) for x in factors}
             self._rows[left], self._leads[left] = self._flat(cast.pop(left)), self._lead
             self._whole |= cast
-            self._shapes[name] = (*arrays[left].shape[:-1], arrays[right].shape[0])
+            _, columns = library.class_range or (0, arrays[right].shape[0])
+            self._shapes[name] = (*arrays[left].shape[:-1], columns)
+        self._rewrites = rewrites
+        for name, sources, *_ in rewrites:
+            self._shapes.setdefault(name, (*arrays[sources[0]].shape[:-1], columns))
+            self._rows |= {source: self._flat(arrays[source]) for source in sources}
         self._dtype = library.working_dtype(self._rows[products[0].left])
         # Each block reads all of `right` and its gradient, so a block needs some hundreds of rows
         # to be worth that cost.
         least, elements = (768, 2**23) if library.on_gpu else (512, 2**19)
-        columns = self._shapes[products[0].name][-1]
         filling = elements // max(columns, 1) if isinstance(columns, int) else 0
         self._size = block_size or max(least, filling)
 
@@ -289,6 +318,9 @@ class BlockLoop:
             given[name] = library.product(given[left], given[right], given.get(bias), out)
             if library.in_place:
                 spare.setdefault(name, given[name])
+        for name, sources, make, _ in self._rewrites:
+            given[name] = make(given)
+            needed |= {name} if sources[0] in wanted else set()
 
         grads: Arrays = {}
         for key, term in terms.items():
@@ -302,6 +334,9 @@ class BlockLoop:
             for name, grad in found:
                 grads[name] = library.add(grads[name], grad) if name in grads else grad
 
+        for name, _, _, pull_back in self._rewrites:
+            if pull_back and name in grads:
+                grads |= pull_back(grads.pop(name), given)
         for name, left, right, bias in self._products:
             if (grad := grads.pop(name, None)) is None:
                 continue
@@ -324,6 +359,7 @@ class BlockLoop:
     ) -> tuple[Array, list[tuple[str, Array]]]:
         """A term's sum or rows in one block, and its gradient for each array that is `needed`."""
         spec = term.spec if term.spec.reduction == "none" else term.spec.summing()
+        spec = self._library.over_classes(spec)
         arrays = {operand: given.get(name) for operand, name in term.names.items()}
         moving = [] if scale is None else [x for x, name in term.names.items() if name in needed]
         closed = [x for x in moving if x in spec.closed_forms]
@@ -401,11 +437,7 @@ class BlockLoop:
         for key, (spec, names, *_) in terms.items():
             conditions = []
             if (name := names.get(placed[key].ignoring or "")) in rows:
-                labels = rows[name]
-                if "float" not in self._library.name_of(labels.dtype):
-                    # In a narrow type, `ignore_index` would wrap around.
-                    labels = xp.astype(labels, self._library.dtype_named("int64"), copy=False)
-                conditions.append(labels != spec.template.ignore_index)
+                conditions.append(self._library.widened(rows[name]) != spec.template.ignore_index)
             if (mask := names.get(MASK)) in rows:
                 conditions.append(xp.astype(rows[mask], xp.bool, copy=False))
             if (weight := names.get(WEIGHT)) in rows:

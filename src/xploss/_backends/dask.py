@@ -4,7 +4,6 @@ import math
 import operator
 import uuid
 from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -18,20 +17,17 @@ from xploss._backends.host import as_numpy
 from xploss._backends.labelled import converted
 from xploss._backends.library import Library
 from xploss._backends.numpy import NumpyMemory
-from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
+from xploss._graph.nodes import NotFusableError
 from xploss._kernels import switch
 from xploss._kernels.cpu.threads import ALONE, Threads
 from xploss._kernels.executable import Unfused
-from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
-from xploss._kernels.schedule import Schedule, trace
+from xploss._kernels.row_parts import LENGTH, passes_of, within
 from xploss._plan import CLASSES, TOTAL_WEIGHT, VALUE, Operands, Request, Spec, gradient_of
 from xploss._plan.programs import as_divisor
-from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Scope, Shape, Slot, Stage
+from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Shape, Slot, Stage
 from xploss.typing import Array
 
 Chunks = tuple[Shape, ...]
-
-_LENGTH = "_row_length"
 
 
 class _ChunkMemory(NumpyMemory):
@@ -157,7 +153,7 @@ def _steps(call: _Call, pred: Any) -> list[tuple["_Step", Chunks]]:
             steps.append((_Step(call, index), chunks))
             continue
         long_rows = math.prod(stage.space[axis] for axis in rows) > largest
-        if call.fused and long_rows and not classes and (passes := _passes(stage, plan.dtype)):
+        if call.fused and long_rows and not classes and (passes := passes_of(stage, plan.dtype)):
             steps += [
                 (_Step(call, index, piece), _chunks_in(part, pred))
                 for piece, (part, _) in enumerate(passes)
@@ -221,74 +217,6 @@ def _combine(parts: Any, axes: Shape, reduction: str, slot: Slot) -> Any:
     return parts[tuple(slice(None) if axis in slot.axes else 0 for axis in range(parts.ndim))]
 
 
-# Rows that are larger than a chunk
-
-
-@dataclass(frozen=True)
-class _Replay:
-    """The program that traces to a given schedule, with the whole row's length as an operand."""
-
-    schedule: Schedule
-
-    def __call__(self, scope: Scope, operands: Mapping[str, Array]) -> Mapping[str, Array]:
-        symbols: dict[Node, Array] = {}
-        for node in ancestry(self.schedule.results.values()):
-            if node.op == "length":
-                symbols[node] = operands[_LENGTH]
-            elif node.op == "operand":
-                symbols[node] = operands[_as_written(node.detail)]
-            else:
-                args = tuple(symbols[arg] for arg in node.args)
-                symbols[node] = scope.xp.symbol(node.op, args, node.dtype, node.level, node.detail)
-        return {name: symbols[node] for name, node in self.schedule.results.items()}
-
-
-def _as_written(name: str) -> str:
-    """The name under which an operand was written.
-
-    A pass writes a partial result under one name, and later passes read it, once combined, under
-    another.
-    """
-    return PARTIAL + name.removeprefix(COMBINED) if name.startswith(COMBINED) else name
-
-
-def _passes(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
-    """Stages that do this one's work on parts of rows, or none if its program cannot be cut.
-
-    Beside each is the reduction that combines each of its partial results.
-    """
-    try:
-        schedule = trace(stage, dtype)
-    except NotFusableError:
-        return []
-    if schedule.picks:
-        return []
-    slots = {slot.name: slot for slot in (*stage.operands, *stage.results)}
-    length = Slot(_LENGTH, (), (), dtype, Level.UNIFORM)
-    units = tuple(stage.space[axis] for axis in stage.unit_axes)
-    no_rows = tuple(size if axis in stage.unit_axes else 1 for axis, size in enumerate(stage.space))
-
-    passes = []
-    for on_parts, piece in pieces(schedule):
-        if not on_parts and not piece.results.keys() <= slots.keys():
-            continue  # this piece only combines partial results, which Dask does itself
-        reductions = {}
-        for name, node in piece.results.items():
-            if name not in slots:
-                reductions[name] = node.op
-                slots[name] = Slot(name, units, stage.unit_axes, node.dtype, Level.UNIT)
-        operands = [slots[_as_written(name)] for name in piece.operands]
-        part = Stage(
-            _Replay(piece),
-            stage.space if on_parts else no_rows,
-            stage.row_axes,
-            (*operands, length),
-            tuple(slots[name] for name in piece.results),
-        )
-        passes.append((part, reductions))
-    return passes
-
-
 # On a worker
 
 
@@ -305,8 +233,8 @@ class _Step(NamedTuple):
         if self.piece is None:
             return plan, stage, {}
         length = float(math.prod(stage.space[axis] for axis in stage.row_axes or ()))
-        plan = plan._replace(constants={**plan.constants, _LENGTH: length})
-        return plan, *_passes(stage, plan.dtype)[self.piece]
+        plan = plan._replace(constants={**plan.constants, LENGTH: length})
+        return plan, *passes_of(stage, plan.dtype)[self.piece]
 
 
 def _run_chunk(
@@ -315,16 +243,10 @@ def _run_chunk(
     """A step's results for one chunk, each with all the axes of the space."""
     plan, stage, _ = step.resolve()
 
-    def local(slot: Slot) -> Slot:
-        sizes = zip(slot.axes, slot.shape, strict=True)
-        shape = (n if n == 1 or axis >= frame.ndim else frame.shape[axis] for axis, n in sizes)
-        return slot._replace(shape=tuple(shape))
-
-    operands, results = tuple(map(local, stage.operands)), tuple(map(local, stage.results))
+    stage = within(stage, frame.shape)
+    results, constants = stage.results, {**plan.constants, **numbers}
     plan = plan._replace(
-        stages=(Stage(stage.program, frame.shape, stage.row_axes, operands, results),),
-        constants={**plan.constants, **numbers},
-        outputs=tuple(slot.name for slot in results),
+        stages=(stage,), constants=constants, outputs=tuple(x.name for x in results)
     )
     arrays = {name: as_numpy(x, name) for name, x in zip(names, chunks, strict=True)}
     given = {name: ArrayInfo(x.shape, str(x.dtype), x.strides) for name, x in arrays.items()}

@@ -38,6 +38,8 @@ class Library:
         detach: Stops a gradient. None if the code will not be differentiated.
         sums_in_memory_order: Whether a sum is accurate only along the axis that is last in memory.
         fused: Computes a loss within a loop, by a kernel if it can. None runs its formulas.
+        class_range: If ranks share the classes, the first that this one holds and their total.
+        over_classes: Then also the spec that computes a loss from this rank's classes.
     """
 
     xp: Namespace = np
@@ -51,6 +53,8 @@ class Library:
     detach: Callable[[Array], Array] | None = None
     sums_in_memory_order: bool = True
     fused: Callable[[Spec, Request, Operands], Sequence[Array]] | None = None
+    class_range: tuple[int, int] | None = None
+    over_classes: Callable[[Spec], Spec] = lambda spec: spec
 
     def plan(
         self, spec: Spec, request: Request, operands: Operands, flag_faults: bool = False
@@ -96,6 +100,12 @@ class Library:
         names = {name for x in arrays if "float" in (name := self.name_of(x.dtype))}
         narrowest = "float32" if names else self.default_float
         return self.dtype_named("float64" if names & {"float64", "float128"} else narrowest)
+
+    def widened(self, labels: Array) -> Array:
+        """Integer labels in the widest type, since `ignore_index` would wrap around in another."""
+        if "float" in self.name_of(labels.dtype):
+            return labels
+        return self.xp.astype(labels, self.dtype_named("int64"), copy=False)
 
     def product_dtype(self, left: Array, right: Array) -> Any:
         """The dtype in which two matrices are multiplied."""

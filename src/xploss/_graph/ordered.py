@@ -67,7 +67,7 @@ def put(xp: Namespace, x: Array, ranks: Array) -> Array:
     if _traced(xp):
         return _row(xp, "put", [x, ranks], x.dtype)
     x, ranks = xp.broadcast_arrays(x, ranks)
-    return _scatter(xp, x, ranks, x.shape[-1])
+    return scatter(xp, x, ranks, x.shape[-1])
 
 
 def add_at(xp: Namespace, x: Array, index: Array, like: Array) -> Array:
@@ -79,7 +79,7 @@ def add_at(xp: Namespace, x: Array, index: Array, like: Array) -> Array:
     x, index = take(xp, x, order), take(xp, index, order)
     sums = recurrence(xp, xp.astype(previous(xp, index, -1) == index, x.dtype), x)
     is_last = previous(xp, index, -1, reverse=True) != index
-    return _scatter(xp, sums, xp.where(is_last, index, width), width + 1)[..., :width]
+    return scatter(xp, sums, xp.where(is_last, index, width), width + 1)[..., :width]
 
 
 def previous(xp: Namespace, x: Array, first: float, *, reverse: bool = False) -> Array:
@@ -224,12 +224,12 @@ def _shifted(xp: Namespace, x: Array, distance: int, fill: float, reverse: bool)
     return xp.concat([x[..., distance:], edge] if reverse else [edge, x[..., :kept]], axis=-1)
 
 
-def _scatter(xp: Namespace, x: Array, index: Array, width: int) -> Array:
-    """Rows of zeros with `x` at these places. Where an index repeats, the value is arbitrary."""
+def scatter(xp: Namespace, x: Array, index: Array, width: int, fill: float = 0) -> Array:
+    """Rows of `fill` with `x` at these places. Where an index repeats, the value is arbitrary."""
     shape = (*x.shape[:-1], width)
-    if hasattr(xp, "scatter_into_zeros"):
-        return xp.scatter_into_zeros(shape, index, x)
-    result = xp.zeros(shape, dtype=x.dtype, device=_device(x))
+    if hasattr(xp, "scatter"):
+        return xp.scatter(shape, index, x, fill)
+    result = xp.full(shape, fill, dtype=x.dtype, device=_device(x))
     if hasattr(xp, "put_along_axis"):
         xp.put_along_axis(result, index, x, -1)
         return result
@@ -239,5 +239,5 @@ def _scatter(xp: Namespace, x: Array, index: Array, width: int) -> Array:
     order = xp.argsort(flat)
     found = xp.searchsorted(xp.take(flat, order), wanted)
     source = xp.take(order, xp.clip(found, max=flat.shape[0] - 1))
-    values = xp.where(xp.take(flat, source) == wanted, xp.take(xp.reshape(x, (-1,)), source), 0)
+    values = xp.where(xp.take(flat, source) == wanted, xp.take(xp.reshape(x, (-1,)), source), fill)
     return xp.reshape(values, shape)

@@ -111,3 +111,40 @@ def size_hint(size: Any) -> int | None:
         return size if isinstance(size, int) else size.node.hint
     except AttributeError:
         return int(size)  # this specialises the traced graph on the size
+
+
+# `fuse_head` needs the first two of these, and without either it makes the logits.
+
+make_wrapper = find("torch:Tensor._make_wrapper_subclass")
+"""Makes an instance of a subclass that has a shape and no memory."""
+without_subclasses = find("torch:_C.DisableTorchFunctionSubclass")
+HAS_WRAPPERS = not BLIND and None not in (make_wrapper, without_subclasses)
+
+
+def version_of(x: torch.Tensor) -> int | None:
+    """How often a tensor has been changed in place, if it counts that."""
+    return None if x.is_inference() else getattr(x, "_version", None)
+
+
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """The hooks that run around a module's forward or backward pass."""
+    return [x for name, hooks in vars(module).items() if _is_hooks(name) for x in hooks.values()]
+
+
+def _is_hooks(name: str) -> bool:
+    return name.endswith("hooks") and ("forward" in name or "backward" in name)
+
+
+def is_under_fsdp(module: torch.nn.Module) -> bool:
+    return getattr(module, "_is_fsdp_managed_module", False)
+
+
+def allows_graph_breaks() -> bool:
+    """Whether the function that Dynamo is tracing may be cut in two, unlike with `fullgraph`."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        return not (tracer.one_graph or getattr(tracer, "error_on_graph_break", False))
+    except (ImportError, AttributeError):
+        return False

@@ -76,10 +76,11 @@ def nested(*, default: Any = MISSING, kw_only: bool = False) -> Any:
     """Declares a field that holds another loss, whose parameters then count as this one's too.
 
     Args:
-        default: Its default.
+        default: Its default. With a default of None it may be None.
         kw_only: Whether the constructor takes it by keyword only.
     """
-    return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": Nested()})
+    declared = Nested(optional=default is None)
+    return dataclasses.field(default=default, kw_only=kw_only, metadata={"xploss": declared})
 
 
 def inherit_declarations(cls: type) -> None:
@@ -111,7 +112,7 @@ def clean(declared: Field, label: str, value: Any) -> Any:
         return _clean_option(declared, label, value)
     if isinstance(declared, Several):
         return tuple([clean(declared.each, f"{label}[{i}]", x) for i, x in enumerate(value)])
-    if not isinstance(value, Definition):
+    if not isinstance(value, Definition) and not (value is None and declared.optional):
         raise TypeError(f"{label} must be {not_a_loss(value)}")
     return value
 

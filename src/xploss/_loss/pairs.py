@@ -2,13 +2,13 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, NoReturn
 
 import numpy as np
 
-from xploss._backends.blocks import BlockLoop, BlockSpec, Product, Term
+from xploss._backends.blocks import BlockLoop, BlockSpec, Product, Rewrite, Term
 from xploss._backends.library import Arrays, Library
 from xploss._cache import cached
 from xploss._locking import cached_property
@@ -29,7 +29,8 @@ class Comparison(NamedTuple):
         anchors: The input that has an embedding for each row.
         others: The input that has one for each column.
         share: A number that multiplies the loss.
-        operands: The loss's further inputs and parameters, by name. They get no gradient.
+        operands: The loss's further inputs and parameters by name, or another `target`. They get no
+            gradient.
     """
 
     loss: Multiclass
@@ -56,6 +57,7 @@ class _Length(Rowwise):
 
 
 _LENGTH = _Length(reduction="sum")._spec
+_KEY_IDS = "key_ids"
 _SCORES = Product("pred", "_anchors", "_others", "_offsets")
 
 
@@ -81,7 +83,8 @@ class Pairs:
         _check_lengths(spec, {name: getattr(x, "shape", ()) for name, x in arrays.items()})
         given = {name: arrays.get(name, x.neutral) for name, x in spec.parameters.items()}
         self._numbers = {name: self._number(x) for name, x in given.items() if x is not None}
-        self._length = self._numbers["temperature"] ** -0.5
+        self._length = self._numbers.get("temperature", spec.template.temperature) ** -0.5
+        self._of_classes = [x.name for x in spec.inputs if x.axes[:1] == ("classes",)]
         self._kept = None
         if (mask := arrays.get(MASK)) is not None:
             mask = xp.asarray(mask, device=library.device) if type(mask) is float else mask
@@ -121,19 +124,43 @@ class Pairs:
         arrays = {name: self.inputs[name] for name in (WEIGHT, MASK) if name in self.inputs}
         for name, x in zip(spec.parameters, loss._effective, strict=True):
             if x is not None and name not in self._spec.parameters:
-                arrays[name] = x
-                if isinstance(x, np.ndarray):
-                    arrays[name] = xp.asarray(
-                        x.tolist(), dtype=self.dtype, device=self._library.device
-                    )
+                like = {"dtype": self.dtype, "device": self._library.device}
+                arrays[name] = xp.asarray(x.tolist(), **like) if isinstance(x, np.ndarray) else x
+        arrays["target"] = xp.arange(self.count, device=self._library.device)
         arrays |= {**self._numbers, **comparison.operands, "_others": others}
         arrays["_anchors"] = anchors if anchors.shape[0] == self.count else anchors[: self.count, :]
-        arrays["target"] = xp.arange(self.count, device=self._library.device)
-        if self._kept is not None:
+        rewrites = []
+        if _KEY_IDS in self.inputs:
+            arrays["_own_ids"] = self.inputs[_KEY_IDS][: self.count]
+            rewrites.append(Rewrite("pred", ("_own_ids",), self._excluding(others.shape[0])))
+        if self._kept is not None and comparison.others not in self._of_classes:
             arrays["_offsets"] = self.masked(xp.zeros_like(others[:, 0]), -math.inf)
-        loop = BlockLoop(self._library, [_SCORES], arrays, self._spec.options["block_size"])
+        loop = BlockLoop(
+            self._library, [_SCORES], arrays, self._spec.options["block_size"], rewrites
+        )
         names = {name: name for name in spec.operand_names}
         return loop, Term(spec, names, float(comparison.share), upstream)
+
+    def _excluding(self, count: int) -> Callable[[Arrays], Array]:
+        """Rules out those of the first `count` keys that share the id of a row's own key."""
+        xp, ids = self._xp, self.inputs[_KEY_IDS][:count]
+        places, exact = xp.arange(count, device=self._library.device), None
+        if "float" in self._library.name_of(ids.dtype):
+            # A large float stands for several ids, as do JAX's copies of 64-bit integers.
+            exact = xp.all((ids == xp.floor(ids)) & (xp.abs(ids) < 2 / xp.finfo(ids.dtype).eps))
+            if self._library.concrete and not exact:
+                raise ValueError(
+                    f"{self._spec.name}: key_ids must hold integers (in JAX, of 32 bits) or whole "
+                    "floats that are exact."
+                )
+
+        def exclude(block: Arrays) -> Array:
+            is_own = places == block["target"][:, None]
+            same = block["_own_ids"][:, None] == ids
+            scores = xp.where(same & ~is_own, -math.inf, block["pred"])
+            return scores if exact is None else xp.where(exact, scores, math.nan)
+
+        return exclude
 
     def _derivative(self, request: Request, name: str, vector: Array = None) -> Array:
         """A derivative of the lengths of an input's embeddings, times the length that all share.
@@ -142,7 +169,8 @@ class Pairs:
         gradient for those, is the gradient for the input.
         """
         x = self._rows[name]
-        kept = None if self._kept is None else self.padded(self._kept, x.shape[0], True)
+        is_masked = self._kept is not None and name not in self._of_classes
+        kept = self.padded(self._kept, x.shape[0], True) if is_masked else None
         given = {"pred": x, MASK: kept, VECTOR: vector, UPSTREAM: self._length}
         return self._library.evaluate(_LENGTH, request, _LENGTH.ordered(given))[0]
 
@@ -172,7 +200,8 @@ class _Unreadable:
 
 
 def _check_lengths(spec: Spec, shapes: Mapping[str, Sequence[int]]) -> None:
-    (first, *others), count = spec.input_names, shapes[spec.input_names[0]][0]
+    first, count = spec.input_names[0], shapes[spec.input_names[0]][0]
+    others = [x.name for x in spec.inputs if x.name in shapes and x.axes[:1] != ("classes",)]
     short = [x for x in others if shapes[x][0] < count]
     needs = dict.fromkeys(short, "a row for each sample before any further rows")
     needs |= {x: "to be one number" for x in spec.parameters if math.prod(shapes.get(x, ())) != 1}
@@ -251,7 +280,8 @@ class AllPairs(Loss):
     """A loss of the cosines between all pairs of embeddings, each divided by a temperature.
 
     The scores are made one block of rows at a time. A subclass writes `comparisons`. An input whose
-    `axes` end in "features" holds embeddings.
+    `axes` end in "features" holds embeddings. If they begin with "classes", it has a row for each
+    class and not for each sample, so no mask applies to it.
     """
 
     block_size: int | None = option(default=None, convert=at_least_one, kw_only=True)
@@ -260,6 +290,7 @@ class AllPairs(Loss):
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("queries", axes=("samples", "features")),
         Input("keys", predicted=True, axes=("keys", "features")),
+        Input(_KEY_IDS, integer=True, axes=("keys",), optional=True),
     )
     _spec_class: ClassVar[type[Spec]] = _PairsSpec
 

@@ -237,16 +237,19 @@ class Sum(Loss):
 Loss._sum_class = Sum
 
 
-def require_one_denominator(loss: Loss, ndim: int) -> None:
-    if not has_one_denominator(loss, ndim):
+def require_one_denominator(loss: Loss, ndim: int, masked_alike: Loss | None = None) -> None:
+    if not has_one_denominator(loss, ndim, masked_alike):
         raise ValueError(
             "The terms of this sum may have different denominators, so no one weight gives their "
             "mean over batches. Accumulate the sum_and_weight of each term."
         )
 
 
-def has_one_denominator(loss: Loss, ndim: int) -> bool:
-    """Whether the terms divide by the same number, for any data with so many axes."""
+def has_one_denominator(loss: Loss, ndim: int, masked_alike: Loss | None = None) -> bool:
+    """Whether the terms divide by the same number, for any data with so many axes.
+
+    `masked_alike` has further terms, which leave out the labels that the first term ignores.
+    """
 
     def divides_by(index: int, term: Loss) -> object:
         spec = term._spec
@@ -255,10 +258,12 @@ def has_one_denominator(loss: Loss, ndim: int) -> bool:
         counted = (spec.hooks.counted(labels, given) for labels in (False, True))
         if not spec.has_plan or any(x is not None for x in counted):
             return index
-        masks = term.ignore_index, term._masks_elements, term.weights_inside
+        ignored = (term if index < len(own) else own[0]).ignore_index
+        masks = ignored, term._masks_elements, term.weights_inside
         return term.reduction, term._row_axes(ndim), masks
 
-    terms = loss._summed_losses
+    own = loss._summed_losses
+    terms = [*own, *(() if masked_alike is None else masked_alike._summed_losses)]
     return len(terms) == 1 or len({divides_by(index, x) for index, x in enumerate(terms)}) == 1
 
 

@@ -120,7 +120,7 @@ class Input:
             a scale. The hooks get them as attributes, and may return a derivative as a tuple.
         axes: For an input whose shape does not follow from the first's, the name of each axis.
             Axes of one name have one length, and a first "..." stands for any number of axes.
-        optional: Whether a call may leave it out. Only the inputs of `LinearHead` can be.
+        optional: Whether a call may leave it out. That holds only for a loss of a matrix product.
         as_class_target: Whether the hooks get it as a `ClassTarget`. `Multiclass` sets this.
     """
 
@@ -192,16 +192,21 @@ class Parameter:
         return {path: self}
 
 
+@dataclass(frozen=True)
 class Nested:
     """A field that `nested` declared, which holds a loss. Its static part is that loss's spec."""
 
+    optional: bool = False
+
     def split(self, value: Any) -> tuple[Any, tuple[Any, ...]]:
-        return value._spec, value._parameters
+        return (None, ()) if value is None else (value._spec, value._parameters)
 
     def join(self, static: Any, values: Iterator[Any]) -> Any:
-        return static.bind([next(values) for _ in static.parameters])
+        return None if static is None else static.bind([next(values) for _ in static.parameters])
 
     def parameters(self, path: str, static: Any) -> dict[str, Parameter]:
+        if static is None:
+            return {}
         # A factor multiplies the nested loss alone, so the outer loss has it within its formula.
         is_elementwise = not (static.template._has_rows or static.calls)
         return {

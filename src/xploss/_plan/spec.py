@@ -125,6 +125,13 @@ class Spec:
         """The spec with this key."""
         return _by_key[key]
 
+    def variant(self, kind: type["Spec"], suffix: str) -> Any:
+        """A copy with a key of its own, whose methods are overridden by those of `kind`."""
+        found: Spec = object.__new__(type(kind.__name__, (kind, type(self)), {}))
+        vars(found).update(vars(self), key=f"{self.key}_{suffix}")
+        _by_key[found.key] = found
+        return found
+
     def keep(self) -> "Spec":
         """Keeps this spec alive for good, for compiled code that holds only its key."""
         setattr(_COMPILED, self.key, self)
@@ -207,6 +214,7 @@ class Spec:
 
         `dtypes` has the operands that need a gradient, and `first` is the first input's dtype.
         This saves a pass over the data, but only a value that is one number has a single scale.
+        A reduced value may also be a vector, of which only the first element has a gradient.
         In half precision a gradient could underflow before a loss scale reached it. On a GPU,
         scaling costs a pass too, since the host cannot see that the scale is 1 without waiting.
         """

@@ -11,6 +11,7 @@ from xploss.typing import Array, Param, Reduction
 
 __all__ = [
     "aft_loss",
+    "arc_face_loss",
     "asymmetric_loss",
     "bce_loss",
     "bce_with_logits_loss",
@@ -23,6 +24,7 @@ __all__ = [
     "clip_loss",
     "clipped_policy_loss",
     "contrastive_loss",
+    "cos_face_loss",
     "cosine_embedding_loss",
     "cosine_loss",
     "cox_loss",
@@ -137,6 +139,40 @@ def aft_loss(
         reduction=reduction,
     )
     return evaluate(loss, pred, lower, upper, sample_weight=sample_weight, where=where)
+
+
+def arc_face_loss(
+    embeddings: Array,
+    weight: Array,
+    labels: Array,
+    *,
+    margin: Param = 0.5,
+    scale: Param = 64.0,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The cross-entropy of the cosines to each class, with a margin added to the label's angle.
+
+    Use it to train embeddings that tell apart very many classes, such as faces. `embeddings` has
+    shape `(N, D)`, `weight` has a row for each class as in `nn.Linear`, and `labels` has shape
+    `(N,)`. With θ the angle between an embedding and a row of `weight`:
+
+    $$ \ell = -\log \frac{\exp(s \cos(\theta_y + m))}
+       {\exp(s \cos(\theta_y + m)) + \sum_{c \ne y} \exp(s \cos \theta_c)} $$
+
+    Beyond θ = π − m, where that cosine would rise again, cos θ − m sin m takes its place.
+
+    Args:
+        margin: m, in radians.
+        scale: s.
+        block_size: The most rows of cosines that exist at once. By default some hundreds.
+    """
+    loss = losses.ArcFaceLoss(
+        margin=margin, scale=scale, reduction=reduction, block_size=block_size
+    )
+    return evaluate(loss, embeddings, weight, labels, sample_weight=sample_weight, where=where)
 
 
 def asymmetric_loss(
@@ -279,6 +315,7 @@ def box_iou_loss(
 def clip_loss(
     queries: Array,
     keys: Array,
+    key_ids: Array | None = None,
     *,
     temperature: Param = 0.07,
     reduction: Reduction = "mean",
@@ -300,7 +337,7 @@ def clip_loss(
         block_size: The most rows of scores that exist at once. By default some hundreds.
     """
     loss = losses.CLIPLoss(temperature=temperature, reduction=reduction, block_size=block_size)
-    return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
+    return evaluate(loss, queries, keys, key_ids, sample_weight=sample_weight, where=where)
 
 
 def ctc_loss(
@@ -522,6 +559,36 @@ def contrastive_loss(
     """
     loss = losses.ContrastiveLoss(margin=margin, reduction=reduction, axis=axis)
     return evaluate(loss, pred, other, target, sample_weight=sample_weight, where=where)
+
+
+def cos_face_loss(
+    embeddings: Array,
+    weight: Array,
+    labels: Array,
+    *,
+    margin: Param = 0.35,
+    scale: Param = 64.0,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""The cross-entropy of the cosines to each class, with a margin taken from the label's.
+
+    Use it like `ArcFaceLoss`, whose inputs it takes.
+
+    $$ \ell = -\log \frac{\exp(s (\cos \theta_y - m))}
+       {\exp(s (\cos \theta_y - m)) + \sum_{c \ne y} \exp(s \cos \theta_c)} $$
+
+    Args:
+        margin: m.
+        scale: s.
+        block_size: The most rows of cosines that exist at once. By default some hundreds.
+    """
+    loss = losses.CosFaceLoss(
+        margin=margin, scale=scale, reduction=reduction, block_size=block_size
+    )
+    return evaluate(loss, embeddings, weight, labels, sample_weight=sample_weight, where=where)
 
 
 def cosine_embedding_loss(
@@ -870,6 +937,8 @@ def distillation_loss(
     reverse: bool = False,
     reduction: Reduction = "mean",
     axis: int = -1,
+    softcap: Param | None = None,
+    teacher_softcap: Param | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -886,9 +955,16 @@ def distillation_loss(
         temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
         reverse: Whether p and q change places, so that the student seeks the teacher's modes.
         axis: The axis of the classes.
+        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's.
     """
     loss = losses.DistillationLoss(
-        temperature=temperature, reverse=reverse, reduction=reduction, axis=axis
+        temperature=temperature,
+        reverse=reverse,
+        reduction=reduction,
+        axis=axis,
+        softcap=softcap,
+        teacher_softcap=teacher_softcap,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -1242,6 +1318,7 @@ def huber_loss(
 def info_nce_loss(
     queries: Array,
     keys: Array,
+    key_ids: Array | None = None,
     *,
     temperature: Param = 0.07,
     reduction: Reduction = "mean",
@@ -1253,7 +1330,8 @@ def info_nce_loss(
 
     Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
     i matches query i, and any keys after the first N are further negatives. A masked pair is no
-    negative either, whereas `sample_weight` weighs only its query.
+    negative either, whereas `sample_weight` weighs only its query. The optional `key_ids` has an
+    integer for each key, and a key with the id of a query's own key is no negative of that query.
 
     $$ \ell_i = -\log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}, \quad
        s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
@@ -1263,7 +1341,7 @@ def info_nce_loss(
         block_size: The most rows of scores that exist at once. By default some hundreds.
     """
     loss = losses.InfoNCELoss(temperature=temperature, reduction=reduction, block_size=block_size)
-    return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
+    return evaluate(loss, queries, keys, key_ids, sample_weight=sample_weight, where=where)
 
 
 def jaccard_loss(
@@ -1299,6 +1377,8 @@ def jensen_shannon_loss(
     temperature: Param = 1.0,
     reduction: Reduction = "mean",
     axis: int = -1,
+    softcap: Param | None = None,
+    teacher_softcap: Param | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1317,9 +1397,16 @@ def jensen_shannon_loss(
             refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
         temperature: T, which flattens both distributions.
         axis: The axis of the classes.
+        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's.
     """
     loss = losses.JensenShannonLoss(
-        beta=beta, temperature=temperature, reduction=reduction, axis=axis
+        beta=beta,
+        temperature=temperature,
+        reduction=reduction,
+        axis=axis,
+        softcap=softcap,
+        teacher_softcap=teacher_softcap,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -2217,6 +2304,7 @@ def segmentation(
 def siglip_loss(
     queries: Array,
     keys: Array,
+    key_ids: Array | None = None,
     *,
     temperature: Param = 0.1,
     bias: Param = -10.0,
@@ -2240,7 +2328,7 @@ def siglip_loss(
     loss = losses.SigLIPLoss(
         temperature=temperature, bias=bias, reduction=reduction, block_size=block_size
     )
-    return evaluate(loss, queries, keys, sample_weight=sample_weight, where=where)
+    return evaluate(loss, queries, keys, key_ids, sample_weight=sample_weight, where=where)
 
 
 def sigmoid_margin_loss(

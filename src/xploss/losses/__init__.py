@@ -3,6 +3,7 @@
 from xploss.losses.binary import *
 from xploss.losses.capsule import *
 from xploss.losses.censored import *
+from xploss.losses.class_margins import *
 from xploss.losses.cross_entropy import *
 from xploss.losses.detection import *
 from xploss.losses.distillation import *

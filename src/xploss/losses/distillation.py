@@ -1,16 +1,13 @@
 """Losses between a student's logits and a teacher's."""
 
-from typing import ClassVar
+import math
+from typing import Any, ClassVar, cast
 
 from xploss._loss import Rowwise, option, param
 from xploss.special import Softmax, row_sum, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["DistillationLoss", "JensenShannonLoss"]
-
-
-def _softmaxes(xp: Namespace, temperature: Array | None, *logits: Array) -> list[Softmax]:
-    return [Softmax(xp, x if temperature is None else x * (1 / temperature)) for x in logits]
 
 
 def _minus(xp: Namespace, x: Array, y: Array) -> Array:
@@ -28,7 +25,29 @@ def _slope(xp: Namespace, softmax: Softmax, log_ratio: Array) -> Array:
     return times(xp, softmax.probability, excess)
 
 
-class DistillationLoss(Rowwise):
+class _Taught(Rowwise):
+    """A subclass has a `temperature`, and gives its derivatives for the capped logits."""
+
+    softcap: Param | None = param(default=None, gt=0, kw_only=True)
+    teacher_softcap: Param | None = param(default=None, gt=0, kw_only=True)
+
+    binary_form: ClassVar[str | None] = "BCEWithLogitsLoss"
+
+    def _softmaxes(self, xp: Namespace, pred: Array, target: Array) -> list[Softmax]:
+        softmaxes, temperature = [], cast(Any, self).temperature
+        for x, cap in ((pred, self.softcap), (target, self.teacher_softcap)):
+            if cap is not None:
+                x = xp.where(x == -math.inf, -math.inf, cap * xp.tanh(x * (1 / cap)))
+            softmaxes.append(Softmax(xp, x if temperature is None else x * (1 / temperature)))
+        return softmaxes
+
+
+def _uncapped(xp: Namespace, slope: Array, x: Array, cap: Array | None) -> Array:
+    """A derivative for the capped `x`, as one for `x`."""
+    return slope if cap is None else slope * (1 - xp.tanh(x * (1 / cap)) ** 2)
+
+
+class DistillationLoss(_Taught):
     r"""The Kullback–Leibler divergence between the softmax of a teacher's logits and a student's.
 
     Use it to train a small model on the outputs of a large one. `pred` holds the student's logits
@@ -42,6 +61,8 @@ class DistillationLoss(Rowwise):
         temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
         reverse: Whether p and q change places, so that the student seeks the teacher's modes.
         axis: The axis of the classes.
+        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's.
 
     Examples:
         >>> xploss.DistillationLoss().value_and_grad([[0.0, 0.0]], [[0.0, -float("inf")]])
@@ -54,23 +75,22 @@ class DistillationLoss(Rowwise):
     temperature: Param = param(default=1.0, gt=0, neutral=1.0)
     reverse: bool = option(default=False)
 
-    binary_form: ClassVar[str | None] = "BCEWithLogitsLoss"
-
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        p, q = _softmaxes(xp, self.temperature, pred, target)
+        p, q = self._softmaxes(xp, pred, target)
         p, q = (q, p) if self.reverse else (p, q)
         gap = _minus(xp, q.log_probability, p.log_probability)
         return self._heated(self._heated(_expectation(xp, q, gap)))
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._pull(xp, pred, target, weighs=self.reverse)
+        slope = self._pull(xp, *self._softmaxes(xp, pred, target), weighs=self.reverse)
+        return _uncapped(xp, slope, pred, self.softcap)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._pull(xp, target, pred, weighs=not self.reverse)
+        slope = self._pull(xp, *self._softmaxes(xp, pred, target)[::-1], weighs=not self.reverse)
+        return _uncapped(xp, slope, target, self.teacher_softcap)
 
-    def _pull(self, xp: Namespace, x: Array, y: Array, *, weighs: bool) -> Array:
-        """The derivative for `x`, whose softmax may be the one that `weighs` the sum."""
-        own, other = _softmaxes(xp, self.temperature, x, y)
+    def _pull(self, xp: Namespace, own: Softmax, other: Softmax, *, weighs: bool) -> Array:
+        """The derivative for the logits of `own`, which may be the one that `weighs` the sum."""
         if not weighs:
             return self._heated(own.probability - other.probability)
         return self._heated(_slope(xp, own, _minus(xp, own.log_probability, other.log_probability)))
@@ -79,7 +99,7 @@ class DistillationLoss(Rowwise):
         return x if self.temperature is None else self.temperature * x
 
 
-class JensenShannonLoss(Rowwise):
+class JensenShannonLoss(_Taught):
     r"""How far the softmaxes of a student's logits and a teacher's are from their mixture.
 
     Use it for distillation where the loss should stay bounded. `pred` holds the student's logits
@@ -95,6 +115,8 @@ class JensenShannonLoss(Rowwise):
             refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
         temperature: T, which flattens both distributions.
         axis: The axis of the classes.
+        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's.
 
     Examples:
         >>> xploss.JensenShannonLoss()([[0.0, -float("inf")]], [[-float("inf"), 0.0]])
@@ -108,21 +130,21 @@ class JensenShannonLoss(Rowwise):
     beta: Param = param(default=0.5, gt=0, lt=1)
     temperature: Param = param(default=1.0, gt=0, neutral=1.0)
 
-    binary_form: ClassVar[str | None] = "BCEWithLogitsLoss"
-
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         student, teacher = (_expectation(xp, *side) for side in self._sides(xp, pred, target))
         return (1 - self.beta) * student + self.beta * teacher
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._cooled(1 - self.beta) * _slope(xp, *self._sides(xp, pred, target)[0])
+        slope = self._cooled(1 - self.beta) * _slope(xp, *self._sides(xp, pred, target)[0])
+        return _uncapped(xp, slope, pred, self.softcap)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return self._cooled(self.beta) * _slope(xp, *self._sides(xp, pred, target)[1])
+        slope = self._cooled(self.beta) * _slope(xp, *self._sides(xp, pred, target)[1])
+        return _uncapped(xp, slope, target, self.teacher_softcap)
 
     def _sides(self, xp: Namespace, pred: Array, target: Array) -> list[tuple[Softmax, Array]]:
         """The student and the teacher, each with the logarithm of its ratio to the mixture."""
-        p, q = _softmaxes(xp, self.temperature, pred, target)
+        p, q = self._softmaxes(xp, pred, target)
         gap = _minus(xp, q.log_probability, p.log_probability)
         under = gap > 0
         fall = xp.where(under, -gap, gap)  # from the larger probability to the smaller

@@ -116,7 +116,8 @@ class InfoNCELoss(AllPairs):
 
     Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
     i matches query i, and any keys after the first N are further negatives. A masked pair is no
-    negative either, whereas `sample_weight` weighs only its query.
+    negative either, whereas `sample_weight` weighs only its query. The optional `key_ids` has an
+    integer for each key, and a key with the id of a query's own key is no negative of that query.
 
     $$ \ell_i = -\log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}, \quad
        s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$

@@ -42,7 +42,7 @@ def evaluate(
         loss = cls(**settings)
         parameters = loss._effective
     elif _HASHABLE.issuperset(map(type, settings.values())):
-        loss = _remembered(cls, **settings)
+        loss = remembered(cls, **settings)
         parameters = loss._effective
     else:
         loss, parameters = _with_arrays(cls, settings)
@@ -52,7 +52,7 @@ def evaluate(
 
 
 @functools.lru_cache(maxsize=256, typed=True)
-def _remembered(cls: type[Loss], **settings: Any) -> Loss:
+def remembered(cls: type[Loss], **settings: Any) -> Loss:
     return cls(**settings)
 
 
@@ -65,7 +65,7 @@ def _with_arrays(cls: Any, settings: dict[str, Any]) -> tuple[Loss, list[Any]]:
     }
     rest = {name: x for name, x in settings.items() if name not in weights}
     plain = _HASHABLE.issuperset(map(type, rest.values()))
-    loss = _remembered(cls, **rest) if plain else cls(**rest)
+    loss = remembered(cls, **rest) if plain else cls(**rest)
     pairs = zip(loss._spec.parameters, loss._effective, strict=True)
     return loss, [weights.get(name, x) for name, x in pairs]
 

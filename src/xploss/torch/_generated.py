@@ -13,6 +13,7 @@ from xploss.typing import Array, Param, Reduction
 
 __all__ = [
     "AFTLoss",
+    "ArcFaceLoss",
     "AsymmetricLoss",
     "BCELoss",
     "BCEWithLogitsLoss",
@@ -26,6 +27,7 @@ __all__ = [
     "CharbonnierLoss",
     "ClippedPolicyLoss",
     "ContrastiveLoss",
+    "CosFaceLoss",
     "CosineEmbeddingLoss",
     "CosineLoss",
     "CoxLoss",
@@ -154,6 +156,54 @@ class AFTLoss(_Module):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((input, lower, upper), sample_weight, where)
+
+
+class ArcFaceLoss(_Module):
+    r"""The cross-entropy of the cosines to each class, with a margin added to the label's angle.
+
+    Use it to train embeddings that tell apart very many classes, such as faces. `embeddings` has
+    shape `(N, D)`, `weight` has a row for each class as in `nn.Linear`, and `labels` has shape
+    `(N,)`. With θ the angle between an embedding and a row of `weight`:
+
+    $$ \ell = -\log \frac{\exp(s \cos(\theta_y + m))}
+       {\exp(s \cos(\theta_y + m)) + \sum_{c \ne y} \exp(s \cos \theta_c)} $$
+
+    Beyond θ = π − m, where that cosine would rise again, cos θ − m sin m takes its place.
+
+    Args:
+        margin: m, in radians.
+        scale: s.
+        block_size: The most rows of cosines that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.ArcFaceLoss
+
+    margin: Param
+    scale: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        margin: Param = 0.5,
+        scale: Param = 64.0,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(margin=margin, scale=scale, reduction=reduction, block_size=block_size)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        weight: Array,
+        labels: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((embeddings, weight, labels), sample_weight, where)
 
 
 class AsymmetricLoss(_Module):
@@ -406,12 +456,13 @@ class CLIPLoss(_Module):
         self,
         queries: Tensor,
         keys: Array,
+        key_ids: Array | None = None,
         *,
         sample_weight: Array | None = None,
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._loss_value((queries, keys), sample_weight, where)
+        return self._loss_value((queries, keys, key_ids), sample_weight, where)
 
 
 class CTCLoss(_Module, nn.CTCLoss):
@@ -721,6 +772,50 @@ class ContrastiveLoss(_Module):
     ) -> Tensor:
         """The value of the loss."""
         return self._loss_value((input, other, target), sample_weight, where)
+
+
+class CosFaceLoss(_Module):
+    r"""The cross-entropy of the cosines to each class, with a margin taken from the label's.
+
+    Use it like `ArcFaceLoss`, whose inputs it takes.
+
+    $$ \ell = -\log \frac{\exp(s (\cos \theta_y - m))}
+       {\exp(s (\cos \theta_y - m)) + \sum_{c \ne y} \exp(s \cos \theta_c)} $$
+
+    Args:
+        margin: m.
+        scale: s.
+        block_size: The most rows of cosines that exist at once. By default some hundreds.
+    """
+
+    _loss_class = losses.CosFaceLoss
+
+    margin: Param
+    scale: Param
+    reduction: Reduction
+    block_size: int | None
+
+    def __init__(
+        self,
+        margin: Param = 0.35,
+        scale: Param = 64.0,
+        *,
+        reduction: Reduction = "mean",
+        block_size: int | None = None,
+    ) -> None:
+        super().__init__(margin=margin, scale=scale, reduction=reduction, block_size=block_size)
+
+    def forward(
+        self,
+        embeddings: Tensor,
+        weight: Array,
+        labels: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((embeddings, weight, labels), sample_weight, where)
 
 
 class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
@@ -1226,6 +1321,8 @@ class DistillationLoss(_Module):
         temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
         reverse: Whether p and q change places, so that the student seeks the teacher's modes.
         axis: The axis of the classes.
+        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's.
     """
 
     _loss_class = losses.DistillationLoss
@@ -1234,6 +1331,8 @@ class DistillationLoss(_Module):
     reverse: bool
     reduction: Reduction
     axis: int
+    softcap: Param | None
+    teacher_softcap: Param | None
 
     def __init__(
         self,
@@ -1242,8 +1341,17 @@ class DistillationLoss(_Module):
         *,
         reduction: Reduction = "mean",
         axis: int = -1,
+        softcap: Param | None = None,
+        teacher_softcap: Param | None = None,
     ) -> None:
-        super().__init__(temperature=temperature, reverse=reverse, reduction=reduction, axis=axis)
+        super().__init__(
+            temperature=temperature,
+            reverse=reverse,
+            reduction=reduction,
+            axis=axis,
+            softcap=softcap,
+            teacher_softcap=teacher_softcap,
+        )
 
     def forward(
         self,
@@ -1773,7 +1881,8 @@ class InfoNCELoss(_Module):
 
     Use it to train embeddings for retrieval. `queries` has shape `(N, D)` and `keys` `(M, D)`. Key
     i matches query i, and any keys after the first N are further negatives. A masked pair is no
-    negative either, whereas `sample_weight` weighs only its query.
+    negative either, whereas `sample_weight` weighs only its query. The optional `key_ids` has an
+    integer for each key, and a key with the id of a query's own key is no negative of that query.
 
     $$ \ell_i = -\log \frac{\exp s_{ii}}{\sum_j \exp s_{ij}}, \quad
        s_{ij} = \frac{\cos(q_i, k_j)}{\tau} $$
@@ -1802,12 +1911,13 @@ class InfoNCELoss(_Module):
         self,
         queries: Tensor,
         keys: Array,
+        key_ids: Array | None = None,
         *,
         sample_weight: Array | None = None,
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._loss_value((queries, keys), sample_weight, where)
+        return self._loss_value((queries, keys, key_ids), sample_weight, where)
 
 
 class JaccardLoss(_Module):
@@ -1866,6 +1976,8 @@ class JensenShannonLoss(_Module):
             refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
         temperature: T, which flattens both distributions.
         axis: The axis of the classes.
+        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's.
     """
 
     _loss_class = losses.JensenShannonLoss
@@ -1874,6 +1986,8 @@ class JensenShannonLoss(_Module):
     temperature: Param
     reduction: Reduction
     axis: int
+    softcap: Param | None
+    teacher_softcap: Param | None
 
     def __init__(
         self,
@@ -1882,8 +1996,17 @@ class JensenShannonLoss(_Module):
         *,
         reduction: Reduction = "mean",
         axis: int = -1,
+        softcap: Param | None = None,
+        teacher_softcap: Param | None = None,
     ) -> None:
-        super().__init__(beta=beta, temperature=temperature, reduction=reduction, axis=axis)
+        super().__init__(
+            beta=beta,
+            temperature=temperature,
+            reduction=reduction,
+            axis=axis,
+            softcap=softcap,
+            teacher_softcap=teacher_softcap,
+        )
 
     def forward(
         self,
@@ -3247,12 +3370,13 @@ class SigLIPLoss(_Module):
         self,
         queries: Tensor,
         keys: Array,
+        key_ids: Array | None = None,
         *,
         sample_weight: Array | None = None,
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._loss_value((queries, keys), sample_weight, where)
+        return self._loss_value((queries, keys, key_ids), sample_weight, where)
 
 
 class SigmoidMarginLoss(_Module):

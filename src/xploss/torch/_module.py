@@ -167,7 +167,7 @@ class _Module(nn.Module):
         if loss is not None and name in self.__fields():
             return self.__update({name: value})
         for field in () if loss is None else loss._nested_fields():
-            if name in getattr(loss, field)._replaceable_settings():
+            if (inner := getattr(loss, field)) and name in inner._replaceable_settings():
                 raise AttributeError(f"{name} belongs to {field}. Assign a new {field} instead.")
         return super().__setattr__(name, value)
 

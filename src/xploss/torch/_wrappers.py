@@ -100,9 +100,11 @@ class LinearHead(nn.Module):
     Args:
         loss: A loss, or a module of `xploss.torch`, whose classes are then on the last axis.
         block_size: The most rows of logits that exist at once.
+        teacher_loss: A loss or module of the logits and a teacher's, to add to `loss`.
 
     Attributes:
         criterion: The loss of the logits as a module, whose settings can be assigned.
+        teacher_criterion: The same for `teacher_loss`, or None.
 
     Examples:
         >>> import torch, xploss.torch
@@ -111,22 +113,36 @@ class LinearHead(nn.Module):
         tensor(1.3863)
     """
 
-    def __init__(self, loss: Loss | nn.Module, *, block_size: int | None = None) -> None:
+    teacher_criterion: Any
+
+    def __init__(
+        self,
+        loss: Loss | nn.Module,
+        *,
+        block_size: int | None = None,
+        teacher_loss: Loss | nn.Module | None = None,
+    ) -> None:
         super().__init__()
-        if not isinstance(loss, _Module | SumModule):
-            loss = module(cast(Loss, loss))
-        self.criterion: Any = loss
-        self.block_size = _head.LinearHead(self.criterion.loss, block_size=block_size).block_size
+        self.criterion: Any = as_module(loss)
+        self.teacher_criterion = None if teacher_loss is None else as_module(teacher_loss)
+        self.block_size = block_size
+        self.block_size = self.loss.replace().block_size  # which checks the settings
 
     @property
     def loss(self) -> _head.LinearHead:
         """The head with the current settings, for `grad`, `sum_and_weight` and so on."""
-        loss: Any = self.criterion.loss
-        if getattr(self.criterion, "_class_axis_option", None) == "axis":
-            loss = loss._with_fields(axis=-1)
+        loss, of_teacher = _along_last_axis(self.criterion), None
+        if self.teacher_criterion is not None:
+            of_teacher = _along_last_axis(self.teacher_criterion)
+            if loss.reduction not in (None, of_teacher.reduction):
+                of_teacher = of_teacher.replace(reduction=loss.reduction)
         return _head.LinearHead._from_fields(
-            loss=loss, reduction=loss.reduction, block_size=self.block_size
+            loss=loss, reduction=loss.reduction, block_size=self.block_size, teacher_loss=of_teacher
         )
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        has_teacher = "teacher_criterion" in state["_modules"]
+        super().__setstate__(state if has_teacher else {**state, "teacher_criterion": None})
 
     @property
     def reduction(self) -> str | None:
@@ -155,6 +171,16 @@ class LinearHead(nn.Module):
         return self.loss.statistics(hidden, weight, *others, **named)
 
 
+def _along_last_axis(criterion: Any) -> Any:
+    is_on_axis_1 = getattr(criterion, "_class_axis_option", None) == "axis"
+    return criterion.loss._with_fields(axis=-1) if is_on_axis_1 else criterion.loss
+
+
+def as_module(loss: Any) -> Any:
+    """One of our modules as it is, or else the module of a loss."""
+    return loss if isinstance(loss, _Module | SumModule | LinearHead) else module(loss)
+
+
 def module(loss: Loss) -> Any:
     """Wraps any loss, such as one of your own, as a `torch.nn.Module`. It keeps the loss's axis.
 
@@ -166,5 +192,5 @@ def module(loss: Loss) -> Any:
         tensor(10.)
     """
     if isinstance(loss, _head.LinearHead):
-        return LinearHead(loss.loss, block_size=loss.block_size)
+        return LinearHead(loss.loss, block_size=loss.block_size, teacher_loss=loss.teacher_loss)
     return SumModule(loss) if isinstance(loss, Sum) else LossModule(loss)

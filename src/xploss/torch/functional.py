@@ -15,6 +15,7 @@ from xploss.typing import Array, Param, Reduction
 
 __all__ = [
     "aft_loss",
+    "arc_face_loss",
     "asymmetric_loss",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
@@ -27,6 +28,7 @@ __all__ = [
     "clip_loss",
     "clipped_policy_loss",
     "contrastive_loss",
+    "cos_face_loss",
     "cosine_embedding_loss",
     "cosine_loss",
     "cox_loss",
@@ -132,6 +134,34 @@ def aft_loss(
         aft_loss_distribution=aft_loss_distribution,
         aft_loss_distribution_scale=aft_loss_distribution_scale,
         reduction=reduction,
+    )
+
+
+def arc_face_loss(
+    embeddings: Tensor,
+    weight: Array,
+    labels: Array,
+    *,
+    margin: Param = 0.5,
+    scale: Param = 64.0,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The cross-entropy of the cosines to each class, with a margin added to the label's angle.
+
+    See `xploss.torch.ArcFaceLoss`.
+    """
+    return evaluate(
+        "ArcFaceLoss",
+        (embeddings, weight, labels),
+        sample_weight,
+        where,
+        margin=margin,
+        scale=scale,
+        reduction=reduction,
+        block_size=block_size,
     )
 
 
@@ -273,6 +303,7 @@ def box_iou_loss(
 def clip_loss(
     queries: Tensor,
     keys: Array,
+    key_ids: Array | None = None,
     *,
     temperature: Param = 0.07,
     reduction: Reduction = "mean",
@@ -286,7 +317,7 @@ def clip_loss(
     """
     return evaluate(
         "CLIPLoss",
-        (queries, keys),
+        (queries, keys, key_ids),
         sample_weight,
         where,
         temperature=temperature,
@@ -473,6 +504,34 @@ def contrastive_loss(
         margin=margin,
         reduction=reduction,
         axis=axis,
+    )
+
+
+def cos_face_loss(
+    embeddings: Tensor,
+    weight: Array,
+    labels: Array,
+    *,
+    margin: Param = 0.35,
+    scale: Param = 64.0,
+    reduction: Reduction = "mean",
+    block_size: int | None = None,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""The cross-entropy of the cosines to each class, with a margin taken from the label's.
+
+    See `xploss.torch.CosFaceLoss`.
+    """
+    return evaluate(
+        "CosFaceLoss",
+        (embeddings, weight, labels),
+        sample_weight,
+        where,
+        margin=margin,
+        scale=scale,
+        reduction=reduction,
+        block_size=block_size,
     )
 
 
@@ -753,6 +812,8 @@ def distillation_loss(
     reverse: bool = False,
     reduction: Reduction = "mean",
     axis: int = -1,
+    softcap: Param | None = None,
+    teacher_softcap: Param | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> Tensor:
@@ -769,6 +830,8 @@ def distillation_loss(
         reverse=reverse,
         reduction=reduction,
         axis=axis,
+        softcap=softcap,
+        teacher_softcap=teacher_softcap,
     )
 
 
@@ -1092,6 +1155,7 @@ def huber_loss(
 def info_nce_loss(
     queries: Tensor,
     keys: Array,
+    key_ids: Array | None = None,
     *,
     temperature: Param = 0.07,
     reduction: Reduction = "mean",
@@ -1105,7 +1169,7 @@ def info_nce_loss(
     """
     return evaluate(
         "InfoNCELoss",
-        (queries, keys),
+        (queries, keys, key_ids),
         sample_weight,
         where,
         temperature=temperature,
@@ -1147,6 +1211,8 @@ def jensen_shannon_loss(
     temperature: Param = 1.0,
     reduction: Reduction = "mean",
     axis: int = -1,
+    softcap: Param | None = None,
+    teacher_softcap: Param | None = None,
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> Tensor:
@@ -1163,6 +1229,8 @@ def jensen_shannon_loss(
         temperature=temperature,
         reduction=reduction,
         axis=axis,
+        softcap=softcap,
+        teacher_softcap=teacher_softcap,
     )
 
 
@@ -1946,6 +2014,7 @@ def segmentation(
 def siglip_loss(
     queries: Tensor,
     keys: Array,
+    key_ids: Array | None = None,
     *,
     temperature: Param = 0.1,
     bias: Param = -10.0,
@@ -1960,7 +2029,7 @@ def siglip_loss(
     """
     return evaluate(
         "SigLIPLoss",
-        (queries, keys),
+        (queries, keys, key_ids),
         sample_weight,
         where,
         temperature=temperature,

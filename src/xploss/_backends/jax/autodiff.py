@@ -177,7 +177,8 @@ def _dot(value: Array, *arrays: Array) -> list[Array]:
     grads, tangents = arrays[: len(arrays) // 2], arrays[len(arrays) // 2 :]
     pairs = zip(grads, tangents, strict=True)
     terms = [jnp.where(g == 0, 0, g * x).sum().astype(value.dtype) for g, x in pairs]
-    return [sum(terms[1:], terms[0])]
+    total = sum(terms[1:], terms[0])
+    return [jnp.zeros_like(value).at[0].set(total) if value.ndim else total]
 
 
 def _scaled(value: Array, *arrays: Array) -> list[Array]:
@@ -187,6 +188,7 @@ def _scaled(value: Array, *arrays: Array) -> list[Array]:
     work for an upstream gradient of 1.
     """
     *grads, scale = arrays
+    scale = scale[0] if scale.ndim else scale
     return [jnp.where(jnp.isfinite(scale) | (g != 0), g * scale.astype(g.dtype), 0) for g in grads]
 
 

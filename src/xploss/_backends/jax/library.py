@@ -1,5 +1,6 @@
 """JAX as array code sees it: `jax.numpy` with workarounds for XLA, and the loop over blocks."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from types import SimpleNamespace
@@ -32,13 +33,13 @@ def _astype(x: Array, dtype: Any, **options: Any) -> Array:
     return jnp.astype(x, dtype, **options)
 
 
-def _scatter_into_zeros(shape: tuple[int, ...], index: Array, x: Array) -> Array:
+def _scatter(shape: tuple[int, ...], index: Array, x: Array, fill: float) -> Array:
     """Zeros with `x` at `index` along the last axis.
 
     It goes row by row, or XLA would gather the rows from all devices.
     """
-    zeros = jnp.zeros(shape[-1], x.dtype)
-    return jnp.vectorize(lambda i, row: zeros.at[i].set(row), signature="(n),(n)->(m)")(index, x)
+    blank = jnp.full(shape[-1], fill, x.dtype)
+    return jnp.vectorize(lambda i, row: blank.at[i].set(row), signature="(n),(n)->(m)")(index, x)
 
 
 def _scan(step: Any, start: Any, parts: Any, reverse: bool, needed: Array | None) -> Any:
@@ -61,7 +62,7 @@ def _searchsorted(ordered: Array, x: Array, side: str = "left") -> Array:
 
 
 xp = SimpleNamespace(**{**vars(jnp), "log1p": _log1p, "astype": _astype})
-xp.scan, xp.scatter_into_zeros = _scan, _scatter_into_zeros
+xp.scan, xp.scatter = _scan, _scatter
 xp.searchsorted = _searchsorted
 
 
@@ -107,6 +108,18 @@ class JaxLibrary(Library):
             return _scan_symbolic(step, totals, rows, size)
         if count <= size:
             return step(totals, rows)
+        if (devices := _devices_sharing(rows)) > 1 and count % devices == 0:
+            # With totals of its own on each device, they are summed once and not for each block.
+            groups = jax.tree.map(lambda x: x.reshape(devices, -1, *x.shape[1:]), rows)
+            zeros = jax.tree.map(jnp.zeros_like, totals)
+            each, results = jax.vmap(lambda x: self._scan(step, zeros, x, size))(groups)
+            totals = jax.tree.map(lambda total, x: total + x.sum(0), totals, each)
+            return totals, jax.tree.map(lambda x: x.reshape(count, *x.shape[2:]), results)
+        return self._scan(step, totals, rows, size)
+
+    def _scan(self, step: Step, totals: Arrays, rows: Arrays, size: int) -> tuple[Arrays, Arrays]:
+        if (count := next(iter(rows.values())).shape[0]) <= size:
+            return step(totals, rows)
         fewest = -(-count // size)
         blocks = next((n for n in range(fewest, 2 * fewest) if count % n == 0), fewest)
         end = count - count % blocks
@@ -120,9 +133,15 @@ class JaxLibrary(Library):
         totals, results = jax.lax.scan(on_block, totals, jnp.arange(blocks))
         results = jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(end, *x.shape[2:]), results)
         if end < count:
-            totals, rest = self.scan(step, totals, jax.tree.map(lambda x: x[end:], rows), size)
+            totals, rest = self._scan(step, totals, jax.tree.map(lambda x: x[end:], rows), size)
             results = jax.tree.map(lambda *parts: jnp.concatenate(parts), results, rest)
         return totals, results
+
+
+def _devices_sharing(rows: Arrays) -> int:
+    """How many devices the rows may be spread over. A trace knows the mesh, but not its use."""
+    mesh = jax.typeof(next(iter(rows.values()))).sharding.mesh
+    return math.prod(size for name, size in mesh.shape.items() if name not in mesh.manual_axes)
 
 
 def _scan_symbolic(step: Step, totals: Arrays, rows: Arrays, size: int) -> tuple[Arrays, Arrays]:

@@ -35,8 +35,13 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
 def run_tensors(spec: Spec, request: Request, operands: Operands) -> tuple[Array, ...]:
     """As `run`, for tensors of any kind."""
+    for x in operands:
+        if hasattr(type(x), "run_xploss"):  # logits that `fuse_head` has not yet made
+            return type(x).run_xploss(spec, request, operands)
     if spec.has_plan and (runner := _dtensor_runner(operands[0])):
         return runner.run(spec, request, operands)
+    if not spec.has_plan and (runner := next(filter(None, map(_dtensor_runner, operands)), None)):
+        return runner.run_blocks(spec, request, operands, _run_blocks)
     execution.refuse_nested(spec, operands)
 
     def loss(*operands: Array) -> tuple[Array, ...]:
@@ -54,11 +59,6 @@ def _run_blocks(spec: Any, request: Request, operands: Operands) -> tuple[Array,
     Autocast is applied here, since a backward pass and compiled code both run without it.
     """
     arrays = spec.named(operands)
-    for name in (name for name, x in arrays.items() if _dtensor_runner(x)):
-        raise TypeError(
-            f"{spec.name}: {name} is a DTensor, but must be an ordinary tensor. Pass .to_local() "
-            "of what is sharded by rows, and .full_tensor() of a weight."
-        )
     if not (spec.multiplies_in_half and (dtype := execution.autocast_dtype(operands[0].device))):
         return autograd.run(spec, request, operands)
     factors = {k: x for k in spec.axes(arrays) if isinstance(x := arrays.get(k), Tensor)}

@@ -71,7 +71,7 @@ def explain(spec: Spec, request: Request, operands: Operands) -> str:
     """How the value and the gradients of a training step would be computed."""
     wanted, found = tracked(operands), None if _is_recording() else _choose(spec, request, operands)
     if found is None or isinstance(found, Unfused):
-        execution.library_for(spec, operands).plan(spec, request, operands)  # checks the call
+        execution.library_for(operands).plan(spec, request, operands)  # checks the call
     if found is None:
         reason = "xploss does not know this torch" if internals.BLIND else "it is being exported"
         return f"plain torch code, because {reason}. Autograd differentiates that code"
@@ -211,7 +211,8 @@ class _Step(torch.autograd.Function):
                 spec, operands = restore(ctx, saved[count:])
                 grads = execution.finish(spec, request, operands, saved[:count], upstream)
             else:
-                grads = execution.scaled(saved[:count], upstream, not internals.keeps_graph())
+                scale = upstream[0] if upstream.ndim else upstream
+                grads = execution.scaled(saved[:count], scale, not internals.keeps_graph())
         return None, *(grads or pull_back(*restore(ctx, saved[count:]), wanted, upstream))
 
 

@@ -310,10 +310,11 @@ def _from_kept(
         found = [(x.shape, dtype_name(x.dtype)) for x in kept]
         is_filled = isinstance(half, Call) and [x[:2] for x in half.executable.outputs[1:]] == found
         return execution.finish(spec, forward, operands, kept, upstream) if is_filled else None
+    scale = upstream[..., 0] if upstream.ndim > ("m" in call.roles) else upstream
     if call.kept:
-        return execution.scaled(kept, upstream, owned=False)
+        return execution.scaled(kept, scale, owned=False)
     grads, shape = vars(kept[0].untyped_storage()).pop("kept", (None, None))
-    return execution.scaled(grads, upstream, owned=True) if shape == upstream.shape else None
+    return execution.scaled(grads, scale, owned=True) if shape == upstream.shape else None
 
 
 def _read_settings(spec: Spec, operands: list[Array], wanted: Sequence[str]) -> None:

@@ -8,8 +8,20 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
 from xploss._backends.torch import autograd, execution
+from xploss._backends.torch.class_shards import ClassShard, over_ranks
+from xploss._backends.torch.collectives import shared, summed
 from xploss._graph.nodes import Level
-from xploss._plan import TOTAL_WEIGHT, UPSTREAM, VALUE, Operands, Plan, Request, Slot
+from xploss._plan import (
+    TOTAL_WEIGHT,
+    UPSTREAM,
+    VALUE,
+    Operands,
+    Plan,
+    Request,
+    Slot,
+    Spec,
+    operand_of,
+)
 from xploss._plan.programs import as_divisor
 from xploss.typing import Array
 
@@ -20,7 +32,8 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
     split = _Split(spec, plan, operands[0])
     local = tuple(map(split.to_local, spec.operand_names, operands))
     if not split.is_sharded:
-        return tuple(split.replicated(x) for x in autograd.run(spec, request, local))
+        outputs = autograd.run(split.over_classes(spec), request, local)
+        return tuple(map(split.from_local, request, outputs))
 
     if request == (TOTAL_WEIGHT,):
         return (_total_weight(spec, split, operands, local),)
@@ -31,21 +44,78 @@ def run(spec: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
 
     results = {}
     if VALUE in request:
-        value = split.from_local(VALUE, autograd.run(spec, (VALUE,), local)[0])
+        value = split.from_local(VALUE, autograd.run(split.over_classes(spec), (VALUE,), local)[0])
         results[VALUE] = value if divisor is None else value / divisor
     if derivatives := tuple(output for output in request if output != VALUE):
         if divisor is not None:
             upstream = spec.named(local).get(UPSTREAM, 1) / split.to_local(TOTAL_WEIGHT, divisor)
             local = spec.replacing(local, {UPSTREAM: upstream})
-        outputs = autograd.run(spec, derivatives, local)
+        outputs = autograd.run(split.over_classes(spec), derivatives, local)
         results |= zip(derivatives, map(split.from_local, derivatives, outputs), strict=True)
     return tuple(results[output] for output in request)
+
+
+def run_blocks(spec: Any, request: Request, operands: Operands, run: Any) -> tuple[Array, ...]:
+    """A loss of a matrix product whose weight may be sharded by classes. `run` takes tensors."""
+    arrays, first, weight = spec.named(operands), operands[0], operands[1]
+    axes = {x.name: x.axes for x in spec.inputs} | spec.axes(arrays)
+    of_classes = [name for name in arrays if axes.get(name, ())[:1] == ("classes",)]
+    if not (of_classes and isinstance(first, DTensor) and isinstance(weight, DTensor)):
+        name = next(name for name, x in arrays.items() if isinstance(x, DTensor))
+        raise TypeError(
+            f"{spec.name}: {name} is a DTensor. That needs a weight that is sharded by classes, "
+            "beside a replicated DTensor of hidden states. Under FSDP, where each rank has other "
+            "tokens, use xploss.torch.fuse_head. For rows that are sharded, give their "
+            ".to_local() to xploss.torch.across_ranks."
+        )
+    mesh, placements = weight.device_mesh, weight.placements
+    cuts = [index for index, p in enumerate(placements) if p != Replicate()]
+    others = [p for index, p in enumerate(first.placements) if index not in cuts]
+    if [placements[index] for index in cuts] != [Shard(0)] or any(p != Replicate() for p in others):
+        raise ValueError(
+            f"{spec.name}: the placements are {first.placements} and {placements}, but one "
+            "dimension of the mesh must cut the weight by Shard(0), and any other must replicate "
+            "both. Use the mesh of the tensor-parallel ranks alone."
+        )
+    shard, whole = ClassShard.of(weight, cuts[0], axis=1), [Replicate()] * mesh.ndim
+    # Each rank uses these with its own classes, so it has only a part of their gradients.
+    in_parts = spec.factors(arrays).difference(of_classes)
+
+    def to_local(name: str, x: Any) -> Any:
+        if name in of_classes and not isinstance(x, DTensor):
+            x = DTensor.from_local(x, mesh, whole)
+        if isinstance(x, DTensor):
+            x = x.redistribute(mesh, placements if name in of_classes else whole).to_local()
+        return shared(x, shard.group) if name in in_parts else x
+
+    def from_local(output: str, x: Tensor) -> Tensor:
+        if (name := operand_of(output)) in of_classes:
+            return _joined(x, mesh, placements, arrays[name].shape)
+        return DTensor.from_local(summed(x, shard.group) if name in in_parts else x, mesh, whole)
+
+    for name in of_classes:
+        if arrays[name].shape[:1] != weight.shape[:1]:  # which each rank would see differently
+            raise ValueError(
+                f"{spec.name}: {name} has shape {tuple(arrays[name].shape)}, but there are "
+                f"{shard.total} classes."
+            )
+    local = spec.ordered({name: to_local(name, x) for name, x in arrays.items()})
+    return tuple(map(from_local, request, run(over_ranks(spec, shard), request, local)))
+
+
+def _joined(x: Tensor, mesh: Any, placements: Any, shape: Any) -> DTensor:
+    """The DTensor of this shape, from this rank's part of it."""
+    stride = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    shape = torch.Size(shape)
+    return DTensor.from_local(x.contiguous(), mesh, placements, shape=shape, stride=stride)
 
 
 def _total_weight(spec: Any, split: "_Split", operands: Operands, local: Operands) -> Tensor:
     request = (TOTAL_WEIGHT,)
     if spec.reduction != "batchmean" or not split.divides_samples:
-        return split.from_local(TOTAL_WEIGHT, autograd.run(spec, request, local)[0])
+        return split.from_local(
+            TOTAL_WEIGHT, autograd.run(split.over_classes(spec), request, local)[0]
+        )
     # No rank can tell alone whether a sample is masked entirely, so each rank gathers the operands
     # that the denominator reads.
     (stage,) = _plan(spec, request, operands).stages
@@ -61,19 +131,25 @@ def _total_weight(spec: Any, split: "_Split", operands: Operands, local: Operand
 
 
 def explain(spec: Any, request: Request, operands: Operands) -> str:
-    if _Split(spec, _plan(spec, request, operands), operands[0]).is_sharded:
+    split = _Split(spec, _plan(spec, request, operands), operands[0])
+    if split.shard is not None:
+        return (
+            "passes over each rank's classes, between which a few numbers for each row are merged"
+        )
+    if split.is_sharded:
         return "an ordinary call on each rank's shard, and a sum over the ranks"
     return "an ordinary call on the whole of the inputs, which every rank holds or gathers"
 
 
 def _plan(spec: Any, request: Request, operands: Operands) -> Plan:
-    return execution.library_for(spec, operands).plan(spec, request, operands)
+    return execution.library_for(operands).plan(spec, request, operands)
 
 
 class _Split:
     """How a call is divided among the ranks.
 
-    It is divided as the prediction is, except that whatever one unit needs is gathered.
+    It is divided as the prediction is, except that whatever one unit needs is gathered. Only the
+    classes of a row may stay apart, as its `shard`.
     """
 
     def __init__(self, spec: Any, plan: Plan, pred: Any) -> None:
@@ -93,8 +169,19 @@ class _Split:
             p.dim if type(p) is Shard and p.dim in free else None for p in pred.placements
         ]
         """The axis of the prediction that each dimension of the mesh divides."""
+        self.shard: ClassShard | None = None
+        self._of_classes, self._space = 0, tuple(pred.shape)
+        rows = [axis for axis in range(pred.ndim) if axis not in units and pred.shape[axis] > 1]
+        is_plain = spec.cls._has_rows and not (spec.cls.named_axes or spec.inputs[0].components)
+        cuts = [i for i, p in enumerate(pred.placements) if p.is_shard() and p.dim not in units]
+        is_cut_once = len(cuts) == len(rows) == pred.ndim - len(units) == 1
+        if is_plain and is_cut_once and type(pred.placements[cuts[0]]) is Shard and pred.numel():
+            self.shard, self._of_classes = ClassShard.of(pred, cuts[0], rows[0]), cuts[0]
         self.is_sharded = any(axis is not None for axis in self._axes)
         self.divides_samples = any(axis in units[1:] for axis in self._axes)
+
+    def over_classes(self, spec: Spec) -> Spec:
+        return spec if self.shard is None else over_ranks(spec, self.shard)
 
     def to_local(self, name: str, x: Any) -> Any:
         """This rank's part of an operand. A plain tensor is the whole, the same on every rank."""
@@ -108,14 +195,7 @@ class _Split:
     def from_local(self, name: str, x: Tensor) -> Tensor:
         """A result, from this rank's part of it."""
         slot = self._slots[name]
-        shape = torch.Size(slot.shape)
-        whole = DTensor.from_local(
-            x.contiguous(),
-            self._mesh,
-            self._placements(slot, Partial()),
-            shape=shape,
-            stride=tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape))),
-        )
+        whole = _joined(x, self._mesh, self._placements(slot, Partial()), slot.shape)
         return whole.redistribute(placements=self._placements(slot, Replicate()))
 
     def replicated(self, x: Tensor) -> DTensor:
@@ -127,7 +207,10 @@ class _Split:
         It is `where_constant` if the dimension divides an axis along which the array does not vary.
         """
         own = {axis: index for index, axis in enumerate(slot.axes) if slot.shape[index] != 1}
-        return [
+        placements = [
             Replicate() if axis is None else Shard(own[axis]) if axis in own else where_constant
             for axis in self._axes
         ]
+        if self.shard is not None and slot.shape == self._space:
+            placements[self._of_classes] = Shard(self.shard.axis)
+        return placements

@@ -141,7 +141,8 @@ def run_plain(
     spec: Spec, request: Request, operands: Operands, *, differentiable: bool, raises: bool = True
 ) -> tuple[Array, ...]:
     """The outputs by array code, which autograd records like any other."""
-    library = library_for(spec, operands, differentiable, raises)
+    refuse_nested(spec, operands)
+    library = library_for(operands, differentiable, raises)
     off = autocast_dtype(library.device) and torch.autocast(library.device.type, enabled=False)
     with off or contextlib.nullcontext():
         return spec.run(library, request, operands)
@@ -176,10 +177,7 @@ def refuse_nested(spec: Spec, operands: Operands) -> None:
             )
 
 
-def library_for(
-    spec: Spec, operands: Operands, differentiable: bool = False, raises: bool = True
-) -> Library:
-    refuse_nested(spec, operands)
+def library_for(operands: Operands, differentiable: bool = False, raises: bool = True) -> Library:
     tensors = [x for x in operands if isinstance(x, Tensor)]
     real = not is_traced() and all(map(holds_data, tensors))
     unwatched = real and not differentiable

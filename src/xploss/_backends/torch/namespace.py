@@ -89,7 +89,7 @@ def _without_trained_tensors(
 xp = SimpleNamespace(**vars(array_api_compat.torch))
 # With `take_along_dim`, torch.compile would compile anew for every batch size.
 xp.take_along_axis = lambda x, indices, *, axis=-1: torch.gather(x, axis, indices)
-xp.scatter_into_zeros = lambda shape, index, x: x.new_zeros(shape).scatter(-1, index, x)
+xp.scatter = lambda shape, index, x, fill: x.new_full(shape, fill).scatter(-1, index, x)
 # `torch.jit.trace` cannot record a fill value that is a bool.
 xp.full_like = lambda x, fill, **options: torch.full_like(x, fill * 1, **options)
 xp.sign = _sign
@@ -100,6 +100,7 @@ eager_xp = SimpleNamespace(**vars(xp))
 """For code that nothing traces or differentiates."""
 eager_xp.any = _any
 eager_xp.where = _blend
+eager_xp.scatter = lambda shape, index, x, fill: x.new_full(shape, fill).scatter_(-1, index, x)
 eager_xp.takes_out = True
 eager_xp.without_trained_tensors = _without_trained_tensors
 eager_xp.natives = {
