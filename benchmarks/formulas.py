@@ -13,7 +13,7 @@ import torch
 from torch.nn import functional as F
 
 _SHARED = ("abs", "amax", "amin", "argsort", "cos", "exp", "log", "log1p", "logaddexp")
-_SHARED += ("maximum", "minimum", "moveaxis", "sqrt", "tanh", "where")
+_SHARED += ("arccos", "maximum", "minimum", "moveaxis", "sqrt", "tanh", "where")
 
 
 def _namespace(module, **others):

@@ -27,7 +27,7 @@ import xploss.torch
 from benchmarks.large import check_agreement, resident
 from benchmarks.timing import Ratio, Timing
 
-CLASSES, ROUNDS = 49_152, 5
+CLASSES, ROUNDS = 49_152, 9
 
 
 def training_step(loss, parameters):
