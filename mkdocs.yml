@@ -23,7 +23,7 @@ nav:
       - keras-and-scikit-learn.md
       - porting.md
   - Kinds of loss:
-      - Fusing a model: fuse-head.md
+      - fuse-head.md
       - large.md
       - pairs.md
       - segmentation.md
