@@ -56,6 +56,7 @@ FUSED = {
     "indexed": lambda x: F.cross_entropy(x[torch.arange(3), -1, :], LABELS[:, -1]),
     "one token": lambda x: F.cross_entropy(x[1, 2], LABELS[1, 2]),
     "scaled": lambda x: flat(2 * x.float() / torch.tensor(3.0)),
+    "with a bias": lambda x: flat(x + DENSE[0, :1]),
     "capped": lambda x: flat(torch.tanh(x / 2) * 2),
     "widened": lambda x: flat(x.to(torch.float64).flatten(0, 1)).float(),
     "weighted": lambda x: flat(x, weight=torch.arange(1.0, 12), label_smoothing=0.1),
@@ -105,6 +106,10 @@ MADE = {
         x.view(CLASSES, -1), LABELS.new_ones(11)
     ),
     "a negative factor": lambda x: flat(x.tanh() * -2),
+    "a term for each token": lambda x: flat(x + DENSE[0]),
+    "read within a checkpoint": lambda x: checkpoint(
+        lambda y: y.logsumexp(-1), x, use_reentrant=False
+    ),
     "two caps": lambda x: flat(x.tanh().tanh()),
     "a cap without a setting": lambda x: xploss.FocalLoss()(x.tanh(), LABELS, where=KEPT),
     "an elementwise loss": lambda x: xploss.MSELoss()(x, DENSE),
@@ -142,6 +147,40 @@ def test_a_student_and_a_teacher_are_both_fused(said):
     stock, ours = map(distil, layers(), layers())
     assert_close(ours, stock)
     assert "are made" not in said()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_logits_from_before_have_no_gradient(mode, said):
+    hidden, labels = HIDDEN.repeat(40, 1, 1), LABELS.repeat(40, 1)
+
+    def run(layer):
+        with mode():
+            old = layer(-hidden)
+        old = old.clone()
+        assert not flat(old, labels).requires_grad
+        return step(layer, lambda x: xploss.DistillationLoss()(x, old), hidden=hidden)
+
+    assert_close(*map(run, layers()))
+    assert "are made" not in said()
+
+
+def test_a_hook_that_would_miss_the_gradient_raises():
+    logits = layers()[1](HIDDEN)
+    flat(logits)
+    with pytest.raises(RuntimeError, match="retain_grad would miss its gradient"):
+        logits.retain_grad()
+
+
+def test_an_index_may_change_afterwards():
+    (stock, ours), mask = layers(), KEPT.clone()
+    chosen = ours(HIDDEN)[mask]
+    mask.copy_(KEPT.flip(0))
+    assert_close(chosen, stock(HIDDEN)[KEPT])
+
+
+def test_native_code_never_gets_an_address():
+    with pytest.raises(RuntimeError, match="data pointer"):
+        torch.utils.dlpack.to_dlpack(layers()[1](HIDDEN))
 
 
 def test_second_derivatives():
@@ -212,7 +251,7 @@ def test_evaluation_is_fused_beyond_one_block(mode, said):
 
 
 def step_through_data(layer):
-    layer.weight.data -= layer.weight.grad
+    layer.weight.data[3] -= layer.weight.grad[3]
 
 
 @pytest.mark.parametrize(

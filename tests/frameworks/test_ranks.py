@@ -186,6 +186,15 @@ def ddp_then_has_the_gradient_of_the_whole_batch(mesh):
     assert_close(*([x, [p.grad for p in m.parameters()]] for x, m in [(got, model), (want, alone)]))
 
 
+def an_empty_rank_need_not_ask_for_a_gradient(mesh):
+    for loss in (xploss.CLIPLoss(), xploss.MSELoss()):
+        (queries, keys), count = normal(2, 4, 3), 4 * (dist.get_rank() == 0)
+        own = queries[:count].requires_grad_(count > 0)
+        across_ranks(loss)(own, keys[:count]).backward()
+        if count:
+            assert_close(own.grad / mesh.size(), loss.grad(queries, keys))
+
+
 def each_reduction(mesh):
     queries, keys = normal(2, 7, 3)
     for loss in (xploss.InfoNCELoss(), xploss.MSELoss()):
@@ -229,7 +238,7 @@ class Network(nn.Module):
 
     def forward(self, ids, loss=None):
         logits = self.head(self.norm(self.body(self.embedding(ids))))
-        return logits if loss is None else loss(logits)
+        return logits if loss is None else (loss(logits), logits)
 
 
 def in_fsdp(model, units=("body",), **settings):
@@ -269,7 +278,7 @@ def a_fused_head_has_the_stock_gradients(name, mesh):
         model = WRAPPERS[name](fuse_head(model) if fuse == "before" else model)
         model = fuse_head(model) if fuse == "after" else model
         for _ in range(2):
-            (model(ids, loss) if inside else loss(model(ids))).backward()
+            (model(ids, loss)[0] if inside else loss(model(ids))).backward()
         return whole([p.grad for p in model.parameters() if p.requires_grad])
 
     close = {"atol": 0.02, "rtol": 0.02} if "bfloat16" in name else {}
@@ -277,8 +286,9 @@ def a_fused_head_has_the_stock_gradients(name, mesh):
         with mock.patch("xploss.torch._deferred.log") as log:
             got = gradients(fuse, inside, reduction)
         assert_close(got, gradients(None, inside, reduction), **close)
-        # DDP copies the outputs in which it looks for unused parameters.
-        assert ("are not made" in str(log.mock_calls)) == (inside or "unused" not in name)
+        # DDP needs the gradient for the outputs from which it looks for unused parameters.
+        assert ("are made" not in str(log.mock_calls)) == (inside or "unused" not in name)
+        assert log.mock_calls
 
 
 def has_classes(case):
@@ -312,6 +322,7 @@ CHECKS = {
             rows_and_classes_may_both_be_sharded,
             a_sharded_weight_beside_plain_tokens_raises,
             ddp_then_has_the_gradient_of_the_whole_batch,
+            an_empty_rank_need_not_ask_for_a_gradient,
             each_reduction,
             a_bad_input_on_one_rank_raises_on_all,
         )

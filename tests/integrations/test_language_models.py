@@ -34,6 +34,7 @@ CAUSAL = {
     "gptj": {"rotary_dim": 4},
 }
 OTHERS = {
+    "bart": (transformers.AutoModelForSeq2SeqLM, {"decoder_layers": 1, "decoder_ffn_dim": 64}),
     "bert": (transformers.AutoModelForMaskedLM, {"intermediate_size": 64}),
     "t5": (
         transformers.AutoModelForSeq2SeqLM,

@@ -95,7 +95,8 @@ class HeadSpec(BlockSpec):
         if shapes[0] != shapes[1] or not shapes[0] or "int" not in library.name_of(indices.dtype):
             raise ValueError(
                 f"LinearHead: {self._teacher.left} has shape {shapes[0]} and teacher_indices "
-                f"{shapes[1]}. They must be (..., k) log-probabilities and their integer classes."
+                f"{shapes[1]}, in {getattr(indices, 'dtype', float)}. They must be (..., k) "
+                "log-probabilities and their integer classes."
             )
 
     def _products(self, arrays: Arrays) -> list[Product]:

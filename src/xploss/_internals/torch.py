@@ -121,6 +121,10 @@ without_subclasses = find("torch:_C.DisableTorchFunctionSubclass")
 HAS_WRAPPERS = not BLIND and None not in (make_wrapper, without_subclasses)
 
 
+refuse_address = find("torch:_C._set_throw_on_mutable_data_ptr", lambda x: None)
+"""Has native code raise where it would take the address of a tensor that has no memory."""
+
+
 def version_of(x: torch.Tensor) -> int | None:
     """How often a tensor has been changed in place, if it counts that."""
     return None if x.is_inference() else getattr(x, "_version", None)

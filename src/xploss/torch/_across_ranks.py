@@ -93,21 +93,22 @@ class _Call:
     def _added_up(self, inputs: tuple[Any, ...], named: Any) -> Tensor:
         loss, failure = self._loss, None
         is_mean = loss.reduction in ("mean", "batchmean")
-        sums = torch.tensor([0, 0, 1], dtype=torch.float64, device=self._device)
+        sums = torch.tensor([0, 0, 1, 0], dtype=torch.float64, device=self._device)
         try:
             found: Any = (loss.sum_and_weight if is_mean else loss)(*inputs, **named)
             total, weight = found if is_mean else (found, 0)
-            parts = 0 if loss.reduction == "none" else total, weight, 0
+            parts = 0 if loss.reduction == "none" else total, weight, 0, total.requires_grad
             sums = torch.stack([torch.as_tensor(x).to(sums) for x in parts])
         except Exception as error:
             failure = error
-        sums = shared(summed(sums, self._group), self._group)
+        sums = summed(sums, self._group)
         if failure is not None:
             raise failure
         if sums[2]:
             raise RuntimeError(f"{loss._spec.name}: the call failed on another rank.")
         if loss.reduction == "none":
             return total
+        sums = self._shared(sums, bool(sums[3]))
         return (sums[0] / as_divisor(torch, sums[1]) if is_mean else sums[0]).to(total.dtype)
 
     def _gathered(self) -> tuple[dict[str, Tensor], slice]:
@@ -118,7 +119,9 @@ class _Call:
         arrays: dict[str, Tensor] = {}
         layouts = self._from_all_ranks(lambda: self._convert(arrays))
         owner, rank = self._loss._spec.name, dist.get_rank(self._group)
-        kinds = [{name: (shape[1:], dtype) for name, (shape, dtype) in x.items()} for x in layouts]
+        kinds = [
+            {name: (shape[1:], dtype) for name, (shape, dtype, _) in x.items()} for x in layouts
+        ]
         for index in (index for index, kind in enumerate(kinds) if kind != kinds[0]):
             raise ValueError(
                 f"{owner}: the ranks' arrays may differ only in length, but rank 0 has "
@@ -134,9 +137,13 @@ class _Call:
             whole = torch.cat(parts)
             if whole.dtype == torch.bool:
                 return summed(whole.to(torch.uint8), self._group).bool()
-            return shared(summed(whole, self._group), self._group)
+            return self._shared(summed(whole, self._group), any(y[name][2] for y in layouts))
 
         return {k: gathered(k, x) for k, x in arrays.items()}, slice(start, start + count)
+
+    def _shared(self, x: Tensor, has_gradient: bool) -> Tensor:
+        """If it has a gradient on any rank, all must take part in the backward pass."""
+        return shared(x if x.requires_grad else x.requires_grad_(has_gradient), self._group)
 
     def _convert(self, arrays: dict[str, Tensor]) -> dict[str, Any]:
         """Fills `arrays` with tensors that have a row for each sample, and gives their layouts."""
@@ -155,7 +162,7 @@ class _Call:
                         f"{count} samples."
                     )
                 arrays[name] = x
-        return {name: (tuple(x.shape), x.dtype) for name, x in arrays.items()}
+        return {name: (tuple(x.shape), x.dtype, x.requires_grad) for name, x in arrays.items()}
 
     def _from_all_ranks(self, function: Callable[[], T]) -> list[T]:
         """Each rank's result of the function."""

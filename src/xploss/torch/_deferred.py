@@ -5,6 +5,7 @@ head can stand for gives another such tensor. Any other makes the real logits, b
 remembered, so the result is right either way.
 """
 
+import contextlib
 import logging
 import weakref
 from collections.abc import Callable
@@ -34,6 +35,8 @@ _CASTS = {"to", "float", "double", "half", "bfloat16", "type_as", "contiguous", 
 _RESHAPES = {"view", "reshape", "flatten", "unflatten"}
 _REARRANGEMENTS = {"getitem", "transpose", "permute", "movedim", "swapaxes", "mT", "T", "t"}
 _REARRANGEMENTS |= {"squeeze", "unsqueeze", "narrow", "select"}
+_ARITHMETIC = {"mul", "div", "truediv", "add"}
+_RECORDED = {"tanh", *_ARITHMETIC, *_CASTS, *_RESHAPES, *_REARRANGEMENTS}
 _MARK = 2**31 - 1
 """A length that no real axis has, by which the classes are followed through an operation."""
 
@@ -51,6 +54,10 @@ class _Layer(NamedTuple):
         bias = None if self.bias is None else self.bias * factor
         return self._replace(hidden=self.hidden * factor, bias=bias)
 
+    def detached(self) -> "_Layer":
+        bias = None if self.bias is None else self.bias.detach()
+        return self._replace(hidden=self.hidden.detach(), weight=self.weight.detach(), bias=bias)
+
     def as_factors(self) -> tuple[Tensor, Tensor, Tensor | None]:
         """What a head takes, whose loss is to have the `softcap` of `cap`."""
         hidden, weight, bias, axis, _ = self if self.cap is None else self.times(self.cap)
@@ -61,22 +68,23 @@ class _Origin:
     """What all the tensors that come from one call of the layer share."""
 
     def __init__(self, module: nn.Module, sources: list[Tensor]) -> None:
-        self.module, self.sources, self.is_made = module, sources, False
+        self.module, self.sources, self.is_made, self.is_fused = module, sources, False, False
         self.tensors: list[weakref.ref[Logits]] = []
-        self._modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled()
-        self._versions = [*map(internals.version_of, sources)]
-        self._sample = self._sampled().clone()
+        self._in_inference = torch.is_inference_mode_enabled()
+        self._versions, self._sums = self._versions_now(), self._sums_now()
 
-    def _sampled(self) -> Tensor:
-        """Some of the weights, since a change through `.data` leaves their version as it was."""
-        weight = self.sources[1].detach()
-        return weight[:: max(len(weight) // 16, 1)]
+    def _versions_now(self) -> list[Any]:
+        return [(internals.version_of(x), x.dtype, x.device, x.shape) for x in self.sources]
+
+    def _sums_now(self) -> Tensor:
+        """Those of each row, since a change through `.data` or in inference has no version."""
+        return torch.cat([x.detach().sum(-1).flatten() for x in self.sources])
 
     def check_unchanged(self, may_wait: bool = True) -> None:
         """Comparing numbers on a GPU makes the host wait, which a training step should not."""
-        same = self._versions == [*map(internals.version_of, self.sources)]
-        if same and (may_wait or self._sample.is_cpu):
-            same = torch.allclose(self._sampled(), self._sample, 0, 0, equal_nan=True)
+        same = self._versions == self._versions_now()
+        if same and (may_wait or self._sums.is_cpu):
+            same = torch.allclose(self._sums_now(), self._sums, 0, 0, equal_nan=True)
         if not same:
             raise RuntimeError(
                 "fuse_head: the logits were first read after the layer's weights or its input had "
@@ -84,12 +92,19 @@ class _Origin:
                 "with logits.detach()."
             )
 
+    def before_backward(self, hook: Any) -> Any:
+        """Runs a hook as soon as the layer has its gradients, which pass by the logits."""
+        first = next(x for x in (self.sources[1], *self.sources) if x.requires_grad)
+        return first.register_hook(hook)
+
     def make_all(self, reason: str) -> None:
         """All at once, so that a later change in place reaches only the views of its tensor."""
         self.check_unchanged()
         log.info("fuse_head: the logits are made, because %s.", reason)
-        with_grad, in_inference = self._modes
-        with torch.inference_mode(in_inference), torch.set_grad_enabled(with_grad):
+        # A checkpoint that the reader is in would expect these operations when it runs again.
+        saving: Any = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+        saving = contextlib.nullcontext() if internals.transforms_active() else saving
+        with torch.inference_mode(self._in_inference), torch.enable_grad(), saving:
             for x in [reference() for reference in self.tensors]:
                 if x is not None:
                     x._real, x._recipe = x._replayed(), None
@@ -119,10 +134,17 @@ class Logits(Tensor):
             # Another Function has made it its own output, and must get the gradient.
             if any(y.grad_fn is not y._node for y in found) or (is_pending and name in _METADATA):
                 return func(*args, **kwargs)
+            if x is not None and name == "register_hook" and args[1:] and _is_fsdp_hook(args[1]):
+                return x._origin.before_backward(args[1])
             if x is not None and is_pending and len(found) == 1:
                 result = x._without_making(name, func, args[1:], kwargs)
                 if result is not None:
                     return result
+        if x is not None and x._origin.is_fused and name in ("register_hook", "retain_grad"):
+            raise RuntimeError(
+                f"fuse_head: the loss was taken without these logits, so {name} would miss its "
+                "gradient. Register a hook on the layer, which then makes its logits."
+            )
         args, kwargs = _replaced((args, kwargs), lambda y: y._made(f"{name} reads them"))
         return func(*args, **kwargs)
 
@@ -134,6 +156,7 @@ class Logits(Tensor):
         for x in _deferred_in((args, kwargs)):
             if x._real is None:
                 x._origin.check_unchanged()
+                log.info("fuse_head: the logits are made, because %s reads them.", func)
         args, kwargs = _replaced((args, kwargs or {}), lambda x: x._replayed().detach())
         return func(*args, **kwargs)
 
@@ -170,39 +193,34 @@ class Logits(Tensor):
 
     def _without_making(self, name: str, func: Any, rest: Any, kwargs: dict[str, Any]) -> Any:
         """The result of an operation on these logits, or None if it needs their numbers."""
-        layer, dtype = self._layer, self.dtype
         if func is F.cross_entropy:
             return self._cross_entropy(*rest, **kwargs)
-        if name == "register_hook" and rest and _is_fsdp_hook(rest[0]):
-            # The gradient does not pass through the logits, so this runs just after the head's.
-            sources = self._origin.sources
-            return next(x for x in (sources[1], *sources) if x.requires_grad).register_hook(*rest)
-        if "out" in kwargs or (self.requires_grad and not torch.is_grad_enabled()):
+        if name not in _RECORDED or "out" in kwargs:
             return None
-        if name in ("mul", "div", "truediv") and len(rest) == 1 and not kwargs:
-            is_tensor = isinstance(rest[0], Tensor) and not rest[0].ndim and layer.cap is None
-            if not (is_tensor or (isinstance(rest[0], int | float) and rest[0] > 0)):
-                return None
-            factor = rest[0] if name == "mul" else 1 / rest[0]
-            layer = (
-                layer.times(factor) if layer.cap is None else layer._replace(cap=layer.cap * factor)
-            )
-            if is_tensor:
-                return _deferred(self._origin, layer, dtype, func, [self, rest[0]])
-        elif name == "tanh" and layer.cap is None:
-            layer = layer._replace(cap=1.0)
+        with_grad, is_arithmetic = torch.is_grad_enabled(), name in _ARITHMETIC
+        if is_arithmetic or name == "getitem":  # an index or a factor may be changed afterwards
+            rest = _copied(rest)
+        tensors = [x for x in rest if is_arithmetic and isinstance(x, Tensor)]
+
+        def operation(x: Tensor, *others: Tensor) -> Tensor:
+            return func(x if with_grad else x.detach(), *(others or rest), **kwargs)
+
+        layer: _Layer | None = self._layer if with_grad else self._layer.detached()
+        assert layer is not None
+        dtype = self.dtype
+        if is_arithmetic:
+            is_plain = len(rest) == 1 and not kwargs
+            layer = _with_arithmetic(layer, name, rest[0]) if is_plain else None
+            dtype = torch.promote_types(dtype, rest[0].dtype) if tensors and rest[0].ndim else dtype
+        elif name == "tanh":
+            layer = layer._replace(cap=1.0) if layer.cap is None else None
         elif name in _CASTS:
-            like = func(layer.hidden.new_empty([0] * self.ndim, dtype=dtype), *rest, **kwargs)
-            if like.device != self.device or not like.is_floating_point():
-                return None
+            like = operation(layer.hidden.new_empty([0] * self.ndim, dtype=dtype))
+            layer = layer if like.device == self.device and like.is_floating_point() else None
             dtype = like.dtype
-        elif (
-            moved := _rearranged(layer, name, lambda x: func(x, *rest, **kwargs), rest)
-        ) is not None:
-            layer = moved
         else:
-            return None
-        return _deferred(self._origin, layer, dtype, lambda x: func(x, *rest, **kwargs), [self])
+            layer = _rearranged(layer, name, operation, rest)
+        return layer and _deferred(self._origin, layer, dtype, operation, [self, *tensors])
 
     def _cross_entropy(
         self,
@@ -258,6 +276,7 @@ class Logits(Tensor):
         given = hidden, weight, *inputs
         named = {"bias": bias, **of_teacher}
         weights = {name: arrays.get(name) for name in (WEIGHT, MASK)}
+        self._origin.is_fused = True
         log.info("fuse_head: %s runs as a LinearHead, and the logits are not made.", spec.name)
         module: Any = self._origin.module
         with _without_autocast(hidden):
@@ -287,6 +306,8 @@ def forward(module: Any, hidden: Tensor) -> Tensor:
         sources = [x if x.dtype == torch.float64 else x.to(dtype) for x in sources]
     if len({x.dtype for x in sources}) > 1 or hidden.shape[-1:] != module.weight.shape[1:]:
         return F.linear(*sources)  # which raises
+    # Whether a gradient is wanted is decided now, and not when the logits are used.
+    sources = [x if x.requires_grad and torch.is_grad_enabled() else x.detach() for x in sources]
     if internals.is_under_fsdp(module):
         # FSDP frees the gathered parameters, maybe before the loss. The weight is copied last,
         # so that in the backward pass a hook on it runs first.
@@ -321,6 +342,7 @@ def _deferred(
     with internals.without_subclasses():
         x = _Placeholder.apply((shape, dtype, layer.hidden.device, function), *sources)
         x._node = x.grad_fn
+        internals.refuse_address(x)
     x._origin, x._layer, x._recipe, x._real = origin, layer, (function, sources), None
     origin.tensors.append(weakref.ref(x))
     return x
@@ -344,6 +366,28 @@ class _Placeholder(torch.autograd.Function):
             return None, *torch.func.vjp(ctx.function, *sources)[1](grad)
 
 
+def _with_arithmetic(layer: _Layer, name: str, other: Any) -> _Layer | None:
+    """The layer after a product with one number or a sum with one for each class, or else None."""
+    is_tensor = isinstance(other, Tensor) and holds_data(other) and not other.is_complex()
+    if name == "add":
+        along = len(layer.weight), *[1] * (layer.hidden.ndim - 1 - layer.axis)
+        fits = is_tensor and other.shape[-len(along) :] == along and other.numel() == along[0]
+        if layer.cap is not None or not fits or other.ndim > layer.hidden.ndim:
+            return None
+        return layer._replace(bias=other.flatten() + (0 if layer.bias is None else layer.bias))
+    is_number = isinstance(other, int | float) and other > 0
+    if not (is_number or (is_tensor and not other.ndim and layer.cap is None)):
+        return None
+    factor = other if name == "mul" else 1 / other
+    return layer.times(factor) if layer.cap is None else layer._replace(cap=layer.cap * factor)
+
+
+def _copied(tree: Any) -> Any:
+    if type(tree) in (tuple, list):
+        return type(tree)(map(_copied, tree))
+    return tree.clone() if isinstance(tree, Tensor) else tree
+
+
 def _rearranged(layer: _Layer, name: str, operation: Any, rest: Any) -> _Layer | None:
     """The layer after an operation that moves or selects tokens, or None if it is another."""
     hidden, axis, classes = layer.hidden, layer.axis, len(layer.weight)
@@ -353,7 +397,7 @@ def _rearranged(layer: _Layer, name: str, operation: Any, rest: Any) -> _Layer |
         if like.shape[-1:] != (classes,) or like.dtype != hidden.dtype:
             return None
         return layer._replace(hidden=hidden.reshape(*like.shape[:-1], width), axis=like.ndim - 1)
-    if name not in _REARRANGEMENTS or 1 in (classes, width):
+    if name in _RESHAPES or 1 in (classes, width):
         return None
     index = (rest[0] if isinstance(rest[0], tuple) else rest[:1]) if name == "getitem" else ()
     if any(not isinstance(x, int | slice | type(...) | None) for x in index):

@@ -43,10 +43,10 @@ def fuse_head(model: Model, *, statistics: bool = False) -> Model:
     """
     last = _last_layer(model)
     load("xploss.torch._deferred")  # which imports torch's compiler, and so takes a second
-    # A wrapper may choose among copies of the layer, as that for PEFT's `modules_to_save` does.
-    layers: list[Any] = [x for x in last.modules() if isinstance(x, nn.Linear)]
-    are_plain = all(type(x).forward in (nn.Linear.forward, _Fused.forward) for x in layers)
-    if not are_plain or len({(x.in_features, x.out_features) for x in layers}) != 1:
+    layers: list[Any] = [last] if isinstance(last, nn.Linear) else _copies_within(last)
+    if not layers or any(
+        type(x).forward not in (nn.Linear.forward, _Fused.forward) for x in layers
+    ):
         _log.warning(
             "fuse_head: the last layer is a %s.%s and no plain nn.Linear, so it makes its logits.",
             type(last).__module__,
@@ -72,6 +72,12 @@ def _last_layer(model: nn.Module) -> nn.Module:
             "one as its get_output_embeddings(). Pass that nn.Linear itself."
         )
     return layer
+
+
+def _copies_within(wrapper: nn.Module) -> list[nn.Linear]:
+    """The layers among which a wrapper chooses, as that for PEFT's `modules_to_save` does."""
+    layers = [x for x in wrapper.modules() if isinstance(x, nn.Linear)]
+    return layers if len({(x.in_features, x.out_features) for x in layers}) == 1 else []
 
 
 class _Fused(nn.Linear):
