@@ -90,6 +90,7 @@ class Draw:
         elif method in ("grad", "value_and_grad"):
             pairs = zip(loss.inputs, inputs, strict=True)
             first, *others = [item.name for item, x in pairs if x.dtype.kind == "f"]
+            others = [name for name in others if name not in self.case.constant]
             options["wrt"] = (first, *(name for name in others if self.chance(0.4)))
         inputs = [lay_out(self.rng, x, tidy=self.tidy) for x in inputs]
         arrays = {name: lay_out(self.rng, x, tidy=self.tidy) for name, x in arrays.items()}

@@ -90,6 +90,10 @@ class Pairs:
             mask = xp.asarray(mask, device=library.device) if type(mask) is float else mask
             self._kept = xp.broadcast_to(xp.astype(mask, xp.bool), (self.count,))
         self._rows = {name: xp.astype(arrays[name], self.dtype, copy=False) for name in names}
+        if self._of_classes and WEIGHT in arrays:
+            # Here a sample is no negative of another, so one of weight 0 may hold anything.
+            usable = xp.all(xp.isfinite(self._rows[names[0]]), axis=-1) | (arrays[WEIGHT] != 0)
+            self._kept = usable if self._kept is None else self._kept & usable
         self.scaled = {name: self._derivative(_LENGTH.first_gradient, name) for name in names}
 
     def masked(self, x: Array, fill: float) -> Array:

@@ -955,8 +955,8 @@ def distillation_loss(
         temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
         reverse: Whether p and q change places, so that the student seeks the teacher's modes.
         axis: The axis of the classes.
-        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
-        teacher_softcap: The same for the teacher's.
+        softcap: If given as c, the student's logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's, except that −∞ still rules its class out.
     """
     loss = losses.DistillationLoss(
         temperature=temperature,
@@ -1397,8 +1397,8 @@ def jensen_shannon_loss(
             refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
         temperature: T, which flattens both distributions.
         axis: The axis of the classes.
-        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
-        teacher_softcap: The same for the teacher's.
+        softcap: If given as c, the student's logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's, except that −∞ still rules its class out.
     """
     loss = losses.JensenShannonLoss(
         beta=beta,

@@ -34,12 +34,15 @@ class _Taught(Rowwise):
     binary_form: ClassVar[str | None] = "BCEWithLogitsLoss"
 
     def _softmaxes(self, xp: Namespace, pred: Array, target: Array) -> list[Softmax]:
-        softmaxes, temperature = [], cast(Any, self).temperature
-        for x, cap in ((pred, self.softcap), (target, self.teacher_softcap)):
-            if cap is not None:
-                x = xp.where(x == -math.inf, -math.inf, cap * xp.tanh(x * (1 / cap)))
-            softmaxes.append(Softmax(xp, x if temperature is None else x * (1 / temperature)))
-        return softmaxes
+        temperature, taught = cast(Any, self).temperature, _capped(xp, target, self.teacher_softcap)
+        if self.teacher_softcap is not None:
+            taught = xp.where(target == -math.inf, -math.inf, taught)
+        logits = _capped(xp, pred, self.softcap), taught
+        return [Softmax(xp, x if temperature is None else x * (1 / temperature)) for x in logits]
+
+
+def _capped(xp: Namespace, x: Array, cap: Array | None) -> Array:
+    return x if cap is None else cap * xp.tanh(x * (1 / cap))
 
 
 def _uncapped(xp: Namespace, slope: Array, x: Array, cap: Array | None) -> Array:
@@ -61,8 +64,8 @@ class DistillationLoss(_Taught):
         temperature: T, which flattens both distributions. The factor T² keeps the gradient's size.
         reverse: Whether p and q change places, so that the student seeks the teacher's modes.
         axis: The axis of the classes.
-        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
-        teacher_softcap: The same for the teacher's.
+        softcap: If given as c, the student's logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's, except that −∞ still rules its class out.
 
     Examples:
         >>> xploss.DistillationLoss().value_and_grad([[0.0, 0.0]], [[0.0, -float("inf")]])
@@ -115,8 +118,8 @@ class JensenShannonLoss(_Taught):
             refused. TRL means `DistillationLoss` by 0, and its `reverse` by 1.
         temperature: T, which flattens both distributions.
         axis: The axis of the classes.
-        softcap: If given as c, the student's finite logits x are first replaced by c · tanh(x / c).
-        teacher_softcap: The same for the teacher's.
+        softcap: If given as c, the student's logits x are first replaced by c · tanh(x / c).
+        teacher_softcap: The same for the teacher's, except that −∞ still rules its class out.
 
     Examples:
         >>> xploss.JensenShannonLoss()([[0.0, -float("inf")]], [[-float("inf"), 0.0]])
