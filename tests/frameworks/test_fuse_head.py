@@ -47,6 +47,7 @@ def flat(logits, labels=LABELS, **settings):
     return F.cross_entropy(logits.reshape(-1, CLASSES), labels.flatten(), **settings)
 
 
+FOCAL = xploss.torch.FocalLoss(ignore_index=-100)
 FUSED = {
     "flat": flat,
     "shifted and transposed": lambda x: F.cross_entropy(x[:, :-1].transpose(1, 2), LABELS[:, 1:]),
@@ -63,7 +64,7 @@ FUSED = {
     "per token": lambda x: flat(x, reduction="none"),
     "dense": lambda x: F.cross_entropy(x.transpose(1, 2), DENSE.softmax(-1).transpose(1, 2)),
     "twice": lambda x: flat(x) + flat(x / 2, reduction="sum"),
-    "a module": lambda x: xploss.torch.FocalLoss(ignore_index=-100)(x.transpose(1, 2), LABELS),
+    "a module": lambda x: FOCAL(x.transpose(1, 2), LABELS),
     "a sum": lambda x: (xploss.DistillationLoss() + 2 * xploss.CosineLoss())(x, DENSE, where=KEPT),
     "a capped student": lambda x: xploss.DistillationLoss(2)(3 * x.tanh(), DENSE),
     "sum and weight": lambda x: torch.div(*xploss.NLLLoss().sum_and_weight(x, LABELS, where=KEPT)),

@@ -340,6 +340,8 @@ def reports(request, tmp_path_factory):
 @pytest.mark.xdist_group("torch-distributed")
 @pytest.mark.parametrize("check", CHECKS)
 def test_on_several_ranks(reports, check):
+    if "beyond_the_closed_forms" in check and torch.__version__ < "2.12":
+        pytest.skip("its DTensor has no second derivatives")
     ranks.assert_passed(reports, check)
 
 

@@ -95,7 +95,8 @@ class Draw:
         inputs = [lay_out(self.rng, x, tidy=self.tidy) for x in inputs]
         arrays = {name: lay_out(self.rng, x, tidy=self.tidy) for name, x in arrays.items()}
         count = max(math.prod(self.units), 1) if loss.reduction.endswith("mean") else 1
-        return Call(loss, method, inputs, arrays, options, 1 / count if self.case.terms else 0)
+        may_cancel = self.case.terms or not self.case.can("bound")
+        return Call(loss, method, inputs, arrays, options, 1 / count if may_cancel else 0)
 
     def _shape(self):
         rank = max(self.pick([0, 1, 1, 2, 2, 2, 2, 3, 3, 3, 4, 5]), self.case.loss._has_rows)
@@ -104,6 +105,8 @@ class Draw:
         if rank and self.chance(0.1):
             most, long_axis = 1_200_000, self.rng.integers(rank)
             shape[long_axis] = self.pick(LONG_SIZES)
+        if self.case.loss.longest_row:  # its time grows with the square
+            most, long_axis = 3000, None
         while math.prod(shape) > most:
             if (axis := self.rng.integers(rank)) != long_axis:
                 shape[axis] = max(shape[axis] // 4, 1)

@@ -16,6 +16,7 @@ from xploss._backends.library import Library, dtype_name
 from xploss._backends.torch.memory import cpu_memory, holds_data, is_traced
 from xploss._backends.torch.namespace import eager_xp, on_device, xp
 from xploss._cache import cached
+from xploss._internals.torch import transforms_active
 from xploss._kernels.executable import Argument, Unfused
 from xploss._kernels.halves import BACKWARD, FORWARD
 from xploss._plan import UPSTREAM, VALUE, Operands, Request, Spec, gradient_of
@@ -182,7 +183,7 @@ def library_for(operands: Operands, differentiable: bool = False, raises: bool =
     real = not is_traced() and all(map(holds_data, tensors))
     unwatched = real and not differentiable
     return _Torch(
-        xp if differentiable else eager_xp,
+        xp if differentiable or transforms_active() else eager_xp,
         dtype_name(torch.get_default_dtype()),
         partial(getattr, torch),
         device=operands[0].device,
