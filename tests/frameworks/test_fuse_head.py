@@ -133,6 +133,29 @@ def test_it_is_the_plain_layer(name, said):
     )
 
 
+class GPT(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embedding, self.head = nn.Embedding(CLASSES, 8), nn.Linear(8, CLASSES, bias=False)
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0, batch_first=True)
+        self.head.weight = self.embedding.weight
+
+    def forward(self, tokens):
+        mask = nn.Transformer.generate_square_subsequent_mask(tokens.shape[1])
+        logits = self.head(self.block(self.embedding(tokens), mask))
+        return logits, F.cross_entropy(logits[:, :-1].transpose(1, 2), tokens[:, 1:])
+
+
+def test_a_model_of_ones_own(said):
+    ours = copy.deepcopy(stock := GPT())
+    fuse_head(ours.head)
+    losses = [(model(LABELS % CLASSES)[1], model) for model in (ours, stock)]
+    assert_close(*([x, torch.autograd.grad(x, [*model.parameters()])] for x, model in losses))
+    assert (
+        said() == "fuse_head: CrossEntropyLoss runs as a LinearHead, and the logits are not made."
+    )
+
+
 def test_a_trained_factor_gets_its_gradient(said):
     factors = [torch.tensor(0.7, requires_grad=True) for _ in range(2)]
     for layer, factor in zip(layers(), factors, strict=True):
