@@ -118,6 +118,9 @@ MADE = {
     "joined": lambda x: flat(torch.cat([x[:1], x[1:]])),
     "a Function": lambda x: flat(Doubled.apply(x[:, :] / 3)),
     "in place": changed_in_place,
+    "in place after a Function": lambda x: (
+        changed_in_place(Doubled.apply(x)) + flat(Doubled.apply(x).div_(3))
+    ),
     "a hook": hooked,
     "read without grad": read_without_grad,
 }

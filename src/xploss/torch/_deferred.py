@@ -119,6 +119,8 @@ class Logits(Tensor):
     _recipe: tuple[Callable[..., Tensor], list[Tensor]] | None
     """A function that gives the real tensor, and its arguments."""
     _real: Tensor | None
+    _values: Tensor | None = None
+    """The numbers without autograd's graph, once `__torch_dispatch__` has needed them."""
     _node: Any
 
     @classmethod
@@ -153,11 +155,7 @@ class Logits(Tensor):
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         """For code that passes by `__torch_function__`. Autograd has already recorded its call."""
-        for x in _deferred_in((args, kwargs)):
-            if x._real is None:
-                x._origin.check_unchanged()
-                log.info("fuse_head: the logits are made, because %s reads them.", func)
-        args, kwargs = _replaced((args, kwargs or {}), lambda x: x._replayed().detach())
+        args, kwargs = _replaced((args, kwargs or {}), lambda x: x._numbers(f"{func} reads them"))
         return func(*args, **kwargs)
 
     __hash__ = object.__hash__
@@ -182,6 +180,15 @@ class Logits(Tensor):
         if self._real is None:
             self._origin.make_all(reason)
         return self._replayed()
+
+    def _numbers(self, reason: str) -> Tensor:
+        """They are kept, so that a change in place lasts."""
+        if self._values is None:
+            if self._real is None:
+                self._origin.check_unchanged()
+                log.info("fuse_head: the logits are made, because %s.", reason)
+            self._values = self._replayed().detach()
+        return self._values
 
     def _replayed(self) -> Tensor:
         if self._real is not None:
