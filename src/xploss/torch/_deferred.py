@@ -119,7 +119,7 @@ class Logits(Tensor):
     _recipe: tuple[Callable[..., Tensor], list[Tensor]] | None
     """A function that gives the real tensor, and its arguments."""
     _real: Tensor | None
-    _values: Tensor | None = None
+    _detached: Tensor | None = None
     """The numbers without autograd's graph, once `__torch_dispatch__` has needed them."""
     _node: Any
 
@@ -183,12 +183,12 @@ class Logits(Tensor):
 
     def _numbers(self, reason: str) -> Tensor:
         """They are kept, so that a change in place lasts."""
-        if self._values is None:
+        if self._detached is None:
             if self._real is None:
                 self._origin.check_unchanged()
                 log.info("fuse_head: the logits are made, because %s.", reason)
-            self._values = self._replayed().detach()
-        return self._values
+            self._detached = self._replayed().detach()
+        return self._detached
 
     def _replayed(self) -> Tensor:
         if self._real is not None:
