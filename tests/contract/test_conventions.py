@@ -84,16 +84,23 @@ def test_a_loss_without_a_bound_is_its_definition(xp, case, dtype):
 
 
 @convention()
-def test_nan_reaches_the_value_and_derivatives_of_its_unit_only(xp, case):
+def test_nan_reaches_each_result_that_depends_on_it_and_no_other_unit(xp, case):
     clean = case.sample()
     (_, want), *_ = outputs_of(xp, case, clean)
     for index in case.real_indices:
         name, inputs = case.inputs[index].name, [x.copy() for x in clean]
-        # CTC reads only the classes that its target has.
+        # CTC reads only the classes that its target has, and NLLLoss only the label's.
         inputs[index].flat[: 1 if case.can("any shape") else case.shape[-1]] = np.nan
+        if isinstance(case.loss, xploss.NLLLoss):
+            np.moveaxis(inputs[index], case.loss.axis, -1)[(0,) * (len(case.shape) - 1)] = np.nan
         (_, value), *derivatives = outputs_of(xp, case, inputs)
         assert np.isnan(value.flat[0]), name
-        assert [output for output, x in derivatives if not np.isnan(x.flat[0])] == [], name
+        finite = {output: x.flat[0] for output, x in derivatives if not np.isnan(x.flat[0])}
+        # Only a derivative that is the same whatever that input holds may stay finite.
+        for shift in (0, 1, 2) if finite else ():
+            inputs[index] = np.roll(clean[index], shift)
+            others = dict(outputs_of(xp, case, inputs))
+            assert finite == {output: others[output].flat[0] for output in finite}, name
         if value.size > 1 and case.can("independence") and name not in case.shared:
             assert value.flat[-1] == want.flat[-1]
 

@@ -165,13 +165,30 @@ def test_an_rmse_is_not_accumulated_over_batches_unasked():
 
 
 @pytest.mark.parametrize("column", [0, 1000, -1])
-@pytest.mark.parametrize("cls", [xploss.NLLLoss, xploss.CrossEntropyLoss])
+@pytest.mark.parametrize("cls", [xploss.MulticlassHingeLoss, xploss.CrossEntropyLoss])
 def test_a_nan_anywhere_in_a_long_row_is_found(xp, cls, column):
     """XLA's maximum skips NaN in an array this large."""
     pred = np.zeros((32, 2051), "float32")
     pred[7, column] = np.nan
     values = xp.run(cls(reduction="none"), "__call__", pred, np.full(32, 5))
     assert np.isnan(values).nonzero()[0].tolist() == [7]
+
+
+@pytest.mark.every_route
+def test_a_nan_reaches_only_what_depends_on_it(xp):
+    pred, labels = floats([[np.nan, -1], [-2, np.nan]]), np.array([0, 0])
+    value, grad = xp.run(xploss.NLLLoss(reduction="none"), "value_and_grad", pred, labels)
+    np.testing.assert_array_equal(value, [np.nan, 2])
+    np.testing.assert_array_equal(grad, [[-1, 0], [-1, 0]])
+
+    grad, hessian = xp.run(xploss.MSELoss(reduction="sum"), "grad_and_hessian", pred, 0 * grad)
+    np.testing.assert_array_equal(grad, 2 * pred)
+    np.testing.assert_array_equal(hessian, np.full((2, 2), 2))
+
+    loss = xploss.MultiLabelSoftMarginLoss(reduction="none")
+    value, grad = xp.run(loss, "value_and_grad", pred, 0 * hessian)
+    assert np.isnan(value).all()
+    np.testing.assert_array_equal(np.isnan(grad), np.isnan(pred))
 
 
 def test_a_weight_that_is_constant_inside_a_root_weighs_the_unit(xp):

@@ -187,6 +187,24 @@ class JaxKernels(_Route, JittedJax):
     """Kernels within a jitted program."""
 
 
+@contextlib.contextmanager
+def as_on_an_accelerator():
+    """Within it, JAX gets the program that a GPU or a TPU would, and runs it on the CPU."""
+    with mock.patch("jax.default_backend", return_value="gpu"), _traced_apart("accelerator"):
+        yield
+
+
+class JaxPasses(JittedJax):
+    """The program for an accelerator."""
+
+    is_route = True
+
+    @contextlib.contextmanager
+    def activate(self, *, float64):
+        with super().activate(float64=float64), as_on_an_accelerator():
+            yield
+
+
 class MappedTorch(_Route, Torch):
     """Kernels under `torch.func`. The call is the second of two examples."""
 
@@ -317,6 +335,7 @@ BACKENDS = [
     Jax("jax", kernels=False),
     JittedJax("jax-jit", kernels=False),
     JaxKernels("jax-kernels", kernels=True),
+    JaxPasses("jax-passes", kernels=True),
     MappedTorch("torch-vmap", kernels=True),
     EmulatedCuPy("cuda-emulated", kernels=True),
     CuPy("cupy", kernels=True),

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from xploss._cache import cached
-from xploss._graph.nodes import Level, NotFusableError
+from xploss._graph.nodes import Level, Node, NotFusableError, sorts_or_scans
 from xploss._graph.primitives import STANDARD
 from xploss._graph.replay import Replay
 from xploss._plan import FAULT, Outline, Plan, Shape, Slot, Stage
@@ -21,6 +21,8 @@ from xploss.typing import Array
 
 if TYPE_CHECKING:
     from xploss._backends.library import Library
+
+GraphRewrite = Callable[[Mapping[str, Node]], Mapping[str, Node]]
 
 _STEPPED = ("numpy", "array_api_strict")
 """The libraries in which people step through a formula, or check it against the standard."""
@@ -41,9 +43,14 @@ def run_stages(plan: Plan, given: Mapping[str, Any], library: "Library") -> dict
 
 
 @cached(lambda replay: 2**10 + 500 * len(replay.nodes if replay else ()))
-def _replay(outline: Outline, differentiable: bool, natives: tuple[str, ...]) -> Replay | None:
+def _replay(
+    outline: Outline, differentiable: bool, natives: tuple[str, ...], rewrite: GraphRewrite | None
+) -> Replay | None:
     try:
-        return Replay(outline.trace(fused=False, differentiable=differentiable), natives)
+        results = outline.trace(fused=False, differentiable=differentiable)
+        if rewrite and not sorts_or_scans(results.values()):
+            results = rewrite(results)
+        return Replay(results, natives)
     except NotFusableError:
         return None
 
@@ -82,7 +89,8 @@ class _PlainScope:
 
     def run(self, outline: Outline) -> Mapping[str, Array]:
         if getattr(self.xp, "__name__", None) not in _STEPPED:
-            replay = _replay(outline, self.detach is not None, tuple(self.natives))
+            rewrite = self._library.rewrite and self._library.rewrite(self._row)
+            replay = _replay(outline, self.detach is not None, tuple(self.natives), rewrite)
             results = replay and replay(self, self._read_lazily)
             # If a value was outside its domain, the program runs again as Python, to name it.
             if results and not (self.concrete and results.get(FAULT, False)):

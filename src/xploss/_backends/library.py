@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from xploss._backends.formulas import run_stages
+from xploss._backends.formulas import GraphRewrite, run_stages
 from xploss._plan import FAULT, Operands, Plan, Request, Spec, described
 from xploss.typing import Array, Namespace
 
@@ -38,6 +38,7 @@ class Library:
         detach: Stops a gradient. None if the code will not be differentiated.
         sums_in_memory_order: Whether a sum is accurate only along the axis that is last in memory.
         fused: Computes a loss within a loop, by a kernel if it can. None runs its formulas.
+        rewrite: Given the shape of a stage's rows, a function that rewrites its graph for replay.
         class_range: If ranks share the classes, the first that this one holds and their total.
         over_classes: Then also the spec that computes a loss from this rank's classes.
     """
@@ -53,6 +54,7 @@ class Library:
     detach: Callable[[Array], Array] | None = None
     sums_in_memory_order: bool = True
     fused: Callable[[Spec, Request, Operands], Sequence[Array]] | None = None
+    rewrite: Callable[[tuple[int, ...]], GraphRewrite] | None = None
     class_range: tuple[int, int] | None = None
     over_classes: Callable[[Spec], Spec] = lambda spec: spec
 

@@ -1,11 +1,24 @@
-"""Finds the results that a NaN input is certain to reach, so that they need no check for NaN."""
+"""Finds the results that a NaN input must reach, and those that it reaches with no check."""
 
 import math
+from collections.abc import Sequence
+from typing import Literal
 
-from xploss._graph.nodes import WHOLE_ROW, Level, Node, ancestry
+from xploss._graph.nodes import (
+    MAP_OVER,
+    NAMED_REDUCTIONS,
+    ROW_REDUCTIONS,
+    WHOLE_ROW,
+    Level,
+    Node,
+    ancestry,
+)
 from xploss._graph.primitives import sum_of_others
 from xploss._graph.symbolic import Symbol
 from xploss.typing import Array, Namespace
+
+Reach = Literal["element", "label", "row"]
+"""Of an operand's row: the element in the result's own place, that at the label, or any."""
 
 _NAN = "nan"
 
@@ -44,6 +57,25 @@ def carries_nan(y: Array, x: Array, *, across_row: bool = False) -> bool:
         return facts[root]
 
     return facts_of(y.node)[across_row] == _NAN
+
+
+def reach(root: Node) -> dict[str, Reach]:
+    """For each operand that a result depends on, the elements of its row that it depends on."""
+
+    def needs(node: Node) -> Sequence[Node]:
+        return [node.detail.body] if node.op == "primitive" else node.args
+
+    found: dict[Node, set[Reach]] = {root: {"element"}}
+    for node in reversed(ancestry([root], needs=needs)):
+        for place, arg in enumerate(needs(node)):
+            ways = found[node]
+            if node.op in (*ROW_REDUCTIONS, *NAMED_REDUCTIONS, MAP_OVER):
+                ways = {"row"}
+            elif node.op == "pick" and place == 0:
+                ways = {"label" if node.args[1].op == "operand" else "row"}
+            found.setdefault(arg, set()).update(ways)
+    operands = {node.detail: ways for node, ways in found.items() if node.op == "operand"}
+    return {name: min(ways) if len(ways) == 1 else "row" for name, ways in operands.items()}
 
 
 def keep_nan(xp: Namespace, y: Array, x: Array) -> Array:

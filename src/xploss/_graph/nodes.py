@@ -6,7 +6,8 @@ from enum import IntEnum
 from operator import attrgetter
 from typing import Any
 
-ROW_REDUCTIONS = frozenset({"sum", "max", "any"})
+ROW_REDUCTIONS = frozenset({"sum", "max", "any", "fold"})
+"""A `fold` occurs only in the `one_pass` bodies of primitives."""
 NAMED_REDUCTIONS = {"sum_over": "sum", "max_over": "max"}
 """Reductions over the axes that the node's `detail` names. The result is broadcast along them."""
 MAP_OVER = "map_over"
@@ -46,6 +47,7 @@ class Node:
     - `operand` (`detail` is its name), `constant` (`detail` is its value), `length` (of a row);
     - `where`, `cast`, and in a kernel's schedule `fma`;
     - `pick`: the first argument at the one position of its row that the second names;
+    - `call`: in a replay, the result of calling `detail` on the arguments' arrays;
     - `primitive`: one output of a named function of its arguments (`detail` is an `Output`).
     """
 

@@ -16,6 +16,12 @@ Lowering = Callable[..., Sequence[Node] | None]
 """A replacement for a primitive's body. It takes a graph and the primitive's inputs, and returns
 the outputs, or None to keep the usual body."""
 
+ONE_PASS_BODIES: dict[str, Callable[..., Array]] = {}
+"""What `primitive.one_pass` has decorated, by the primitive's name."""
+
+_OWN_LEVEL = frozenset({*ROW_REDUCTIONS, *WHOLE_ROW, "pick", "call"})
+"""The operations whose level is not that of their arguments."""
+
 
 class primitive:
     """Decorates a function of a namespace and arrays, which returns an array or a tuple of them.
@@ -42,6 +48,14 @@ class primitive:
         constant.
         """
         return lambda rule: self.rules.setdefault(argument, rule)
+
+    def one_pass(self, body: Callable[..., Array]) -> None:
+        """Decorates a second body, none of whose reductions waits for another.
+
+        It is for accelerators, where arithmetic costs less than a further reading of the row. It is
+        never differentiated, and may use `xp.fold`.
+        """
+        ONE_PASS_BODIES[self.name] = body
 
 
 class Output(NamedTuple):
@@ -81,7 +95,7 @@ def copy_into(
             if kept is not None and detail.primitive.name not in kept:
                 continue
             detail, level = detail._replace(body=body), body.level
-        elif args and level != Level.FINAL and node.op not in (*ROW_REDUCTIONS, *WHOLE_ROW, "pick"):
+        elif args and level != Level.FINAL and node.op not in _OWN_LEVEL:
             level = max(arg.level for arg in args)
         copies[node] = graph.node(node.op, args, node.dtype, level, detail)
     return copies[root]
@@ -154,6 +168,18 @@ def sum_of_others(xp: Namespace, x: Array, top: Array) -> Array:
     head, tail = xp.where(top, x, 0.0), xp.where(top, 0.0, x)
     of_head, of_tail = (xp.sum(part, axis=-1, keepdims=True) - part for part in (head, tail))
     return of_tail + of_head
+
+
+@sum_of_others.one_pass
+def _(xp: Namespace, x: Array, top: Array) -> Array:
+    """Sets the largest element apart, since `top` would have to be found first."""
+
+    def merge(xp: Namespace, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+        stays = xp.abs(a[0]) >= xp.abs(b[0])
+        return xp.where(stays, a[0], b[0]), a[1] + b[1] + xp.where(stays, b[0], a[0])
+
+    largest, rest = xp.fold(merge, (0.0, 0.0), x, xp.zeros_like(x))
+    return rest + (largest - x)
 
 
 @primitive

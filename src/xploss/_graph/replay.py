@@ -55,7 +55,7 @@ class Replay:
     def __init__(self, results: Mapping[str, Node], native: Container[str] = ()) -> None:
         if sorts_or_scans(results.values()):
             raise NotFusableError(SORTS_OR_SCANS)
-        self._results = _picking_first(expand(results, kept=native))
+        self._results = picking_first(expand(results, kept=native))
         self.nodes = ancestry(self._results.values())
         last_use = {arg: node for node in self.nodes for arg in node.args}
         self._dropped: dict[Node, list[Node]] = {node: [] for node in self.nodes}
@@ -78,7 +78,7 @@ class Replay:
         return results
 
 
-def _picking_first(results: Mapping[str, Node]) -> Mapping[str, Node]:
+def picking_first(results: Mapping[str, Node]) -> Mapping[str, Node]:
     """The same results, with each `pick` moved ahead of the elementwise work that feeds it.
 
     That work is then done for one element of each row, not for the whole row.
@@ -142,6 +142,8 @@ class _Run:
             x, index = map(self.array, args)
             rows = xp.broadcast_to(x, (*index.shape[:-1], arrays.length))
             return xp.take_along_axis(rows, index, axis=-1)
+        if op == "call":
+            return node.detail(*map(self.array, args))
         if op == "primitive":
             call = node.detail.primitive.name, args
             if call not in self._calls:

@@ -132,8 +132,8 @@ class SymbolicNamespace:
     inf, nan, pi, e = math.inf, math.nan, math.pi, math.e
     bool, int32, int64, float32, float64 = _PROMOTION_ORDER[:5]
 
-    def __init__(self, dtype: str, row_rank: int) -> None:
-        self.graph = Graph()
+    def __init__(self, dtype: str, row_rank: int, graph: Graph | None = None) -> None:
+        self.graph = graph or Graph()
         self._calls: dict[tuple[primitive, tuple[Node, ...]], Array] = {}
         self._float = dtype
         self.row_rank = row_rank

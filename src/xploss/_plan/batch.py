@@ -1,12 +1,13 @@
 """The operands of one stage as formulas need them: which units count, and which are invalid."""
 
+import itertools
 import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 from functools import reduce
 from typing import Any, NamedTuple
 
-from xploss._graph.nans import carries_nan
+from xploss._graph.nans import Reach, carries_nan
 from xploss._plan.arguments import ClassTarget, Components, Labels
 from xploss._plan.declarations import Domain
 from xploss._plan.request import CLASSES, FRAMES, MASK, VECTOR, WEIGHT
@@ -86,8 +87,8 @@ class Batch:
         self._operands = dict(operands)
         self._template = traits.spec.template
         self._violations: list[_Violation] = []
-        self._nans: list[tuple[Array, Array]] = []
-        self._outside: list[Array] = []
+        self._floats: list[str] = []
+        self._outside: dict[str, Array] = {}
 
         mask, weight = self._operands.get(MASK), self._operands.get(WEIGHT)
         bad_mask = None
@@ -119,7 +120,7 @@ class Batch:
             inputs = [self._as_argument(x, operands[x.name]) for x in self._template.inputs]
             faults = self._template._faults(xp, *inputs, operands[FRAMES])
             self._violations += map(_Violation._make, faults)
-        self.invalid = self._invalid_beside(())
+        self.invalid = self._invalid_beside((), None)
 
     def arguments(self, keep: Array | None = None) -> tuple[Any, list[Array], Array | None]:
         """The loss bound to its parameters, the arguments of its hooks, and the operand `vector`.
@@ -240,7 +241,7 @@ class Batch:
             if FRAMES in self._template._extra_arguments and name in traits.spec.input_names:
                 continue  # the padding in a `Framed` loss's inputs may hold anything
             if name != traits.labels or self._is_float(x):
-                self._nans.append((x, self._per_unit(name, xp.isnan(x))))
+                self._floats.append(name)
             if name == traits.labels:
                 outside = ~self._in_range(x)
                 outside = outside & ~xp.isnan(x) if self._is_float(x) else outside
@@ -248,18 +249,43 @@ class Batch:
                 continue
             outside = domain.outside(x, dict(traits.rounding).get(name, 0.0))
             if outside is not None and name in predicted:
-                self._outside.append(self._per_unit(name, outside))
+                self._outside[name] = outside
             elif outside is not None:
                 self._violations.append(_Violation(name, outside, domain))
 
-    def _invalid_beside(self, carriers: Sequence[Array]) -> Array | None:
-        """The invalid units, less those in which one of `carriers` is certain to be NaN."""
-        nans = [
-            found
-            for x, found in self._nans
-            if not any(carries_nan(y, x, across_row=self._by_rows) for y in carriers)
+    def _invalid_beside(self, carriers: Sequence[Array], output: str | None) -> Array | None:
+        """Where a result is invalid, less where one of `carriers` is certain to be NaN.
+
+        With `output`, a bad element counts only where that output depends on it.
+        """
+        spec, operands, labels = self._traits.spec, self._operands, self._traits.labels
+        ways: dict[str, Reach | None] = {}
+        if output is not None:
+            given = tuple(name for name in spec.parameters if name in operands)
+            reach = spec.hooks.reach(output, labels is not None, given)
+            ways = {name: reach.get(name) for name in spec.input_names if name != labels}
+            # Logits that are given for probabilities may happen to be valid at the label.
+            ways |= {name: "row" for name in self._outside if ways[name] != "element"}
+
+        def reached(name: str, bad: Array) -> Array | None:
+            way = ways.get(name, "row")
+            if way == "label":
+                declared = next(x for x in self._template.inputs if x.name == labels)
+                target = self._as_argument(declared, operands[declared.name])
+                return target.expect(self._xp.astype(bad, self._dtype)) != 0
+            return None if way is None else bad if way == "element" else self._per_unit(name, bad)
+
+        def is_carried(name: str) -> bool:
+            across_row = self._by_rows and ways.get(name, "row") == "row"
+            return any(carries_nan(y, operands[name], across_row=across_row) for y in carriers)
+
+        found = [reached(x, self._xp.isnan(operands[x])) for x in self._floats if not is_carried(x)]
+        found += itertools.starmap(reached, self._outside.items())
+        found += [
+            x.outside if ways.get(x.name) == "element" else self._units_with(x)
+            for x in self._violations
         ]
-        invalid = any_of([*nans, *self._outside, self.fault()])
+        invalid = any_of(found)
         return None if invalid is None else all_of([invalid, self.active])
 
     def _in_range(self, labels: Array) -> Array:
@@ -294,11 +320,13 @@ class Batch:
         labels = Labels(xp, x, lambda: classes == x, self._dtype)
         return labels if wrapped else labels.dense
 
-    def nan_if_invalid(self, x: Array, *factors: Array) -> Array:
-        """`x`, with NaN for the invalid units.
+    def nan_if_invalid(self, x: Array, *factors: Array, output: str | None = None) -> Array:
+        """`x`, with NaN for the invalid units, or for as much of them as `output` depends on.
 
         `factors` are what will multiply `x`. An operand is not searched for NaNs if they are
         certain to reach `x` or a factor anyway.
         """
-        invalid = self._invalid_beside((x, *factors))
+        if self._scope.concrete and (self.invalid is None or not self._xp.any(self.invalid)):
+            return x  # so that a formula which someone steps through is not traced as well
+        invalid = self._invalid_beside((x, *factors), output)
         return x if invalid is None else self._xp.where(invalid, math.nan, x)

@@ -1,5 +1,6 @@
 """Gives each output of a loss: by its hook where it has one, and otherwise by derivation."""
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
@@ -7,6 +8,7 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING
 
 from xploss._graph.derive import along, derivative, multiplied_last
+from xploss._graph.nans import Reach, reach
 from xploss._graph.nodes import FormulaError, Level, Node, NotFusableError, ancestry, sorts_or_scans
 from xploss._graph.primitives import copy_into, primitive
 from xploss._graph.replay import Replay
@@ -98,6 +100,7 @@ class Hooks:
         self._spec = spec
         self._traced: dict[_Signature, _Traced] = {}
         self._traceable: dict[str, bool] = {}
+        self._reach: dict[tuple[str, bool, tuple[str, ...]], dict[str, Reach]] = {}
         self._counted: dict[tuple[bool, tuple[str, ...]], frozenset[str] | None] = {}
 
     def call(self, output: str, xp: Namespace, arguments: _Arguments) -> Array:
@@ -209,6 +212,22 @@ class Hooks:
             found = frozenset(names[name] for name in read if name in names)
             self._counted[labels, parameters] = None if count is None else found
         return self._counted[labels, parameters]
+
+    def reach(self, output: str, labels: bool, parameters: tuple[str, ...]) -> dict[str, Reach]:
+        """For each input that an output depends on, the elements of its row that it depends on."""
+        if (key := (output, labels, parameters)) not in self._reach:
+            spec, names = self._spec, self._spec.input_names
+            found: dict[str, Reach] = dict.fromkeys(names, "row")
+            signature = _declared_signature(spec, labels, parameters)
+            level = next(level for name, _, level in signature if name == "0")
+            xp, arguments = _symbols(spec, (*signature, (VECTOR, "float32", level)))
+            own = HESSIAN if output == HVP and not spec.cls._has_rows else output
+            with contextlib.suppress(NotFusableError, FormulaError):
+                if not sorts_or_scans([root := self.on_symbols(own, xp, arguments).node]):
+                    ways = reach(root)
+                    found = {x: ways[str(i)] for i, x in enumerate(names) if str(i) in ways}
+            self._reach[key] = found
+        return self._reach[key]
 
     def is_arithmetic(self, output: str) -> bool:
         """Whether a written output can be traced, and has no sort or scan.

@@ -169,9 +169,10 @@ class _Evaluation:
         x = self._evaluate(VALUE, self._loss, self._inputs, None)
         x = xp.broadcast_arrays(x, self._pred)[0] if self._sums_rows else x
         if weight is None:
-            x = self._masked(self._batch.nan_if_invalid(x))
+            x = self._masked(self._batch.nan_if_invalid(x, output=VALUE))
         else:
-            x = self._masked(self._batch.nan_if_invalid(x, weight)) * self._masked(weight)
+            x = self._batch.nan_if_invalid(x, weight, output=VALUE)
+            x = self._masked(x) * self._masked(weight)
         if self._spec.reduction == "none":
             return row_sum(xp, x) if self._sums_rows else x
         total = self._scope.total(x)
@@ -181,9 +182,10 @@ class _Evaluation:
         xp, batch, operands = self._xp, self._batch, self._operands
         x = self._evaluate(output, self._loss, self._inputs, self._vector)
         owner = operand_of(output)
-        if VALUE in operands and owner in self._counted:  # the quotient rule
+        by_quotient_rule = VALUE in operands and owner in self._counted
+        if by_quotient_rule:
             x = x - derive(self._loss, denominator, owner, xp, self._inputs) * operands[VALUE]
-        scale = self._scale(x)
+        scale = self._scale(x, None if by_quotient_rule else output)
         if self._keeps_zero_weights:
             x = xp.where(batch.active | (self._kept & xp.isfinite(x)), x, 0.0) * scale
         else:
@@ -209,10 +211,10 @@ class _Evaluation:
         roots = {output: self._parts.outputs[output]}
         return run(roots, self._scope, self._operands, (loss, inputs, vector))[output]
 
-    def _scale(self, derivative: Array) -> Array:
+    def _scale(self, derivative: Array, output: str | None) -> Array:
         """The derivative of the result with respect to each unit's loss.
 
-        It is NaN for an invalid unit.
+        It is NaN where `output` depends on an invalid element. None stands for the whole unit.
         """
         weight = self._batch.weight
         if self._divisor is not None:
@@ -221,7 +223,7 @@ class _Evaluation:
             scale = self._xp.ones_like(self._batch.invalid, dtype=self._pred.dtype)
         else:
             scale = weight
-        scale = self._masked(self._batch.nan_if_invalid(scale, derivative))
+        scale = self._masked(self._batch.nan_if_invalid(scale, derivative, output=output))
         upstream = self._operands.get(UPSTREAM)
         return scale if upstream is None else scale * self._masked(upstream)
 

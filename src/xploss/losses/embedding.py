@@ -27,7 +27,7 @@ class _Angle:
     def __init__(self, xp: Namespace, x: Array, y: Array) -> None:
         self._xp = xp
         self._own, self._other = Direction(xp, x), Direction(xp, y)
-        self.cosine = row_sum(xp, self._own.unit * self._other.unit)
+        self.cosine = self._own.cosine(self._other)
 
     @property
     def distance(self) -> Array:

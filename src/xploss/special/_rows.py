@@ -1,7 +1,9 @@
 """The softmax and the Euclidean norm of rows."""
 
 import copy
+import itertools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple, Self
 
 from xploss._graph.primitives import primitive, sum_of_others
@@ -32,6 +34,20 @@ def _softmax_statistics(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
     # that without a selection, for which XLA would store another array.
     tail = row_sum(xp, terms - xp.floor(terms))
     return peak, total, xp.where(total < 1.5, tail, total - 1)
+
+
+@_softmax_statistics.one_pass
+def _(xp: Namespace, x: Array) -> tuple[Array, Array, Array]:
+    """An online softmax: each part of the row keeps its sum relative to its own maximum."""
+
+    def merge(xp: Namespace, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+        decay = xp.exp(xp.where(a[0] == b[0], 0.0, -xp.abs(a[0] - b[0])))
+        higher, lower = xp.where(a[0] < b[0], b[1], a[1]), xp.where(a[0] < b[0], a[1], b[1])
+        return xp.maximum(a[0], b[0]), higher + (1 + lower) * decay
+
+    peak, rest = xp.fold(merge, (-math.inf, -1.0), x, xp.zeros_like(x))
+    rest = xp.where(peak == -math.inf, math.nan, rest)
+    return peak, 1 + rest, rest
 
 
 def _shares(xp: Namespace, x: Array, row: Array) -> tuple[Array, Array, Array]:
@@ -120,7 +136,8 @@ class _Reduced(NamedTuple):
     zero: Array
 
 
-def _reduce(xp: Namespace, x: Array, weight: Array | None = None) -> _Reduced:
+def _scaled(xp: Namespace, x: Array, weight: Array | None = None) -> tuple[Array, Array, Array]:
+    """The `peak`, `scale` and `rows` of `_Reduced`."""
     info = xp.finfo(x.dtype)
     size = xp.abs(x if weight is None else xp.where(weight == 0, 0.0, x))
     peak = xp.max(size, axis=-1, keepdims=True)
@@ -131,10 +148,55 @@ def _reduce(xp: Namespace, x: Array, weight: Array | None = None) -> _Reduced:
     for k in (2, 4, 6):
         scale = xp.where(peak > 2.0 ** (k * eighth), 2.0 ** (-k * eighth), scale)
     scale = xp.where(peak == math.inf, float(info.smallest_normal), scale)
-    limit = 2.0 ** (5 * eighth // 2)  # above any finite peak, once it is scaled
-    rows = xp.clip(x * scale, -limit, limit)
-    squares = row_sum(xp, (rows if weight is None else weight * rows) * rows)
-    return _Reduced(peak, scale, rows, xp.sqrt(xp.where(squares == 0, 1.0, squares)), squares == 0)
+    limit = _power_of_two(xp, x, 40)  # above any finite peak, once it is scaled
+    return peak, scale, xp.clip(x * scale, -limit, limit)
+
+
+def _power_of_two(xp: Namespace, like: Array, exponent: int) -> float:
+    """2 to this power in float32, and the number as far along the range of a wider dtype."""
+    return 2.0 ** (exponent * math.frexp(xp.finfo(like.dtype).max)[1] // 128)
+
+
+def _dot_in_one_pass(xp: Namespace, x: Array, y: Array, weight: Array | None = None) -> Array:
+    """Σ weight · x · y, for the `rows` of both.
+
+    Their scales are not yet known, so it sums at three fixed scales, and chooses afterwards. That
+    is Blue's algorithm (1978).
+    """
+    low, high, lift, infinite = (_power_of_two(xp, x, n) for n in (-40, 46, 88, 54))
+
+    def versions(x: Array) -> list[tuple[Array, Array, Array]]:
+        """Each has the condition for its use, the row, and the factor from that to `rows`."""
+        peak, scale, _ = _scaled(xp, x, weight)
+        x = x if weight is None else xp.where(weight == 0, 0.0, x)
+        back = xp.where(peak == math.inf, _power_of_two(xp, x, 40) / infinite, scale * lift)
+        return [
+            (~((peak < low) | (peak > high)), x, scale),
+            (peak < low, x * lift, scale * (1 / lift)),
+            (peak > high, xp.clip(x * (1 / lift), -infinite, infinite), back),
+        ]
+
+    dot, firsts = 0.0, versions(x)
+    pairs = zip(firsts, firsts, strict=True) if x is y else itertools.product(firsts, versions(y))
+    for (uses_a, a, from_a), (uses_b, b, from_b) in pairs:
+        total = row_sum(xp, (a if weight is None else weight * a) * b)
+        dot = xp.where(uses_a & uses_b, total * from_a * from_b, dot)
+    return dot
+
+
+@primitive
+def _squares(xp: Namespace, x: Array, *weight: Array) -> Array:
+    rows = _scaled(xp, x, *weight)[2]
+    return row_sum(xp, (weight[0] * rows if weight else rows) * rows)
+
+
+_squares.one_pass(lambda xp, x, *weight: _dot_in_one_pass(xp, x, x, *weight))
+
+
+def _reduce(xp: Namespace, x: Array, weight: Array | None = None) -> _Reduced:
+    squares = _squares(xp, x) if weight is None else _squares(xp, x, weight)
+    root = xp.sqrt(xp.where(squares == 0, 1.0, squares))
+    return _Reduced(*_scaled(xp, x, weight), root, squares == 0)
 
 
 def _polar_form(xp: Namespace, x: Array, weight: Array | None) -> tuple[Array, Array, Array]:
@@ -155,6 +217,31 @@ def _(xp: Namespace, t: Array, y: tuple[Array, Array, Array], x: Array) -> tuple
     _, inverse, unit = y
     growth = row_sum(xp, unit * t)
     return growth, -inverse * (inverse * growth), inverse * Direction(xp, x).across(t)
+
+
+@primitive
+def _cosine_of_rows(xp: Namespace, x: Array, y: Array) -> Array:
+    return row_sum(xp, direction(xp, x)[2] * direction(xp, y)[2])
+
+
+@_cosine_of_rows.one_pass
+def _(xp: Namespace, x: Array, y: Array) -> Array:
+    return _dot_in_one_pass(xp, x, y) / _reduce(xp, x).root / _reduce(xp, y).root
+
+
+@primitive
+def _dot_with_sum(
+    xp: Namespace, gap: Array, total: Array, x: Array, y: Array, unit: Array
+) -> Array:
+    """Σ gap · total, where `total` is (x + y) / unit."""
+    return row_sum(xp, gap * total)
+
+
+@_dot_with_sum.one_pass
+def _(xp: Namespace, gap: Array, total: Array, x: Array, y: Array, unit: Array) -> Array:
+    middle = 0.5 * x + 0.5 * y
+    dot = _dot_in_one_pass(xp, gap, middle)
+    return 2 * dot / (unit * _scaled(xp, middle)[1]) / _scaled(xp, gap)[1]
 
 
 @primitive
@@ -209,6 +296,12 @@ class Direction:
         """For each component, Σ weight · unit · x over the others."""
         return sum_of_others(self._xp, self._weighted(self.unit) * x, self.top)
 
+    def cosine(self, other: Self) -> Array:
+        """The cosine of the angle between the two rows, or 0 if either is zero."""
+        if self._weight is None:
+            return _cosine_of_rows(self._xp, self._x, other._x)
+        return row_sum(self._xp, self._weighted(self.unit) * other.unit)
+
     def scaled(self, factor: Array) -> Array:
         """factor · unit, even where a component of `unit` alone would underflow."""
         return _stretched(self._xp, factor, self.unit, self._x, self.length)
@@ -229,7 +322,8 @@ class Direction:
         peak = xp.clip(xp.maximum(x.peak, y.peak), float(info.smallest_normal), float(info.max))
         a, b = 1 / (peak * x.scale), 1 / (peak * y.scale)
         first, second = xp.where(x.zero, 0.0, x.root * a), xp.where(y.zero, 0.0, y.root * b)
-        excess = row_sum(xp, self._weighted(gap) * (x.rows * a + y.rows * b))
+        total = x.rows * a + y.rows * b
+        excess = _dot_with_sum(xp, self._weighted(gap), total, self._x, other._x, peak)
         excess = excess / xp.where(x.zero & y.zero, 1.0, first + second)
         excess = xp.where(xp.isfinite(excess), excess, (first - second) * peak)
         return _equal_to(xp, excess, self.length - other.length)

@@ -36,6 +36,8 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 def explain(loss: Definition, request: Request, operands: Operands) -> str:
     spec, operands = loss._spec, converted(loss._spec, operands, as_jax)
     autodiff.library().plan(spec, request, operands)
+    if switch.enabled and autodiff.runs_in_passes(spec):
+        return "jitted JAX code, arranged so that XLA makes one kernel of each pass over the data"
     found = autodiff.choose(spec, request, operands) if switch.enabled else SWITCHED_OFF
     if isinstance(found, Unfused):
         return f"jitted JAX code, because {found.reason}"

@@ -1,5 +1,6 @@
 """Computes a request on traced arrays, with the closed form as the value's derivative rule."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -9,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from xploss._backends.jax import ffi
+from xploss._backends.jax import ffi, passes
 from xploss._backends.jax.library import JaxLibrary, as_function, xp
 from xploss._backends.jax.primitives import Kernel, Linear
 from xploss._backends.library import Library
@@ -121,11 +122,30 @@ def _placer(operands: Operands) -> Callable[[Sequence[Array]], Operands]:
     return place
 
 
-def _kernel(spec: Spec, request: Request, operands: Operands) -> Kernel | None:
+def runs_in_passes(spec: Spec) -> bool:
+    """Whether XLA gets the loss as one kernel for each pass, which pays on a GPU or a TPU.
+
+    With several named axes, a call has many stages, and XLA moves less if it may share their work.
+    """
+    if not HAS_PRIMITIVES or not spec.has_plan or jax.default_backend() == "cpu":
+        return False
+    return len(spec.cls.named_axes) < 2 and spec.hooks.is_arithmetic(VALUE)
+
+
+def _kernel(spec: Spec, request: Request, operands: Operands) -> Callable[..., Any] | None:
+    """The quick way to the outputs from the given operands. Its derivative is the formulas'."""
     executable, place = choose(spec, request, operands), _placer(operands)
-    if not isinstance(executable, CpuExecutable):
-        return None
-    return Kernel(spec.name, executable, lambda *x: outputs(spec, request, False, place(x)))
+
+    def plain(*arrays: Array) -> tuple[Array, ...]:
+        return outputs(spec, request, False, place(arrays))
+
+    if not runs_in_passes(spec):
+        is_compiled = isinstance(executable, CpuExecutable)
+        return Kernel(spec.name, executable, plain) if is_compiled else None
+    quick = dataclasses.replace(library(), detach=None, rewrite=passes.for_rows_of)
+    function = jax.custom_jvp(lambda *x: spec.run(quick, request, place(x), flag_faults=True))
+    function.defjvp(partial(jax.jvp, plain))
+    return function
 
 
 @partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -154,7 +174,13 @@ def _value_jvp(
     )
 
     terms = []
-    if opaque and (early := early_gradients(spec, operands, closed)):
+    if closed and fused and runs_in_passes(spec):
+        # Both directions ask for the same outputs. XLA then finds that their reductions are the
+        # same, and drops what each does not use.
+        value, *_, fault = outputs(spec, (VALUE, *request), fused, operands)
+        tangent = _tangent(spec, fused, [*closed], operands, beside=(VALUE,))
+        terms.append(tangent(value, *_given(operands), *closed.values()))
+    elif opaque and (early := early_gradients(spec, operands, closed)):
         value, *grads, fault = outputs(spec, (VALUE, *early), fused, operands)
         terms.append(Linear(_dot, _scaled, len(grads))(value, *grads, *closed.values()))
     else:
@@ -192,7 +218,9 @@ def _scaled(value: Array, *arrays: Array) -> list[Array]:
     return [jnp.where(jnp.isfinite(scale) | (g != 0), g * scale.astype(g.dtype), 0) for g in grads]
 
 
-def _tangent(spec: Spec, fused: bool, names: Sequence[str], operands: Operands) -> Linear:
+def _tangent(
+    spec: Spec, fused: bool, names: Sequence[str], operands: Operands, beside: Request = ()
+) -> Linear:
     """The function that gives the value's tangent from the tangents of the named operands.
 
     The gradients are linear in the upstream gradient, and this function is their transpose.
@@ -201,7 +229,7 @@ def _tangent(spec: Spec, fused: bool, names: Sequence[str], operands: Operands) 
 
     def gradients(fused: bool, value: Array, *arrays: Array) -> Sequence[Array]:
         given = spec.replacing(place(arrays), {UPSTREAM: arrays[-1]})
-        return outputs(spec, request, fused, given)[:-1]
+        return outputs(spec, beside * fused + request, fused, given)[-count - 1 : -1]
 
     def formulas(value: Array, *arrays: Array) -> Sequence[Array]:
         if not spec.has_plan:  # the transpose of a loop would store every block
