@@ -135,6 +135,15 @@ def benchmark(session):
 
 
 @nox.session
+def traffic(session):
+    """Compile every loss for an H100 in JAX, with no GPU, and count the bytes that it moves."""
+    install(session, "demo", "h100")
+    environment = {"JAX_PLATFORMS": "cpu", "JAX_SKIP_CUDA_CONSTRAINTS_CHECK": "1"}
+    environment["TF_CPP_MIN_LOG_LEVEL"] = "2"
+    session.run("python", "-m", "benchmarks.traffic", *session.posargs, env=environment)
+
+
+@nox.session
 def large(session):
     """Time the losses of large models beside their peers. `-- --memory` measures memory."""
     install(session, "large")

@@ -6,7 +6,7 @@ from xploss._backends import backend_of
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cuda import emit
 from xploss._kernels.cuda.materialised import check_worthwhile
-from xploss._kernels.cuda.signature import Signature
+from xploss._kernels.cuda.signature import CUTTING, Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._loss import Loss
 from xploss._loss.tools import require_loss
@@ -51,7 +51,7 @@ def kernel_source(
     given = {k: _describe(x, f"{spec.name}: {k}") for k, x in spec.named(operands).items()}
     try:
         plan = spec.plan((VALUE, *spec.first_gradient), given, "float64", flag_faults=False)
-        check_worthwhile(sweeps := plan_sweeps(plan, given))
+        check_worthwhile(sweeps := plan_sweeps(plan, given, CUTTING))
         return emit.source(map(Signature.of, sweeps))
     except NotFusableError as error:
         raise ValueError(f"{spec.name} has no kernel for these inputs, because {error}.") from None

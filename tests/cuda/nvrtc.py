@@ -15,6 +15,7 @@ _PARAMETER_SIZE = b"\x03\x19"
 class Compiled(NamedTuple):
     ptx: str
     log: str
+    cubin: bytes
 
     @property
     def spilled_bytes(self):
@@ -45,17 +46,18 @@ def compile_for(arch, source, options=OPTIONS):
     flags = [flag.encode() for flag in (*options, f"-arch={arch}", "--ptxas-options=-v")]
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
 
-    def text(get_size, get):
+    def read(get_size, get):
         buffer = bytearray(get_size(program)[1])
         get(program, buffer)
-        return buffer.decode()
+        return bytes(buffer)
 
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
-        log = text(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+        log = read(nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog).decode()
         assert status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log
         assert "warning" not in log, log
-        return Compiled(text(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX), log)
+        ptx = read(nvrtc.nvrtcGetPTXSize, nvrtc.nvrtcGetPTX).decode()
+        return Compiled(ptx, log, read(nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 

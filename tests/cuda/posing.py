@@ -75,6 +75,13 @@ def _capturing(graph):
     assert len({launch.stream for launch in graph.launches}) == 1, "a kernel left the capture"
 
 
+def _addmm(total, left, right, _real=torch.addmm, **options):
+    """On the CPU, torch's own has no `out_dtype`."""
+    if left.device.type == "cpu" and (dtype := options.pop("out_dtype", None)):
+        left, right = left.to(dtype), right.to(dtype)
+    return _real(total, left, right, **options)
+
+
 def _emulated(source, names, gpu):
     return [functools.partial(emulator.launch, source, name, gpu) for name in names]
 
@@ -92,12 +99,14 @@ def posing(loader=_emulated):
             "is_cuda": _only_for_us(lambda x: _gpu_of(x) >= 0, "is_cuda"),
             "is_cpu": _only_for_us(lambda x: _gpu_of(x) < 0, "is_cpu"),
         },
+        torch: {"addmm": _addmm},
         internals: {"raw_stream": lambda gpu: state.stream},
         torch.cuda: {
             "Stream": Stream,
             "stream": lambda stream: stream,
             "current_stream": _current_stream,
             "synchronize": lambda device=None: None,
+            "get_device_capability": lambda device=None: (9, 0),
             "CUDAGraph": CUDAGraph,
             "graph": _capturing,
         },

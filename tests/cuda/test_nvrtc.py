@@ -27,7 +27,7 @@ from tests.cuda.posing import posing
 from tests.cuda.toolchain import without_prelude
 from tests.support.user_losses import CauchyLoss, EveryOperation, MedianGapLoss
 from xploss._kernels.cuda import emit
-from xploss._kernels.cuda.signature import Signature
+from xploss._kernels.cuda.signature import CUTTING, Signature
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of
 from xploss.cupy import _describe, kernel_source
@@ -44,7 +44,9 @@ def sources_of_every_method(loss, inputs, real_inputs):
     given = {name: _describe(x, name) for name, x in operands.items()}
     requests = [(VALUE, *map(gradient_of, real_inputs)), (*spec.first_gradient, HESSIAN), (HVP,)]
     plans = [spec.plan(request, given, "float64", flag_faults=False) for request in requests]
-    return [emit.source(dict.fromkeys(map(Signature.of, plan_sweeps(x, given)))) for x in plans]
+    return [
+        emit.source(dict.fromkeys(map(Signature.of, plan_sweeps(x, given, CUTTING)))) for x in plans
+    ]
 
 
 @every_arch

@@ -1,7 +1,9 @@
 """The JAX adapter: every transform in any order, traced parameters, and pytrees."""
 
+import functools
 import inspect
 import pickle
+import re
 from functools import partial
 
 import jax
@@ -14,6 +16,7 @@ from numpy.testing import assert_allclose
 import xploss
 import xploss.jax
 from tests.cases import typical_cases
+from tests.support.backends import as_on_an_accelerator
 from tests.support.user_losses import CauchyLoss, PlantedLoss, ProductLoss
 
 PRED, TARGET = np.array([1.0, -2.0, 0.5], "float32"), np.array([0.5, 1.0, 0.0], "float32")
@@ -176,3 +179,51 @@ def test_a_softmax_of_logits_that_the_same_program_scales():
     with xploss.use_kernels(False):
         optimised = jax.jit(scaled, compiler_options={"xla_backend_optimization_level": 3})
         np.testing.assert_allclose(optimised(logits), scaled(logits), rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "setting", "want"),
+    [
+        ("float32", None, "HIGHEST"),
+        ("float32", "tensorfloat32", "HIGH"),
+        ("bfloat16", None, "DEFAULT"),
+    ],
+)
+def test_products_ask_for_the_precision_of_their_factors(dtype, setting, want):
+    """A TPU would otherwise round float32 factors to bfloat16."""
+    x, labels = jnp.ones((6, 4), dtype), jnp.zeros(6, int)
+    head = xploss.LinearHead(xploss.CrossEntropyLoss())
+
+    def precisions(function):
+        with jax.default_matmul_precision(setting):
+            text = jax.jit(jax.value_and_grad(function, (0, 1))).lower(x, x).as_text()
+        return set(re.findall(r"dot_general.*precision = \[(\w+)", text))
+
+    assert precisions(lambda x, weight: head(x, weight, labels)) == {want}
+    assert precisions(xploss.CLIPLoss()) == {"HIGH" if setting else "HIGHEST"}
+
+
+@pytest.mark.second_tier
+@pytest.mark.parametrize("classes", [3, 40])
+def test_the_program_for_an_accelerator_takes_every_transform(classes):
+    x, target = jax.random.uniform(jax.random.key(0), (2, 3, 5, classes))
+    loss, weight = xploss.CrossEntropyLoss(label_smoothing=0.125), jnp.arange(5.0)
+
+    def transformed(x, target):
+        def f(x, target=target[0], weight=weight):
+            return loss(x, target, sample_weight=weight)
+
+        return [
+            jax.vmap(jax.value_and_grad(f, (0, 1)))(x, target),
+            jax.grad(f, 2)(x[0], target[0], weight),
+            jax.jvp(f, [x[0]], [x[1]]),
+            jax.hessian(jax.checkpoint(f))(x[0]),
+            jax.grad(lambda x: loss.replace(reduction="none")(x, target).var())(x),
+            loss.hvp(x, target, vector=x),
+        ]
+
+    want = jax.jit(transformed)(x, target)
+    with as_on_an_accelerator():
+        assert "one kernel of each pass" in loss.explain(x, target)
+        got = jax.jit(transformed)(x, target)
+    jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-6), got, want)

@@ -80,7 +80,7 @@ def as_graph_inputs(scalars: list[Any]) -> list[Any]:
     import torch  # which waits, if another thread has only begun to import it
 
     with torch.inference_mode(False):  # a later call may be differentiated
-        return [None if x is None else torch.frombuffer(x, dtype=torch.float64) for x in scalars]
+        return [None if x is None else torch.frombuffer(x, dtype=torch.float64)[0] for x in scalars]
 
 
 def detached(x: Array) -> Array:

@@ -232,8 +232,9 @@ class BlockLoop:
             self._rows |= {source: self._flat(arrays[source]) for source in sources}
         self._dtype = library.working_dtype(self._rows[products[0].left])
         # Each block reads all of `right` and its gradient, so a block needs some hundreds of rows
-        # to be worth that cost.
-        least, elements = (768, 2**23) if library.on_gpu else (512, 2**19)
+        # to be worth that cost. A GPU multiplies in half precision so fast that it needs thousands.
+        in_half = self._rows[products[0].left].dtype != self._dtype
+        least, elements = (2048 if in_half else 768, 2**23) if library.on_gpu else (512, 2**19)
         filling = elements // max(columns, 1) if isinstance(columns, int) else 0
         self._size = block_size or max(least, filling)
 

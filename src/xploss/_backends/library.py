@@ -18,8 +18,6 @@ Step = Callable[[Arrays, Arrays], tuple[Arrays, Arrays]]
 KEPT = "_kept"
 """Among the arrays that `scan` cuts into blocks, one that is false for the rows it may skip."""
 
-_ELEMENTS_AT_ONCE = 2**21
-
 
 @lru_cache(typed=True)
 def dtype_name(dtype: Any) -> str:
@@ -144,7 +142,8 @@ class Library:
         """`total + grad.T @ left`. In place it goes in pieces, each far smaller than `total`."""
         if not self.in_place:
             return total + self.times(self.xp.matrix_transpose(grad), left)
-        step = max(1, _ELEMENTS_AT_ONCE // max(total.shape[1], 1))
+        elements = 2**26 if self.on_gpu else 2**21  # enough to repay a launch, or to fill a cache
+        step = max(1, elements // max(total.shape[1], 1))
         for piece in (slice(start, start + step) for start in range(0, total.shape[0], step)):
             self.add(total[piece], self.xp.matrix_transpose(grad[:, piece]) @ left)
         return total

@@ -6,10 +6,8 @@ Each pass reduces its part, and the caller merges those few numbers for each row
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from xploss._cache import cached
-from xploss._graph.nodes import Graph, Level, Node, NotFusableError, ancestry
-from xploss._graph.primitives import expand
-from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces
+from xploss._graph.nodes import Level, Node, NotFusableError, ancestry
+from xploss._kernels.long_rows import COMBINED, PARTIAL, pieces, without_look_ups
 from xploss._kernels.schedule import Schedule, trace
 from xploss._plan import Scope, Shape, Slot, Stage
 from xploss.typing import Array
@@ -55,7 +53,7 @@ def passes_of(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
     Beside each is the reduction that combines each of its partial results.
     """
     try:
-        schedule = _without_look_ups(trace(stage, dtype))
+        schedule = without_look_ups(trace(stage, dtype))
     except NotFusableError:
         return []
     if schedule.picks or schedule.materialises_rows:
@@ -84,18 +82,6 @@ def passes_of(stage: Stage, dtype: str) -> list[tuple[Stage, dict[str, str]]]:
         )
         passes.append((part, reductions))
     return passes
-
-
-@cached(lambda schedule: schedule.size)
-def _without_look_ups(schedule: Schedule) -> Schedule:
-    """With a sum in place of each look-up by label, since the label may lie in another part."""
-
-    def as_sum(graph: Graph, x: Node, labels: Node, is_label: Node) -> list[Node]:
-        zero = graph.node("constant", (), x.dtype, Level.UNIFORM, 0.0)
-        marked = graph.node("where", (is_label, x, zero), x.dtype, Level.ELEMENT)
-        return [graph.node("sum", (marked,), x.dtype, Level.UNIT)]
-
-    return Schedule(expand(schedule.traced, {"at_label": as_sum}), schedule.levels, schedule.dtype)
 
 
 def within(stage: Stage, space: Shape) -> Stage:

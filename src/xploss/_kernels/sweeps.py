@@ -7,7 +7,7 @@ from xploss._graph.nodes import SORTS_OR_SCANS, Level, NotFusableError, ancestry
 from xploss._graph.primitives import copy_into
 from xploss._graph.symbolic import Symbol
 from xploss._kernels.geometry import Sweep, lay_out
-from xploss._kernels.long_rows import split_long_rows
+from xploss._kernels.long_rows import Cutting, split_long_rows, without_look_ups
 from xploss._kernels.schedule import Schedule, trace
 from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR, ArrayInfo, Plan, Scope, Stage
 from xploss.typing import Array
@@ -16,9 +16,7 @@ _LONGEST_MATERIALISED_ROW = 2**31 - 64
 """Indices into a materialised row are 32-bit integers."""
 
 
-def plan_sweeps(
-    plan: Plan, given: Mapping[str, ArrayInfo], *, gathers_slowly: bool = False
-) -> list[Sweep]:
+def plan_sweeps(plan: Plan, given: Mapping[str, ArrayInfo], cutting: Cutting) -> list[Sweep]:
     """Traces and lays out each stage. Raises `NotFusableError` if one can have no kernel."""
     arrays = {**given, **dict.fromkeys(plan.constants, ArrayInfo((), SCALAR))}
     sweeps = []
@@ -32,7 +30,11 @@ def plan_sweeps(
         sweep = lay_out(stage, trace(stage, plan.dtype), arrays)
         if sweep.extents and sweep.length > _LONGEST_MATERIALISED_ROW:
             raise NotFusableError(SORTS_OR_SCANS)
-        sweeps += [sweep] if sweep.extents else split_long_rows(sweep, gathers_slowly)
+        # Parts cost a loss that looks up a label a further pass, so it must gain more from them.
+        few = 4 * sweep.units.count < cutting.fewest_units and cutting.is_idle(sweep)
+        if few and sweep.schedule.picks and not sweep.extents:
+            sweep = lay_out(stage, without_look_ups(sweep.schedule), arrays)
+        sweeps += [sweep] if sweep.extents else split_long_rows(sweep, cutting)
         arrays |= sweep.results
     return sweeps
 

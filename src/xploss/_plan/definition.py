@@ -31,7 +31,7 @@ class Definition:
     """The same values, with None for one that has no effect. It is a list because torch.compile
     would take a tuple of numbers for a constant."""
     _scalars: ClassVar[list[Array | None]]
-    """Each parameter that is a float, as an array of one element. torch.compile takes an array as
+    """Each parameter that is a float, as an array with no axes. torch.compile takes an array as
     an input to its graph, but a float as a constant in it. With all of them in one array, it would
     tie that array's length to any batch size that happened to equal it."""
 
@@ -112,7 +112,7 @@ class Definition:
             "_spec": spec,
             "_parameters": parameters,
             "_effective": [None if s and x == p.neutral else x for x, s, p in described],
-            "_scalars": [np.array([x]) if scalar else None for x, scalar, _ in described],
+            "_scalars": [np.array(x) if scalar else None for x, scalar, _ in described],
         }
         for name, value in {**fields, **derived}.items():
             object.__setattr__(self, name, value)

@@ -4,7 +4,7 @@ import math
 from typing import ClassVar
 
 from xploss._loss import ClassTarget, Multiclass, option, param
-from xploss.special import relu, row_sum, sum_of_others, times
+from xploss.special import count_at_peak, relu, row_sum, sum_of_others, times
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["MultiMarginLoss", "MulticlassHingeLoss", "MulticlassPerceptronLoss"]
@@ -47,7 +47,7 @@ class _Leaders:
     def __init__(self, xp: Namespace, x: Array, target: Array) -> None:
         self.best = xp.max(x, axis=-1, keepdims=True)
         self.top = x == self.best
-        self.count = _count(xp, self.top, x)
+        self.count = count_at_peak(xp, x)
         self.second = xp.where(self.count > 1, self.best, _best_except(xp, x, self.top))
         self.leading = row_sum(xp, xp.where(self.top, target, 0.0))
         self.trailing = row_sum(xp, xp.where(self.top, 0.0, target))
@@ -100,7 +100,9 @@ class MulticlassHingeLoss(Multiclass):
         rival = _best_except(xp, pred, target.is_label)
         strongest = (pred == rival) & ~target.is_label
         pull = xp.astype(self._slopes(xp, target.expect(pred), rival), pred.dtype)
-        push = xp.where(strongest, pull / _count(xp, strongest, pred), 0.0)
+        # The label stands as −∞, and so is counted too if no rival is above that.
+        count = count_at_peak(xp, xp.where(target.is_label, -math.inf, pred))
+        push = xp.where(strongest, pull / xp.where(rival == -math.inf, count - 1, count), 0.0)
         return xp.where(target.is_label, -pull, push)
 
     def derivative_target(self, xp: Namespace, pred: Array, target: ClassTarget) -> Array:

@@ -21,13 +21,22 @@ from xploss.special._elementwise import (
 )
 from xploss.special._gamma import digamma, lgamma
 from xploss.special._normal import erf, erfc, inverse_mills, log_ndtr
-from xploss.special._rows import Direction, Softmax, log_softmax, logsumexp, norm, row_sum
+from xploss.special._rows import (
+    Direction,
+    Softmax,
+    count_at_peak,
+    log_softmax,
+    logsumexp,
+    norm,
+    row_sum,
+)
 
 __all__ = [
     "Direction",
     "Logistic",
     "Softmax",
     "clamp",
+    "count_at_peak",
     "digamma",
     "erf",
     "erfc",

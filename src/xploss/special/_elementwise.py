@@ -98,6 +98,12 @@ def _decay(xp: Namespace, x: Array) -> Array:
 
 
 @primitive
+def _log1p_of_decay(xp: Namespace, decay: Array) -> Array:
+    """log(1 + decay), for a decay from 0 to 1. A device may have a shorter way in that range."""
+    return xp.log1p(decay)
+
+
+@primitive
 def sigmoid(xp: Namespace, x: Array) -> Array:
     """1 / (1 + exp(−x))."""
     return xp.where(x > 0, 1.0, _decay(xp, x)) * (1 / (1 + _decay(xp, x)))
@@ -112,7 +118,7 @@ def sigmoid_complement(xp: Namespace, x: Array) -> Array:
 @primitive
 def softplus(xp: Namespace, x: Array) -> Array:
     """log(1 + exp(x))."""
-    return relu(xp, x) + xp.log1p(_decay(xp, x))
+    return relu(xp, x) + _log1p_of_decay(xp, _decay(xp, x))
 
 
 sigmoid.rule(0)(lambda xp, t, y, x: y * sigmoid_complement(xp, x) * t)
@@ -135,4 +141,4 @@ class Logistic:
         self.magnitude = magnitude(xp, x)
         self.probability, self.complement = sigmoid(xp, x), sigmoid_complement(xp, x)
         self.decay = _decay(xp, x)
-        self.tail = xp.log1p(self.decay)
+        self.tail = _log1p_of_decay(xp, self.decay)

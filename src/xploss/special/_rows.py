@@ -16,6 +16,21 @@ def row_sum(xp: Namespace, x: Array) -> Array:
 
 
 @primitive
+def count_at_peak(xp: Namespace, x: Array) -> Array:
+    """How many elements of each row equal its maximum."""
+    return row_sum(xp, xp.astype(x == xp.max(x, axis=-1, keepdims=True), x.dtype))
+
+
+@count_at_peak.one_pass
+def _(xp: Namespace, x: Array) -> Array:
+    def merge(xp: Namespace, a: Sequence[Array], b: Sequence[Array]) -> tuple[Array, Array]:
+        peak = xp.maximum(a[0], b[0])
+        return peak, xp.where(a[0] == peak, a[1], 0.0) + xp.where(b[0] == peak, b[1], 0.0)
+
+    return xp.fold(merge, (-math.inf, 0.0), x, xp.ones_like(x))[1]
+
+
+@primitive
 def _below_peak(xp: Namespace, x: Array, peak: Array) -> Array:
     """x − peak, where an infinite peak is 0 below itself."""
     # This selection changes nothing, but keeps a compiler from fusing the subtraction with a

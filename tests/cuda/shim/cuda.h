@@ -37,7 +37,7 @@ extern "C" unsigned short to_float16(float x);
 #define UNARY(name) extern "C" double name(double); extern "C" float name##f(float);
 #define BINARY(name) extern "C" double name(double, double); extern "C" float name##f(float, float);
 UNARY(fabs) UNARY(sqrt) UNARY(floor) UNARY(rint)
-UNARY(exp) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10)
+UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log1p) UNARY(log2) UNARY(log10)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(sinh) UNARY(cosh) UNARY(tanh)
 UNARY(asin) UNARY(acos) UNARY(atan) UNARY(asinh) UNARY(acosh) UNARY(atanh)
 BINARY(pow) BINARY(fmod) BINARY(hypot) BINARY(nextafter) BINARY(atan2) BINARY(copysign)

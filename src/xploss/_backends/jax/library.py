@@ -78,6 +78,16 @@ def as_function(
     return outputs, [jnp.asarray(spec.named(operands)[name]) for name in names]
 
 
+def _matmul(left: Array, right: Array, dtype: Any) -> Array:
+    """The product in the precision of its factors, unless the user has set one for all products.
+
+    By default a TPU would round float32 factors to bfloat16, and a GPU to 11 bits.
+    """
+    is_free = left.dtype.itemsize > 2 and not jax.config.jax_default_matmul_precision
+    precision = "highest" if is_free else None
+    return jnp.matmul(left, right, precision=precision, preferred_element_type=dtype)
+
+
 class JaxLibrary(Library):
     def pull_back(
         self,
@@ -96,11 +106,11 @@ class JaxLibrary(Library):
         return jnp.result_type(float, left, right)
 
     def product(self, left: Array, right: Array, bias: Array | None, spare: Array | None) -> Array:
-        scores = jnp.matmul(left, right.T, preferred_element_type=self.working_dtype(left))
+        scores = _matmul(left, right.T, self.working_dtype(left))
         return scores if bias is None else scores + bias
 
     def times(self, grad: Array, right: Array) -> Array:
-        return jnp.matmul(grad.astype(right.dtype), right, preferred_element_type=grad.dtype)
+        return _matmul(grad.astype(right.dtype), right, grad.dtype)
 
     def scan(self, step: Step, totals: Arrays, rows: Arrays, size: int) -> tuple[Arrays, Arrays]:
         count = next(iter(rows.values())).shape[0]

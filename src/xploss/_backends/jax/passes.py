@@ -9,6 +9,7 @@ are a single operation. Within a kernel, the code generator merges the repeated 
 import functools
 import itertools
 import math
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -99,9 +100,9 @@ class _InPasses:
                     copies[x] = _aliased(graph, x, number, self.merges_axes)
             return copy_into(graph, root, copies)
 
-        reductions = [node for node in ancestry(results.values()) if node.op in ROW_REDUCTIONS]
-        for depth in sorted({node.depth for node in reductions}):
-            nodes = {x: x.detail or (_FOLDS[x.op], 0) for x in reductions if x.depth == depth}
+        passes = _passes(ancestry(results.values()))
+        for turn in sorted(set(passes.values())):
+            nodes = {x: x.detail or (_FOLDS[x.op], 0) for x in passes if passes[x] == turn}
             folds = list(dict.fromkeys((fold, x.args) for x, (fold, _) in nodes.items()))
             terms = tuple(apart(term) for _, args in folds for term in args)
             call = partial(_fold_all, [fold for fold, _ in folds])
@@ -110,6 +111,25 @@ class _InPasses:
                 call = partial(_part, folds.index((fold, x.args)), place)
                 reduced[x] = graph.node("call", (states,), x.dtype, Level.UNIT, call)
         return {name: apart(root) for name, root in results.items()}
+
+
+def _passes(nodes: Sequence[Node]) -> dict[Node, tuple[int, int]]:
+    """For each reduction, its turn, which begins with how many readings of the row come before it.
+
+    One that reads no array, such as a sum of weights that are all 1, precedes the next reading.
+    """
+    before: dict[Node, int] = {}
+    reads: dict[Node, bool] = {}
+    found = {}
+    for node in nodes:
+        before[node] = max((before[arg] for arg in node.args), default=0)
+        reads[node] = node.level == Level.ELEMENT and node.op == "operand"
+        reads[node] |= any(reads[arg] for arg in node.args)
+        if node.op in ROW_REDUCTIONS:
+            found[node] = before[node], sys.maxsize if reads[node] else node.depth
+            before[node] += reads[node]
+        reads[node] &= node.level == Level.ELEMENT
+    return found
 
 
 @dataclass(frozen=True)

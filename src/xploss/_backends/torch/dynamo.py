@@ -50,7 +50,7 @@ def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
         scalar = loss._scalars[index]
         if scalar is not None and not (decides_now and operands[count + index] is None):
             # The float itself is not read, so that a new value is a new input and not a new graph.
-            tensors[count + index] = on_device(torch.as_tensor(scalar, device="cpu")[0], device)
+            tensors[count + index] = on_device(torch.as_tensor(scalar, device="cpu"), device)
     if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in tensors):
         tensors = list(_paired(loss._spec, tuple(tensors)))
     for index, x in enumerate(tensors):

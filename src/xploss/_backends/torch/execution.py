@@ -43,7 +43,7 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
         odd = not array.flags.writeable or any(s < 0 or s % array.itemsize for s in array.strides)
         if odd or (kept and device.type == "cpu"):
             array = array.copy(order="K")
-        return on_device(torch.from_numpy(array), device, non_blocking=device.type == "cuda")
+        return on_device(torch.from_numpy(array), device)
 
     return converted(spec, operands, convert)
 
@@ -196,6 +196,13 @@ def library_for(operands: Operands, differentiable: bool = False, raises: bool =
     )
 
 
+def _adds_in_float32(half: Tensor) -> bool:
+    """Whether cuBLAS can add a product of such matrices to a float32 one, without rounding it."""
+    if not half.is_cuda or torch.version.hip or half.itemsize != 2:
+        return False
+    return half.dtype == torch.float16 or torch.cuda.get_device_capability(half.device) >= (8, 0)
+
+
 class _Torch(Library):
     pull_back = staticmethod(differentiate)
 
@@ -212,6 +219,8 @@ class _Torch(Library):
     def add_product(self, total: Array, grad: Array, left: Array) -> Array:
         if self.in_place and total.dtype == grad.dtype:
             return total.addmm_(grad.T, left)
+        if self.in_place and _adds_in_float32(grad):
+            return torch.addmm(total, grad.T, left, out_dtype=total.dtype, out=total)
         return super().add_product(total, grad, left)
 
     def nonzero(self, mask: Array) -> Array | None:

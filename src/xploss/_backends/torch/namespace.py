@@ -22,10 +22,14 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type in WITHOUT_FLOAT64 else torch.float64
 
 
-def on_device(x: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
+def on_device(x: Tensor, device: torch.device) -> Tensor:
     """A CPU tensor moved to a device, and rounded first if that device has no float64."""
     x = x.to(widest_float(device)) if x.dtype == torch.float64 else x
-    return x.to(device, non_blocking=non_blocking)
+    if not x.ndim and x.is_floating_point() and device.type != "cpu":
+        # A kernel takes one number by value. A copy would make the host wait, and a CUDA graph
+        # could not capture it.
+        return torch.zeros((), dtype=x.dtype, device=device) + x
+    return x.to(device, non_blocking=device.type == "cuda")
 
 
 def _sign(x: Tensor, **out: Tensor) -> Tensor:

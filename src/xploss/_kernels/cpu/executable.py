@@ -16,6 +16,7 @@ from xploss._kernels.cpu.signature import WIDEST_VECTOR, Block, Signature
 from xploss._kernels.cpu.threads import Threads
 from xploss._kernels.executable import Argument, Executable
 from xploss._kernels.geometry import Sweep
+from xploss._kernels.long_rows import Cutting
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._plan.stage import FAULT, ITEM_SIZES, SCALAR, ArrayInfo, Plan
 
@@ -64,7 +65,7 @@ class CpuExecutable(Executable):
 
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> Callable[[], Executable]:
-        sweeps = plan_sweeps(plan, given, gathers_slowly=True)
+        sweeps = plan_sweeps(plan, given, Cutting(gathers_slowly=True))
         made = {name: array for sweep in sweeps for name, array in sweep.results.items()}
         finals = [name for sweep in sweeps for name in sweep.schedule.final_results]
         cells = [FAULT, *(name for name in finals if name not in (FAULT, *plan.outputs))]

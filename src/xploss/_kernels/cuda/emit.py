@@ -121,7 +121,7 @@ def _write_units(body: Body) -> None:
         name = f"total{total.order}"
         body.line(f"{name} = Block::combine({name});")
         share = f"a.shares[{index} * a.blocks + blockIdx.x]"
-        body.line(f"if (threadIdx.x == 0) {share} = {name}.result();")
+        body.line(f"if (threadIdx.x == 0) {share} = {name}.result<double>();")
 
 
 def _write_finals(body: Body) -> None:

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels.cuda import emit, materialised
-from xploss._kernels.cuda.signature import LARGEST_FINISHING_BLOCK, Signature, whole_warps
+from xploss._kernels.cuda.signature import CUTTING, LARGEST_FINISHING_BLOCK, Signature, whole_warps
 from xploss._kernels.executable import Argument, Executable
 from xploss._kernels.sweeps import plan_sweeps
 from xploss._kernels.switch import giving_way
@@ -68,7 +68,7 @@ class CudaExecutable(Executable):
 
     @classmethod
     def arrange(cls, plan: Plan, given: Mapping[str, ArrayInfo]) -> "partial[Executable]":
-        sweeps = plan_sweeps(plan, given)
+        sweeps = plan_sweeps(plan, given, CUTTING)
         materialised.check_worthwhile(sweeps)
         signatures = [Signature.of(sweep) for sweep in sweeps]
         grids = [signature.grid(sweep) for sweep, signature in zip(sweeps, signatures, strict=True)]

@@ -5,15 +5,21 @@ from typing import Literal, NamedTuple
 
 from xploss._cache import cached
 from xploss._graph.nodes import Graph, Level, Node
-from xploss._graph.primitives import expand
+from xploss._graph.primitives import Lowering, expand
+from xploss._graph.symbolic import Symbol, SymbolicNamespace
 from xploss._kernels.geometry import Loops, Sweep
+from xploss._kernels.long_rows import Cutting
 from xploss._kernels.schedule import Schedule
 from xploss._plan.stage import ITEM_SIZES, POSITION, SCALAR
+from xploss.special._elementwise import multiply_add, polynomial
 
 Team = Literal["Grid", "Thread", "Warp", "Block"]
 """The threads that share a row. Without rows, the whole `Grid` shares the units."""
 
 WARP_SIZE = 32
+MULTIPROCESSORS = 148
+"""How many blocks occupy a GPU. An H100 has 132 multiprocessors, and a B200 has 148."""
+CUTTING = Cutting(fewest_units=MULTIPROCESSORS)
 LARGEST_FINISHING_BLOCK = 1024
 
 _LOAD_BYTES = 16
@@ -66,7 +72,7 @@ class Signature(NamedTuple):
             contiguous = walked and _is_contiguous(shared, name, ITEM_SIZES[array.dtype])
             arrays.append(Access(name, array.dtype, levels[name], contiguous))
         return cls(
-            with_online_softmax(schedule) if team in ("Warp", "Block") else schedule,
+            lowered(schedule, team in ("Warp", "Block")),
             team,
             len(units.sizes),
             len(row.sizes),
@@ -88,12 +94,8 @@ class Signature(NamedTuple):
 
     @property
     def runs(self) -> int:
-        """How many loads of each array a thread has in flight.
-
-        In half precision one is enough: a load brings so many elements that the arithmetic on them
-        hides the latency of other threads' loads.
-        """
-        return 2 if self.streams_rows and self.width <= 4 else 1
+        """How many loads of each array a thread has in flight, and then treats as one pack."""
+        return 2 if self.streams_rows else 1
 
     @property
     def launch_bounds(self) -> tuple[int, int]:
@@ -118,6 +120,9 @@ class Signature(NamedTuple):
             return min(units, _MOST_BLOCKS), threads
         wanted = {"Grid": math.ceil(units / per_thread), "Thread": units, "Warp": units * WARP_SIZE}
         threads = whole_warps(wanted[self.team], largest)
+        if self.team == "Warp":  # smaller blocks spread a few rows over more multiprocessors
+            warps = max(units // MULTIPROCESSORS, _LONGEST_ROW_OF_A_WARP // sweep.row.count)
+            threads = min(threads, warps * WARP_SIZE)
         return min(math.ceil(wanted[self.team] / threads), _MOST_BLOCKS), threads
 
 
@@ -172,13 +177,31 @@ reads it, and that node's `detail` names the result that it wants: "total" or "r
 
 
 @cached(lambda schedule: schedule.size)
-def with_online_softmax(schedule: Schedule) -> Schedule:
-    """A schedule with the same results, in which each softmax's statistics take one pass, not two.
+def lowered(schedule: Schedule, shares_rows: bool) -> Schedule:
+    """A schedule with the same results, in which some primitives have a form that suits a GPU.
 
-    The sum of exponentials is kept beside a running maximum, and rescaled whenever that rises.
+    If threads share a row, each softmax's statistics take one pass and not two. The sum of
+    exponentials is kept beside a running maximum, and rescaled whenever that rises.
     """
-    results = expand(schedule.traced, {"_softmax_statistics": _statistics})
+    lowerings: dict[str, Lowering] = {"_log1p_of_decay": _log1p_up_to_one}
+    if shares_rows:
+        lowerings["_softmax_statistics"] = _statistics
+    results = expand(schedule.traced, lowerings, kept=["multiply_add"])
     return Schedule(results, schedule.levels, schedule.dtype)
+
+
+_LOG1P_TERMS = [0.0053648106, -0.03006574, 0.079204455, -0.13753796, 0.19153652, -0.24857163]
+_LOG1P_TERMS += [0.33321324, -0.49999648]
+"""The minimax polynomial for (log(1 + x) − x) / x² from 0 to 1. It gives log1p within 0.34 eps."""
+
+
+def _log1p_up_to_one(graph: Graph, x: Node) -> list[Node] | None:
+    """A third of the instructions of CUDA's `log1pf`, which must take any number."""
+    if x.dtype != "float32":
+        return None
+    xp = SymbolicNamespace(x.dtype, row_rank=1, graph=graph)
+    decay = Symbol(xp, x)
+    return [multiply_add(xp, polynomial(decay, _LOG1P_TERMS) * decay, decay, decay).node]
 
 
 def _statistics(graph: Graph, x: Node) -> list[Node] | None:

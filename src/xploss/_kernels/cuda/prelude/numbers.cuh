@@ -56,3 +56,10 @@ DEVICE float larger(float x, float y) {
 
 DEVICE float exponential(float x) { return expf(x); }
 DEVICE double exponential(double x) { return exp(x); }
+DEVICE float exponential_less_one(float x) { return expm1f(x); }
+DEVICE double exponential_less_one(double x) { return expm1(x); }
+
+// It has three instructions fewer than expf. Rounding the product costs no more accuracy than
+// rounding the difference already has.
+DEVICE float exponential_of_difference(float x) { return exp2f(x * 1.44269504f); }
+DEVICE double exponential_of_difference(double x) { return exp(x); }

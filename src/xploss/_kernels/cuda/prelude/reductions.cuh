@@ -9,30 +9,13 @@ template <int N, class T> DEVICE T pairwise_sum(const T* terms) {
     else return pairwise_sum<N / 2>(terms) + pairwise_sum<N / 2>(terms + N / 2);
 }
 
-template <class T> struct Sum;
-
-// A sum of floats stays accurate at any length if it is kept in a double.
-template <> struct Sum<float> {
-    double high;
-    static DEVICE Sum empty() { return {0.0}; }
-    DEVICE void add(double x) { high += x; }
-    DEVICE void absorb(Sum other) { high += other.high; }
-    DEVICE Sum of_lane(int distance) const { return {from_lane(high, distance)}; }
-    DEVICE double result() const { return high; }
-
-    // Multiplies the sum by exp(shift), for shift <= 0. With expm1, many small shifts lose no more
-    // accuracy than one large shift.
-    DEVICE void decay(float shift) {
-        high *= shift > -0.5f ? 1.0 + (double)expm1f(shift) : (double)expf(shift);
-    }
-};
-
-// A sum of doubles, beside the sum of what each addition rounded away.
-template <> struct Sum<double> {
-    double high, low;
-    static DEVICE Sum empty() { return {0.0, 0.0}; }
-    DEVICE void add(double x) {
-        const double sum = high + x, taken = sum - high;
+// A sum, beside the sum of what each addition rounded away. That keeps it accurate at any length
+// without doubles, which many GPUs compute at 1/64 of the rate.
+template <class T> struct Sum {
+    T high, low;
+    static DEVICE Sum empty() { return {0, 0}; }
+    DEVICE void add(T x) {
+        const T sum = high + x, taken = sum - high;
         low += (high - (sum - taken)) + (x - taken);
         high = sum;
     }
@@ -44,15 +27,25 @@ template <> struct Sum<double> {
         return {from_lane(high, distance), from_lane(low, distance)};
     }
     // If the sum is infinite, its correction `low` is NaN and is left out.
-    DEVICE double result() const { return low != low ? high : high + low; }
+    template <class As = T> DEVICE As result() const { return low != low ? high : (As)high + low; }
 
-    DEVICE void decay(double shift) {
-        if (shift > -0.5 && fabs(high) < INF) {
-            add(result() * expm1(shift));
+    // Multiplies the sum by exp(shift), for shift <= 0. With expm1, many small shifts lose no more
+    // accuracy than one large shift.
+    DEVICE void decay(T shift) {
+        if (shift > (T)-0.5) {
+            add(result() * exponential_less_one(shift));
         } else {
-            *this = {result() * exp(shift), 0.0};
+            *this = {result() * exponential(shift), 0};
         }
     }
+};
+
+// A sum with no correction, for a count or for the few terms of a warp's lanes.
+template <class T> struct PlainSum {
+    T number;
+    static DEVICE PlainSum empty() { return {0}; }
+    DEVICE void absorb(PlainSum other) { number += other.number; }
+    DEVICE PlainSum of_lane(int distance) const { return {from_lane(number, distance)}; }
 };
 
 template <class T> struct Maximum {
@@ -73,20 +66,13 @@ struct Any {
     DEVICE bool result() const { return found; }
 };
 
-struct Count {
-    Index number;
-    static DEVICE Count empty() { return {0}; }
-    DEVICE void absorb(Count other) { number += other.number; }
-    DEVICE Count of_lane(int distance) const { return {from_lane(number, distance)}; }
-};
-
 template <class Reduction, class T, int N>
 DEVICE void add_all(Reduction& reduction, const Pack<T, N>& terms) {
 #pragma unroll
     for (int k = 0; k < N; ++k) reduction.add(terms[k]);
 }
 
-// One addition to the wide sum serves the whole pack, since doubles are slow on many GPUs.
+// One corrected addition serves the whole pack.
 template <class T, int N> DEVICE void add_all(Sum<T>& sum, const Pack<T, N>& terms) {
     sum.add(pairwise_sum<N>(terms.items));
 }
@@ -96,15 +82,15 @@ template <class T, int N> DEVICE void add_all(Sum<T>& sum, const Pack<T, N>& ter
 // below 1 keeps its digits.
 template <class T> struct OnlineSoftmax {
     T peak;
-    Count peaks;
+    PlainSum<T> peaks;
     Sum<T> tail;
-    static DEVICE OnlineSoftmax empty() { return {-INF, Count::empty(), Sum<T>::empty()}; }
+    static DEVICE OnlineSoftmax empty() { return {-INF, {0}, Sum<T>::empty()}; }
 
     DEVICE void rise_to(T higher) {
         if (higher == peak) return;
-        tail.add((double)peaks.number);
+        tail.add(peaks.number);
         tail.decay(peak - higher);
-        peaks = Count::empty();
+        peaks = {0};
         peak = higher;
     }
 
@@ -113,14 +99,12 @@ template <class T> struct OnlineSoftmax {
         add_all(highest, x);
         rise_to(highest.peak);
         Pack<T, N> below;
-        int at_peak = 0;
 #pragma unroll
         for (int k = 0; k < N; ++k) {
-            const T term = exponential(x[k] - peak);
-            at_peak += x[k] == peak;
+            const T term = exponential_of_difference(x[k] - peak);
+            if (x[k] == peak) peaks.number += 1;
             below[k] = x[k] == peak ? 0 : term;
         }
-        peaks.number += at_peak;
         add_all(tail, below);
     }
 
@@ -131,8 +115,8 @@ template <class T> struct OnlineSoftmax {
     }
 
     // The sum minus 1. It is NaN for a row in which every logit is -inf.
-    DEVICE double rest() const {
-        return peak == -INF ? NOT_A_NUMBER : (double)(peaks.number - 1) + tail.result();
+    DEVICE T rest() const {
+        return peak == -INF ? NOT_A_NUMBER : (peaks.number - 1) + tail.result();
     }
-    DEVICE double total() const { return 1 + rest(); }
+    DEVICE T total() const { return 1 + rest(); }
 };

@@ -15,10 +15,17 @@ struct Warp {
     static DEVICE Index count() { return Thread::count() >> 5; }
     static DEVICE int rank() { return threadIdx.x % 32; }
     static DEVICE int size() { return 32; }
-    template <class Reduction> static DEVICE Reduction combine(Reduction own) {
+    template <class Reduction> static DEVICE Reduction exchange(Reduction own) {
 #pragma unroll
         for (int distance = 16; distance > 0; distance /= 2) own.absorb(own.of_lane(distance));
         return own;
+    }
+    template <class Reduction> static DEVICE Reduction combine(Reduction own) {
+        return exchange(own);
+    }
+    // A warp's row is so short that corrections here would cost as much as its elements.
+    template <class T> static DEVICE Sum<T> combine(Sum<T> own) {
+        return {exchange(PlainSum<T>{own.result()}).number, 0};
     }
 };
 
@@ -29,12 +36,12 @@ struct Block {
     static DEVICE int size() { return blockDim.x; }
     template <class Reduction> static DEVICE Reduction combine(Reduction own) {
         __shared__ Reduction of_warp[32];
-        own = Warp::combine(own);
+        own = Warp::exchange(own);
         if (Warp::rank() == 0) of_warp[rank() / 32] = own;
         __syncthreads();
         own = Warp::rank() < size() / 32 ? of_warp[Warp::rank()] : Reduction::empty();
         __syncthreads();  // the next call writes to the same array
-        return Warp::combine(own);
+        return Warp::exchange(own);
     }
 };
 
