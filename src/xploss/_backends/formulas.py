@@ -47,7 +47,7 @@ def _replay(
     outline: Outline, differentiable: bool, natives: tuple[str, ...], rewrite: GraphRewrite | None
 ) -> Replay | None:
     try:
-        results = outline.trace(fused=False, differentiable=differentiable)
+        results: Mapping[str, Node] = outline.trace(fused=False, differentiable=differentiable)
         if rewrite and not sorts_or_scans(results.values()):
             results = rewrite(results)
         return Replay(results, natives)

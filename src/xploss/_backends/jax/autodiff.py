@@ -139,9 +139,10 @@ def _kernel(spec: Spec, request: Request, operands: Operands) -> Callable[..., A
     def plain(*arrays: Array) -> tuple[Array, ...]:
         return outputs(spec, request, False, place(arrays))
 
+    if isinstance(executable, CpuExecutable):
+        return Kernel(spec.name, executable, plain)
     if not runs_in_passes(spec):
-        is_compiled = isinstance(executable, CpuExecutable)
-        return Kernel(spec.name, executable, plain) if is_compiled else None
+        return None
     quick = dataclasses.replace(library(), detach=None, rewrite=passes.for_rows_of)
     function = jax.custom_jvp(lambda *x: spec.run(quick, request, place(x), flag_faults=True))
     function.defjvp(partial(jax.jvp, plain))

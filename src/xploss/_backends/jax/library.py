@@ -83,7 +83,7 @@ def _matmul(left: Array, right: Array, dtype: Any) -> Array:
 
     By default a TPU would round float32 factors to bfloat16, and a GPU to 11 bits.
     """
-    is_free = left.dtype.itemsize > 2 and not jax.config.jax_default_matmul_precision
+    is_free = left.dtype.itemsize > 2 and not jax.default_matmul_precision.value
     precision = "highest" if is_free else None
     return jnp.matmul(left, right, precision=precision, preferred_element_type=dtype)
 

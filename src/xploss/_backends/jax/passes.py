@@ -205,7 +205,7 @@ def _joined(*columns: Array) -> Array:
 
 
 def _merged(fold: _Fold, *columns: Array) -> Array:
-    return functools.reduce(partial(fold.merge, jnp), ([x] for x in columns))[0]
+    return functools.reduce(lambda a, b: fold.merge(jnp, [a], [b])[0], columns)
 
 
 def _fold_all(folds: Sequence[_Fold], *terms: Array) -> list[list[Array]]:
