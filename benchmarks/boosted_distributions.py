@@ -3,6 +3,8 @@
 import lightgbm
 import numpy as np
 import xgboost
+from scipy import stats
+from sklearn import datasets
 
 import xploss
 from tools.pages import table
@@ -75,6 +77,60 @@ def over_xgboosts_own(booster, loss):
     model = xgboost.train({**own, "nthread": 1}, matrix(*train), 500, **keywords)
     ours = regressor(booster, loss, train, valid).predict(x, raw_score=True)
     return loss(ours, *y.T) / loss(model.predict(matrix(x, y), output_margin=True), *y.T)
+
+
+def _generated(mean, noise):
+    def draw(rows):
+        rng = np.random.default_rng(rows)
+        x = rng.uniform(-1, 1, (rows + 3000, 8))
+        return x, mean(x) + noise(x, rng), rows
+
+    return draw
+
+
+def _real(load, column=None):
+    """One of scikit-learn's data sets. With `column`, that feature is the target."""
+
+    def draw(rows):
+        x, y = load(return_X_y=True)
+        x, y = (x, y) if column is None else (np.delete(x, column, 1), x[:, column])
+        order = np.random.default_rng(0).permutation(len(y))
+        return x[order], y[order], min(rows, max(300, len(y) * 2 // 3))
+
+    return draw
+
+
+def _wave(x):
+    return np.sin(3 * x[:, 0]) + x[:, 1] * x[:, 2]
+
+
+FORECASTS = {
+    "noise alone": _generated(lambda x: 0, lambda x, rng: rng.normal(size=len(x))),
+    "little noise": _generated(_wave, lambda x, rng: 0.01 * rng.normal(size=len(x))),
+    "varying noise": _generated(_wave, lambda x, rng: np.exp(x[:, 3]) * rng.normal(size=len(x))),
+    "skewed": _generated(lambda x: 1e4 * _wave(x), lambda x, rng: rng.gamma(3, 3e3, len(x))),
+    "diabetes": _real(datasets.load_diabetes),
+    "breast cancer, texture": _real(datasets.load_breast_cancer, 1),
+    "breast cancer, area": _real(datasets.load_breast_cancer, 3),
+    "digits, a pixel": _real(datasets.load_digits, 36),
+}
+
+
+def default_forecast(booster, loss, data, rows):
+    """With default settings: the 90% interval's coverage, and the loss less a constant's."""
+    x, y, rows = FORECASTS[data](rows)
+    model = xploss.boosting.XGBRegressor(loss=loss, n_jobs=1)
+    if booster == "lightgbm":
+        model = xploss.boosting.LGBMRegressor(loss=loss, n_jobs=1, verbose=-1)
+    raw = model.fit(x[:rows], y[:rows]).predict(x[rows:], raw_score=True)
+    start = np.full(raw.shape, xploss.boosting.lightgbm(loss).init_score(y[:rows]))
+    reach = (
+        stats.laplace.ppf(0.95) if isinstance(loss, xploss.LaplaceNLLLoss) else stats.norm.ppf(0.95)
+    )
+    reach = stats.t.ppf(0.95, np.exp(raw[:, 2])) if raw.shape[1] == 3 else reach
+    covered = np.abs(y[rows:] - raw[:, 0]) < reach * np.exp(raw[:, 1])
+    judge = xploss.NormalNLLLoss() if isinstance(loss, xploss.NormalCRPSLoss) else loss
+    return covered.mean(), judge(raw, y[rows:]) - judge(start, y[rows:])
 
 
 DISTRIBUTIONS = [

@@ -4,14 +4,12 @@ Do not give a bare loss to `compile`. Keras passes the target first, and a loss 
 """
 
 import re
-import sys
-from typing import Any
-
-import numpy as np
+from typing import Any, NamedTuple
 
 from xploss._extras import require
-from xploss._loss import Loss
-from xploss._loss.tools import columns_for, require_loss
+from xploss._loss import Loss, Sum
+from xploss._loss.tools import as_json, columns_for, from_json, has_side_data, require_loss
+from xploss.losses import CTCLoss
 from xploss.typing import Array
 
 require("keras", extra="keras")
@@ -21,75 +19,183 @@ from keras import ops  # noqa: E402
 
 from xploss._internals.keras import mask_of  # noqa: E402
 
-__all__ = ["KerasLoss", "loss"]
+__all__ = ["KerasLoss", "KerasMetric", "loss", "metric"]
 
 
-@keras.saving.register_keras_serializable(package="xploss")
-class KerasLoss(keras.losses.Loss):  # type: ignore[misc]
-    """A loss in the form that Keras calls. `loss(loss)` makes one."""
+class _Batch(NamedTuple):
+    """What Keras passes, as a loss takes it.
 
-    def __init__(self, loss: Loss, name: str | None = None, **kwargs: Any) -> None:
-        require_loss("xploss.keras.loss", loss)
-        if keras.backend.backend() not in ("jax", "torch"):
-            raise RuntimeError("xploss needs Keras's JAX or torch backend. Set KERAS_BACKEND.")
-        own = loss.reduction if loss.reduction in ("sum", "none") else "sum_over_batch_size"
-        name = name or re.sub("(?<=[a-z])(?=[A-Z])|(?=Loss$)", "_", type(loss).__name__).lower()
-        super().__init__(name, **{"reduction": own, **kwargs})
-        self.loss = loss
-        if self.reduction != own:
-            reduction = self.reduction or "none"
-            self.loss = loss.replace(
-                reduction=reduction if reduction in ("sum", "none") else "mean"
-            )
+    Attributes:
+        width: How many units make up one of Keras's samples. For an elementwise loss, that is the
+            length of the last axis.
+    """
 
-    def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array | None = None) -> Array:
-        """The loss reduces by itself: Keras's mean would drop its denominator, and keep a NaN."""
-        loss, mask = self.loss, mask_of(y_pred)
-        pred, targets = self._inputs(y_true, y_pred)
-        if sample_weight is None:
-            return loss(pred, *targets, where=mask)
-        weight = ops.convert_to_tensor(sample_weight, self.dtype)
-        if weight.ndim > 1 and weight.shape[-1] == 1:
-            weight = weight[..., 0]
-        value = loss(pred, *targets, sample_weight=weight, where=mask)
-        if self.reduction not in ("sum_over_batch_size", "mean"):
-            return value
-        # Keras divides by the count, and not by the total weight.
-        totals = [
-            loss._summed_losses[0].sum_and_weight(pred, *targets, sample_weight=x, where=mask)[1]
-            for x in (weight, None)
-            if not loss._summed_losses[0]._pools_the_batch
-        ]
-        return value * ops.divide_no_nan(*totals) if totals else value
+    inputs: tuple[Array, ...]
+    weight: Array | None
+    mask: Array | None
+    width: int = 1
 
-    def call(self, y_true: Array, y_pred: Array) -> Array:
-        """The loss of each unit."""
-        pred, targets = self._inputs(y_true, y_pred)
-        return self.loss.replace(reduction="none")(pred, *targets)
+    def of(self, method: Any, *, weighted: bool = True) -> Any:
+        return method(
+            *self.inputs, sample_weight=self.weight if weighted else None, where=self.mask
+        )
+
+
+def _batch(loss: Loss, y_true: Array, y_pred: Array, weight: Array | None, dtype: str) -> _Batch:
+    pred, y = ops.convert_to_tensor(y_pred, dtype), ops.convert_to_tensor(y_true)
+    mask, terms = mask_of(y_pred), loss._summed_losses
+    if weight is not None:
+        weight = ops.convert_to_tensor(weight, dtype)
+        weight = weight[..., 0] if weight.ndim > 1 and weight.shape[-1] == 1 else weight
+    if isinstance(terms[0], CTCLoss):
+        return _Batch(_sequences(terms[0].blank, pred, y, mask), weight, None)
+    inputs = _evened(loss, pred, columns_for(loss, y) if has_side_data(loss) else (y,))
+    is_elementwise = all(
+        term._spec.has_plan and term._row_axes(pred.ndim) is None for term in terms
+    )
+    width = pred.shape[-1] if is_elementwise and inputs[0].ndim == pred.ndim > 1 else 1
+    return _Batch(inputs, weight, mask, width)
+
+
+def _evened(loss: Loss, pred: Array, targets: tuple[Array, ...]) -> tuple[Array, ...]:
+    """Labels stay integers. An axis of length 1 that only one array has is dropped."""
+    term, declared, shape = loss._summed_losses[0], loss.inputs[1], tuple(targets[0].shape)
+    squeezed = pred, *(x[..., 0] if x.ndim else x for x in targets)
+    if declared.per_row or declared.classes or declared.broadcasts or declared.integer:
+        if len(shape) == pred.ndim and shape[-1] == 1 and pred.shape[-1] > 1:
+            return squeezed
+        if len(shape) < pred.ndim and (term._has_rows or pred.shape[-1] > 1):
+            return pred, *targets
+    if tuple(pred.shape) == (*shape, 1):
+        return pred[..., 0], *targets
+    return squeezed if shape == (*pred.shape, 1) else (pred, *targets)
+
+
+def _sequences(blank: int, scores: Array, labels: Array, mask: Array | None) -> tuple[Array, ...]:
+    """CTC's inputs. Labels are padded with the blank or a negative number, frames by a mask."""
+    labels = ops.cast(labels, "int32")
+    lengths = ops.sum(ops.cast((labels != blank) & (labels >= 0), "int32"), axis=-1)
+    frames = ops.ones_like(scores[..., 0], "int32")
+    frames = frames if mask is None else frames * ops.cast(mask, "int32")
+    # Keras's own takes logits, and this changes nothing in logarithms of probabilities.
+    return ops.log_softmax(scores), labels, ops.sum(frames, axis=-1), lengths
+
+
+def _checked(tool: str, loss: Loss) -> Loss:
+    """The loss as Keras can call it."""
+    require_loss(tool, loss)
+    if keras.backend.backend() not in ("jax", "torch"):
+        raise RuntimeError("xploss needs Keras's JAX or torch backend. Set KERAS_BACKEND.")
+    if "classes" in loss.inputs[1].axes:
+        raise TypeError(
+            f"{tool}: {type(loss).__name__} needs a layer's weight, which Keras does not pass."
+        )
+    if isinstance(term := loss._summed_losses[0], CTCLoss):
+        return loss.replace(batch_first=True, per_label=bool(term.per_label))
+    return loss
+
+
+def _name_of(loss: Loss) -> str:
+    return re.sub("(?<=[a-z])(?=[A-Z])|(?=Loss$)", "_", type(loss).__name__).lower()
+
+
+def _adds_up_a_sample(loss: Loss) -> bool:
+    """Whether a sample's loss is the sum along the last axis, as in Keras's KL, or the mean."""
+    return loss.reduction in ("sum", "batchmean")
+
+
+class _Stored:
+    """Keeps the loss in Keras's configuration."""
+
+    loss: Loss
 
     def get_config(self) -> dict[str, Any]:
         """Keras's settings, and the loss as its name and settings."""
-        return {**super().get_config(), "loss": _described(self.loss)}
+        described = as_json(self.loss, keras.saving.get_registered_name, ops.convert_to_numpy)
+        return {**super().get_config(), "loss": described}  # type: ignore[misc]
 
     @classmethod
-    def from_config(cls, config: dict[str, Any]) -> "KerasLoss":
+    def from_config(cls, config: dict[str, Any]) -> Any:
         """The inverse of `get_config`."""
-        return cls(**{**config, "loss": _rebuilt(config["loss"])})
+        advice = "Give its class in custom_objects"
+        loss = from_json(config["loss"], keras.saving.get_registered_object, advice)
+        return cls(**{**config, "loss": loss})
 
-    def _inputs(self, y_true: Array, y_pred: Array) -> tuple[Array, tuple[Array, ...]]:
-        """Labels stay integers. An axis of length 1 that only one array has is evened out."""
-        pred, y = ops.convert_to_tensor(y_pred, self.dtype), ops.convert_to_tensor(y_true)
-        term, declared = self.loss._summed_losses[0], self.loss.inputs[1]
-        targets = columns_for(self.loss, y) if len(self.loss.inputs) > 2 else (y,)
-        shape = tuple(targets[0].shape)
-        if declared.per_row or declared.classes or declared.broadcasts:
-            if len(shape) == pred.ndim and shape[-1] == 1 and pred.shape[-1] > 1:
-                return pred, tuple(x[..., 0] for x in targets)
-            if len(shape) < pred.ndim and (term._has_rows or pred.shape[-1] > 1):
-                return pred, targets
-        if tuple(pred.shape) == (*shape, 1):
-            return pred[..., 0], targets
-        return pred, tuple(x[..., 0] for x in targets) if shape == (*pred.shape, 1) else targets
+
+@keras.saving.register_keras_serializable(package="xploss")
+class KerasLoss(_Stored, keras.losses.Loss):  # type: ignore[misc]
+    """A loss in the form that Keras calls. `loss(loss)` makes one."""
+
+    def __init__(self, loss: Loss, name: str | None = None, **kwargs: Any) -> None:
+        usable = _checked("xploss.keras.loss", loss)
+        own = loss.reduction if loss.reduction in ("sum", "none") else "sum_over_batch_size"
+        super().__init__(name or _name_of(loss), **{"reduction": own, **kwargs})
+        self.loss = loss
+        self._reduced = {x: usable.replace(reduction=x) for x in ("mean", "sum", "none")}
+
+    def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array | None = None) -> Array:
+        """The loss reduces by itself: Keras's mean would drop its denominator, and keep a NaN."""
+        batch = _batch(self.loss, y_true, y_pred, sample_weight, self.dtype)
+        if self.reduction in (None, "none"):
+            return self._of_each_sample(batch)
+        adds_up, mean = _adds_up_a_sample(self.loss), self._reduced["mean"]
+        if self.reduction == "sum":
+            return batch.of(self._reduced["sum"]) / (1 if adds_up else batch.width)
+        value = batch.of(mean) * (batch.width if adds_up else 1)
+        if batch.weight is None or self.reduction == "mean_with_sample_weight":
+            return value
+        if (first := mean._summed_losses[0])._pools_the_batch:
+            return value
+        # Keras divides by the count, and not by the total weight.
+        totals = [batch.of(first.sum_and_weight, weighted=x)[1] for x in (True, False)]
+        return value * ops.divide_no_nan(*totals)
+
+    def call(self, y_true: Array, y_pred: Array) -> Array:
+        """The loss of each sample."""
+        return self._of_each_sample(_batch(self.loss, y_true, y_pred, None, self.dtype))
+
+    def _of_each_sample(self, batch: _Batch) -> Array:
+        values, (pred, *_) = batch.of(self._reduced["none"]), batch.inputs
+        if values.ndim < 2 or values.shape != pred.shape or pred.shape[-1] != batch.width:
+            return values
+        return (ops.sum if _adds_up_a_sample(self.loss) else ops.mean)(values, axis=-1)
+
+
+@keras.saving.register_keras_serializable(package="xploss")
+class KerasMetric(_Stored, keras.metrics.Metric):  # type: ignore[misc]
+    """The mean of a loss over all batches. `metric(loss)` makes one."""
+
+    def __init__(self, loss: Loss, name: str | None = None, **kwargs: Any) -> None:
+        mean = _checked("xploss.keras.metric", loss).replace(reduction="mean")
+        if mean._pools_the_batch:
+            raise ValueError(
+                f"{type(loss).__name__} pools the whole batch, so its batches do not give its "
+                "value for all the data. Evaluate it on the model's predictions."
+            )
+        super().__init__(name=name or _name_of(loss), **kwargs)
+        self.loss, self._mean, self._direction = loss, mean, "down"
+        # Each term of a sum has its own denominator.
+        shape = (len(mean._summed_losses),)
+        self._totals = self.add_variable(shape, "zeros", name="totals")
+        self._weights = self.add_variable(shape, "zeros", name="weights")
+
+    def update_state(
+        self, y_true: Array, y_pred: Array, sample_weight: Array | None = None
+    ) -> None:
+        """Adds a batch."""
+        batch = _batch(self.loss, y_true, y_pred, sample_weight, self.dtype)
+        sums = [batch.of(term.sum_and_weight) for term in self._mean._summed_losses]
+        totals, weights = (
+            ops.stack([ops.cast(x, self.dtype) for x in xs]) for xs in zip(*sums, strict=True)
+        )
+        self._totals.assign_add(totals)
+        self._weights.assign_add(weights / (batch.width if _adds_up_a_sample(self.loss) else 1))
+
+    def result(self) -> Array:
+        """The mean so far."""
+        factors = self._mean.coefficients if isinstance(self._mean, Sum) else [1.0]
+        means = ops.divide_no_nan(self._totals, self._weights)
+        return sum(factor * means[index] for index, factor in enumerate(factors))
 
 
 def loss(loss: Loss, **kwargs: Any) -> KerasLoss:
@@ -104,28 +210,13 @@ def loss(loss: Loss, **kwargs: Any) -> KerasLoss:
     return KerasLoss(loss, **kwargs)
 
 
-def _described(x: Any) -> Any:
-    """In JSON's types."""
-    if isinstance(x, Loss):
-        state = {name: _described(value) for name, value in x.__getstate__().items()}
-        return {"loss_class": keras.saving.get_registered_name(type(x)), "settings": state}
-    if isinstance(x, list | tuple):
-        return list(map(_described, x))
-    return np.asarray(ops.convert_to_numpy(x)).tolist() if hasattr(x, "shape") else x
+def metric(loss: Loss, **kwargs: Any) -> KerasMetric:
+    """Turns a loss into a `keras.metrics.Metric`, which takes Keras's `name` and `dtype`.
 
+    It is the exact mean over all batches, whatever their sizes, masks and weights.
 
-def _rebuilt(x: Any) -> Any:
-    """Imports nothing by name, so a file cannot make it run code."""
-    if isinstance(x, list | tuple):
-        return tuple(map(_rebuilt, x))
-    if not isinstance(x, dict):
-        return x
-    name = x["loss_class"]
-    cls = keras.saving.get_registered_object(name) or vars(sys.modules["xploss"]).get(name)
-    if not (isinstance(cls, type) and issubclass(cls, Loss)):
-        raise TypeError(
-            f"The loss {name} is not one of xploss's. Give its class in custom_objects."
-        )
-    loss = object.__new__(cls)
-    loss.__setstate__({key: _rebuilt(value) for key, value in x["settings"].items()})
-    return loss
+    Examples:
+        >>> float(xploss.keras.metric(xploss.QuantileLoss(0.75))([1.0], [[0.0]]))
+        0.75
+    """
+    return KerasMetric(loss, **kwargs)

@@ -10,8 +10,21 @@ import numpy as np
 from xploss._backends.host import as_numpy
 from xploss._extras import require
 from xploss._loss import Agreement, Loss, Rowwise
-from xploss._loss.tools import columns_for, require_loss
-from xploss.losses import NLLLoss
+from xploss._loss.tools import (
+    columns_for,
+    has_side_data,
+    raw_scores_for,
+    require_loss,
+    require_offset,
+)
+from xploss.losses import (
+    CoxLoss,
+    ExpectileLoss,
+    NLLLoss,
+    NormalCRPSLoss,
+    NormalNLLLoss,
+    QuantileLoss,
+)
 from xploss.typing import Array
 
 require("sklearn", extra="sklearn")
@@ -23,42 +36,69 @@ from sklearn.utils.metadata_routing import MetadataRequest  # noqa: E402
 __all__ = ["Scorer", "scorer"]
 
 
+_VALUES = "values of the target"
+_LOG_HAZARDS = "log hazard ratios"
+
+
 class Scorer:
     """The negated loss of an estimator's predictions. `scorer(loss)` makes one."""
 
-    def __init__(self, loss: Loss) -> None:
+    raw = False
+    _weight_request: bool | str | None = True
+    _offset_request: bool | str | None = True
+
+    def __init__(self, loss: Loss, raw: bool = False) -> None:
         require_loss("scorer", loss)
         if loss.reduction == "none":
             raise ValueError('A score is one number, so it cannot have reduction="none".')
-        self.loss = loss
-        self._weight_request: bool | str | None = True
+        self.loss, self.raw = loss, raw
 
     def __call__(
-        self, estimator: Any, X: Array, y: Array, sample_weight: Array | None = None
+        self,
+        estimator: Any,
+        X: Array,
+        y: Array,
+        sample_weight: Array | None = None,
+        offset: Array | None = None,
     ) -> float:
-        loss = self.loss
-        if len(loss.inputs) > 2:
+        loss, (estimator, X) = self.loss, _last_step(estimator, X)
+        require_offset(estimator, offset)
+        if offset is not None and not hasattr(estimator, "has_offset_"):
+            raise TypeError(f"{type(estimator).__name__} cannot predict with an offset.")
+        keywords = {} if offset is None else {"offset": offset}
+        if has_side_data(loss):
             targets = columns_for(loss, y if hasattr(y, "shape") else np.array(y))
         else:
             targets = (_indices(estimator.classes_, y) if is_classifier(estimator) else y,)
-        targets = tuple(np.asarray(as_numpy(x, "y")) for x in targets)
-        pred = (_classified if is_classifier(estimator) else _regressed)(loss, estimator, X)
+        targets = tuple(x if x is None else np.asarray(as_numpy(x, "y")) for x in targets)
+        if self.raw:
+            pred = np.asarray(estimator.predict(X, **keywords))
+        else:
+            response = _classified if is_classifier(estimator) else _regressed
+            pred = response(loss, estimator, X, **keywords)
         if pred.size == targets[0].size and not isinstance(loss._summed_losses[0], Rowwise):
             pred = pred.reshape(targets[0].shape)  # either may be a column
         return -float(loss(pred, *targets, sample_weight=sample_weight))
 
     def __repr__(self) -> str:
-        return f"xploss.sklearn.scorer({self.loss!r})"
+        return f"xploss.sklearn.scorer({self.loss!r}{', raw=True' * self.raw})"
 
-    def set_score_request(self, *, sample_weight: bool | str | None) -> "Scorer":
-        """Under metadata routing: whether to take weights, as it does by default, or their name."""
-        self._weight_request = sample_weight
+    def set_score_request(self, **requests: bool | str | None) -> "Scorer":
+        """Under metadata routing: whether to take `sample_weight` and `offset`, or their names.
+
+        By default it takes both.
+        """
+        self._weight_request = requests.pop("sample_weight", self._weight_request)
+        self._offset_request = requests.pop("offset", self._offset_request)
+        if requests:
+            raise TypeError(f"A scorer takes sample_weight and offset, and not {min(requests)}.")
         return self
 
     def get_metadata_routing(self) -> Any:
         """What scikit-learn's metadata routing asks of a scorer."""
         request = MetadataRequest(owner=self)
         request.score.add_request(param="sample_weight", alias=self._weight_request)
+        request.score.add_request(param="offset", alias=self._offset_request)
         return request
 
     def _accept_sample_weight(self) -> bool:
@@ -66,8 +106,13 @@ class Scorer:
         return True
 
 
-def scorer(loss: Loss) -> Scorer:
+def scorer(loss: Loss, *, raw: bool = False) -> Scorer:
     """Turns a loss into a `scoring` for `cross_val_score` and the searches. Greater is better.
+
+    Args:
+        loss: The loss.
+        raw: Whether the estimator's `predict` gives just what the loss takes, such as log hazard
+            ratios for `CoxLoss`. Otherwise the scorer works that out, or raises.
 
     Examples:
         >>> from sklearn.dummy import DummyRegressor
@@ -75,7 +120,16 @@ def scorer(loss: Loss) -> Scorer:
         >>> xploss.sklearn.scorer(xploss.QuantileLoss(0.9))(zero, [[0.0]], [1.0])
         -0.9
     """
-    return Scorer(loss)
+    return Scorer(loss, raw)
+
+
+def _last_step(estimator: Any, X: Array) -> tuple[Any, Array]:
+    """The estimator at the end of any searches and pipelines, and the features that it gets."""
+    if isinstance(estimator, Pipeline):
+        return _last_step(estimator[-1], estimator[:-1].transform(X) if len(estimator) > 1 else X)
+    if hasattr(estimator, "best_estimator_"):
+        return _last_step(estimator.best_estimator_, X)
+    return estimator, X
 
 
 def _indices(classes: Array, y: Array) -> Array:
@@ -89,16 +143,12 @@ def _indices(classes: Array, y: Array) -> Array:
     return matches.argmax(axis=1)
 
 
-def _was_fitted_with(estimator: Any, loss: Loss) -> bool:
-    """Whether it ends in one of `xploss.boosting`, whose raw scores are those of this loss."""
-    if isinstance(estimator, Pipeline):
-        return _was_fitted_with(estimator[-1], loss)
-    if hasattr(estimator, "best_estimator_"):
-        return _was_fitted_with(estimator.best_estimator_, loss)
-    return isinstance(own := getattr(estimator, "loss_", None), Loss) and own == loss
+def _fitted_loss(estimator: Any) -> Loss | None:
+    """That of an estimator of `xploss.boosting`."""
+    return own if isinstance(own := getattr(estimator, "loss_", None), Loss) else None
 
 
-def _classified(loss: Loss, estimator: Any, X: Array) -> Array:
+def _classified(loss: Loss, estimator: Any, X: Array, **keywords: Array) -> Array:
     """A classifier's response, in the form that the loss takes."""
     term = loss._summed_losses[0]
     by_row, (low, high) = isinstance(term, Rowwise), loss.inputs[0].domain.bounds
@@ -107,12 +157,12 @@ def _classified(loss: Loss, estimator: Any, X: Array) -> Array:
     of_margins = isinstance(term, Agreement) or (by_row and not linked and not of_logs)
     of_scores = (low, high) == (-np.inf, np.inf) and (linked or of_margins)
     if of_scores and not hasattr(term, "link") and hasattr(estimator, "decision_function"):
-        own = _was_fitted_with(estimator, loss)
+        own = _fitted_loss(estimator) == loss
         if own or of_margins or not hasattr(estimator, "predict_proba"):
-            scores = estimator.decision_function(X)
+            scores = estimator.decision_function(X, **keywords)
             return np.stack([-scores, scores], 1) / 2 if by_row and scores.ndim == 1 else scores
 
-    p = np.asarray(estimator.predict_proba(X))
+    p = np.asarray(estimator.predict_proba(X, **keywords))
     if p.ndim == 3:  # a pair of columns for each of several labels
         p = p[..., 1].T
     elif p.shape[1] == 2 and not by_row:
@@ -125,24 +175,45 @@ def _classified(loss: Loss, estimator: Any, X: Array) -> Array:
     return np.log(p if by_row else p / (1 - p)) if of_scores or of_logs else p
 
 
-def _regressed(loss: Loss, estimator: Any, X: Array) -> Array:
+def _regressed(loss: Loss, estimator: Any, X: Array, **keywords: Array) -> Array:
     """The raw scores for which the loss's link gives a regressor's predictions."""
-    pred, term = np.asarray(estimator.predict(X), np.float64), loss._summed_losses[0]
-    if not hasattr(term, "inverse_link"):
-        return pred
-    # Bisects over all floats, whose bits are in their order. A link rises with each score.
-    bits = np.zeros(pred.shape, np.int64)
-    with np.errstate(all="ignore"):
-        sign = np.where(term.inverse_link(np, np.zeros_like(pred)) > pred, -1.0, 1.0)
-        for bit in reversed(range(63)):
-            trial = bits | (1 << bit)
-            short = sign * term.inverse_link(np, sign * trial.view(np.float64)) <= sign * pred
-            bits = np.where(short, trial, bits)
-        raw = sign * bits.view(np.float64)
-        missed = ~np.isclose(term.inverse_link(np, raw), pred, rtol=1e-6, atol=1e-300)
-    if missed.any():
+    needed, given = _taken_by(loss), _predicted_by(estimator)
+    pred = np.asarray(estimator.predict(X, **keywords), np.float64)
+    if (given, needed) == ("hazard ratios", _LOG_HAZARDS):
+        return np.log(pred)
+    # Of an unknown estimator, columns are taken to be what the loss needs.
+    if given != needed and (given or needed == _LOG_HAZARDS):
         raise ValueError(
-            f"{type(loss).__name__}: the estimator predicts {pred[missed][0]}, which is outside "
-            "the range of the loss's link."
+            f"{type(loss).__name__} scores {needed}, but {type(estimator).__name__} predicts "
+            f"{given or 'something that may not be those'}. If its predict gives just what the "
+            "loss takes, use scorer(loss, raw=True)."
         )
-    return raw
+    return raw_scores_for(loss, pred, "the estimator predicts")
+
+
+def _taken_by(loss: Loss) -> str:
+    """What a regressor for this loss predicts, in words."""
+    term = loss._summed_losses[0]
+    if isinstance(term, QuantileLoss | ExpectileLoss) and np.ndim(levels := term._parameters[0]):
+        kind = "quantiles" if isinstance(term, QuantileLoss) else "expectiles"
+        return f"the {kind} {np.asarray(levels).tolist()}"
+    if term.inputs[0].components:
+        family = NormalNLLLoss if type(term) is NormalCRPSLoss else type(term)
+        return f"the parameters of {family.__name__}"
+    return _LOG_HAZARDS if isinstance(term, CoxLoss) else _VALUES
+
+
+def _predicted_by(estimator: Any) -> str | None:
+    """As `_taken_by`, or None if that is not known."""
+    if own := _fitted_loss(estimator):
+        return _taken_by(own)
+    settings = estimator.get_params(deep=False) if hasattr(estimator, "get_params") else {}
+    if callable(objective := settings.get("objective")):
+        made_from = getattr(getattr(objective, "__self__", None), "loss", None)
+        has_link = isinstance(made_from, Loss) and hasattr(
+            made_from._summed_losses[0], "inverse_link"
+        )
+        return "raw scores" if has_link else _taken_by(made_from) if made_from else None
+    if np.size(levels := settings.get("quantile_alpha", ())) > 1:
+        return _taken_by(QuantileLoss(levels))
+    return "hazard ratios" if objective == "survival:cox" else None

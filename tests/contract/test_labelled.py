@@ -163,7 +163,7 @@ def test_other_names_and_reordered_coordinates_are_refused():
     with pytest.raises(ValueError, match="matched by name, so rename them"):
         MSE(GRID, GRID.rename(lat="y"))
     placed = GRID.assign_coords(lat=[10, 20])
-    with pytest.raises(ValueError, match="same 'lat' coordinate labels in another order"):
+    with pytest.raises(ValueError, match="differ in their coordinate 'lat'"):
         MSE(placed.T, placed.sortby("lat", ascending=False))
 
 
@@ -204,3 +204,100 @@ def test_only_the_parameters_may_have_named_dimensions():
     plus, minus = (xr.DataArray([x, x], dims="class") for x in (0.9, 0.1))
     pred, target = np.full((3, 2), 0.5), pd.DataFrame(np.eye(3)[:, :2])
     assert xploss.MarginLoss(plus, minus)(pred, target) == xploss.MarginLoss()(pred, target)
+
+
+@pytest.mark.parametrize(
+    "index",
+    [
+        pd.date_range("2020", periods=4),
+        [3, 4, 5, 6],
+        pd.MultiIndex.from_product([[*"ab"], [*"xy"]]),
+    ],
+    ids=["dates", "integers", "levels"],
+)
+def test_a_shared_label_at_another_position_is_refused(index):
+    y = pd.Series(np.arange(4.0), index)
+    with pytest.raises(ValueError, match="share some index labels, but at different positions"):
+        MSE(y.iloc[1:], y.iloc[:-1])
+    assert MSE(y.iloc[:2], y.iloc[2:]) == 4
+    assert MSE(y.iloc[1:], y.iloc[:-1].reset_index(drop=True)) == 1
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_shifted_columns_are_refused_and_components_go_by_name(table):
+    with pytest.raises(ValueError, match="share some column labels"):
+        MSE(table({"t": COLUMNS["u"], "u": COLUMNS["v"]}), table(COLUMNS))
+    loss, y, plain = xploss.NormalNLLLoss(), [0.0, 1.0], np.transpose([*COLUMNS.values()])
+    named = table({"log_scale": COLUMNS["v"], "location": COLUMNS["u"]})
+    assert loss(named, y) == loss(plain, y)
+    assert_close(loss.grad(named, y), loss.grad(plain, y)[:, ::-1])
+    assert_close(
+        loss.hvp(named, y, vector=plain[:, ::-1]), loss.hvp(plain, y, vector=plain)[:, ::-1]
+    )
+    with pytest.raises(ValueError, match="its components are"):
+        loss(table({"log_scale": COLUMNS["v"], "mean": COLUMNS["u"]}), y)
+
+
+def forecasts(lazy):
+    """Members, and observations that lack both the members' dimension and the lead time's."""
+    coords = {"member": [0, 1, 2], "lead": [6, 12], "lat": np.linspace(-0.7, 0.9, 4)}
+    members = xr.DataArray(np.random.default_rng(0).normal(size=(3, 2, 4)), coords)
+    observed = members[0, 0].drop_vars(["member", "lead"]) + 1
+    return [x.chunk(lat=2) if lazy else x for x in (members, observed)]
+
+
+@pytest.mark.parametrize("lazy", [False, True])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda axis: xploss.EnsembleCRPSLoss(axis=axis, reduction="none"),
+        lambda axis: 2 * xploss.EnsembleCRPSLoss(axis=axis, reduction="none"),
+    ],
+    ids=["alone", "scaled"],
+)
+def test_results_keep_their_coordinates_and_stay_lazy(make, lazy):
+    (members, observed), loss, plain = forecasts(lazy), make("member"), make(0)
+    inputs = members.values, np.tile(observed.values, (2, 1))
+    value, grads = loss.value_and_grad(members, observed, wrt=("pred", "target"))
+    want, wanted = plain.value_and_grad(*inputs, wrt=("pred", "target"))
+    assert [x.chunks is not None for x in (value, *grads)] == [lazy] * 3
+    xr.testing.assert_allclose(value, members[0].drop_vars("member").copy(data=want))
+    xr.testing.assert_allclose(grads[0], members.copy(data=wanted[0]))
+    xr.testing.assert_allclose(grads[1], observed.copy(data=wanted[1].sum(0)))
+    assert ("lazy Dask graph" in loss.explain(members, observed)) == lazy
+
+
+def test_a_gradient_has_its_inputs_order_of_dimensions():
+    xr.testing.assert_allclose(MSE.grad(GRID, 3 * GRID.T, wrt="target"), GRID.T)
+
+
+def test_a_lazy_target_or_weight_makes_the_call_lazy():
+    members, observed = forecasts(lazy=False)
+    loss = xploss.RMSELoss(axis=("member", "lat"), reduction="none")
+    found = loss(members, observed.chunk(lat=2), sample_weight=np.cos(members.lat))
+    want = np.sqrt(
+        ((members - observed) ** 2).weighted(np.cos(members.lat)).mean(["member", "lat"])
+    )
+    assert found.chunks
+    xr.testing.assert_allclose(found, want)
+    assert MSE(da.zeros((2, 2)), GRID.chunk()).compute() == 3.5
+
+
+def test_coordinates_must_agree_to_float32():
+    _, observed = forecasts(lazy=False)
+    assert MSE(observed, observed.assign_coords(lat=observed.lat.astype("float32"))) == 0
+    times = xr.DataArray([0.0, 1, 2], {"time": 1e9 + np.arange(3.0)})
+    curved = GRID.assign_coords(height=GRID)
+    for a, b in [
+        (observed, observed.assign_coords(lat=observed.lat + 1e-3)),
+        (times, times.assign_coords(time=times.time + 1)),
+        (curved, curved.assign_coords(height=GRID + 1)),
+    ]:
+        with pytest.raises(ValueError, match="differ in their coordinate"):
+            MSE(a, b)
+
+
+@pytest.mark.parametrize("pred", [GRID, GRID.values], ids=["other names", "no names"])
+def test_a_name_that_no_dimension_has_is_refused(pred):
+    with pytest.raises(ValueError, match="the axis 'member' is a name, but pred has no dimension"):
+        xploss.CosineLoss(axis="member")(pred, pred)

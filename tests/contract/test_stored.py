@@ -74,7 +74,7 @@ def test_functions_and_scorers():
     assert [x.loss for x in stored["jax"]] == [x.loss for x in made["jax"]]
     assert stored["functions"] == made["functions"]
     assert stored["scorer"].loss == made["scorer"].loss
-    assert stored["scorer"].get_metadata_routing().score.requests == {"sample_weight": "weights"}
+    assert stored["scorer"].get_metadata_routing().score.requests["sample_weight"] == "weights"
 
 
 def test_modules_of_every_kind():

@@ -183,8 +183,8 @@ def test_a_compiled_step_copies_no_setting_to_the_device():
     ):
         step(x, x)
     calls = [(event.name, event.input_dtypes) for event in profile.events()]
-    assert ("aten::add", ["double", "double", "Scalar"]) in calls
-    assert len([x for x in calls if x[0] == "aten::_to_copy"]) == 1  # to float32, on the device
+    assert ("aten::add", ["float", "float", "Scalar"]) in calls
+    assert "aten::_to_copy" not in dict(calls)
 
 
 def scratch_bytes(loss, inputs):

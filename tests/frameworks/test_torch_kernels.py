@@ -332,3 +332,12 @@ def test_a_first_batch_of_as_many_rows_as_settings_does_not_recompile(name):
 @pytest.mark.xfail(torch.__version__ < "2.12", reason="Dynamo misreads a dataclass's arguments")
 def test_compiled_code_may_make_a_loss_with_a_setting_by_position():
     assert compiled(lambda x: xploss.HuberLoss(0.5)(x, 0 * x))(torch.ones(3)) == 0.375
+
+
+def test_a_loss_that_a_compiled_function_makes_takes_any_number_of_settings():
+    torch.compiler.reset()
+    x = torch.full((5,), 3.0)
+    step = compiled(lambda x, delta: xploss.HuberLoss(delta)(x, 0 * x))
+    for index, delta in enumerate([0.5, 0.75, 1.25, 1.5]):
+        with torch.compiler.set_stance("fail_on_recompile" if index > 1 else "default"):
+            assert step(x, delta) == delta * (3 - delta / 2)

@@ -285,9 +285,10 @@ def test_two_workers_of_different_scales_find_the_minimiser_that_one_finds(boost
     rng, loss = np.random.default_rng(0), xploss.QuantileLoss(0.9)
     x = rng.integers(2, size=(4000, 1)).astype(float)
     y = (1 + x[:, 0]) * rng.exponential(size=4000) * np.repeat([1e5, 1e7], 2000)
-    ours, groups = adapt(booster, loss), np.array([[0.0], [1.0]])
+    groups = np.array([[0.0], [1.0]])
 
     def fit(rank, settings):
+        ours = boosting.lightgbm(loss, distributed=True) if settings else adapt(booster, loss)
         rows = slice(None) if rank is None else slice(2000 * rank, 2000 * rank + 2000)
         settings = {
             "objective": ours.sklearn_objective,
@@ -306,13 +307,33 @@ def test_two_workers_of_different_scales_find_the_minimiser_that_one_finds(boost
         np.testing.assert_allclose(found, best, rtol=0.01)
 
 
-def test_a_lightgbm_gradient_does_not_depend_on_the_other_rows():
-    objective = boosting.lightgbm(xploss.L1Loss()).objective
+def test_a_distributed_lightgbm_gradient_does_not_depend_on_the_other_rows():
+    objective = boosting.lightgbm(xploss.L1Loss(), distributed=True).objective
     small, large = (
         objective(np.zeros(3), lightgbm.Dataset(np.zeros((3, 1)), y, params=QUIET).construct())[0]
         for y in (np.array([-1.0, -2.0, -3.0]), np.array([100.0, 200.0, 300.0]))
     )
     np.testing.assert_allclose(small, -large)
+
+
+def test_lightgbms_estimator_objective_must_be_told_of_several_machines():
+    def fit(rank, settings):
+        with pytest.raises(ValueError, match="distributed=True") as error:
+            estimator("lightgbm", "Regressor", xploss.L1Loss(), **settings).fit(*DIABETES)
+        return error
+
+    assert all(on_two_workers("lightgbm", fit))
+
+
+def test_an_objective_gives_a_booster_what_it_gives_any_caller(booster):
+    objective, (x, y), seen = adapt(booster, xploss.L1Loss()).sklearn_objective, DIABETES, []
+
+    def watched(y, raw):
+        seen.append((y.copy(), raw.copy(), found := objective(y, raw)))
+        return found
+
+    estimator(booster, "Regressor", xploss.L1Loss()).set_params(objective=watched).fit(x, y)
+    np.testing.assert_array_equal(objective(*seen[-1][:2]), seen[-1][2])
 
 
 def test_lightgbm_refuses_a_penalty_that_several_machines_would_ignore():

@@ -9,18 +9,20 @@ import numpy as np
 import pandas as pd
 import pytest
 import scipy.sparse
+import sklearn
 import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_iris
 from sklearn.model_selection import GridSearchCV, cross_val_score
-from sklearn.pipeline import make_pipeline
+from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import check_estimator
 
 import xploss
 from benchmarks import boosted_distributions as contest
 from xploss import boosting
+from xploss.sklearn import scorer
 
 pytestmark = pytest.mark.second_tier
 
@@ -160,6 +162,41 @@ def test_labels_of_any_kind(booster, loss, classes):
         assert_array_equal(model.classes_[model.predict_proba(x).argmax(axis=1)], model.predict(x))
 
 
+def test_ordered_classes_may_be_an_ordered_categorical(booster):
+    y = pd.Series(
+        pd.Categorical.from_codes(SPECIES, ["low", "mid", "high", "unseen"], ordered=True)
+    )
+    model = make(booster, "Classifier", xploss.OrdinalLoss()).fit(IRIS, y)
+    assert list(model.classes_) == ["low", "mid", "high"]
+    assert model.score(IRIS, y) > 0.95
+
+
+@pytest.mark.parametrize(
+    ("loss", "rest"),
+    [
+        (xploss.BCEWithLogitsLoss(pos_weight=3), 0.5),
+        (xploss.BinaryFocalLoss(gamma=0, alpha=0.75), 0.5),
+        (xploss.CrossEntropyLoss([1, 3]), 0.5),
+        (xploss.BCEWithLogitsLoss(label_smoothing=0.2), 0.3),
+        (xploss.BinaryFocalLoss(gamma=2), 0.25),
+    ],
+    ids=repr,
+)
+def test_probabilities_keep_weights_and_smoothing_and_undo_focus(booster, loss, rest):
+    """A quarter of the rows are positive, and the feature says nothing."""
+    model = make(booster, "Classifier", loss).fit(
+        np.arange(80)[:, None] // 40, np.arange(80) % 4 == 0
+    )
+    assert model.predict_proba([[0.0]])[0, 1] == pytest.approx(rest, 1e-4)
+
+
+def test_a_positive_weight_finds_more_positives(booster):
+    x, y = IRIS[:, 1:2], SPECIES == 2
+    models = [make(booster, "Classifier", xploss.BCEWithLogitsLoss(w)).fit(x, y) for w in (1, 25)]
+    assert models[1].predict(x).sum() > models[0].predict(x).sum()
+    assert_array_equal(models[1].predict(x), models[1].decision_function(x) > 0)
+
+
 def test_lightgbms_class_weights_reach_the_start():
     model = make("lightgbm", "Classifier", class_weight="balanced").fit(IRIS, SPECIES == 1)
     assert model.init_score_ == pytest.approx(0, abs=1e-9)
@@ -170,16 +207,133 @@ def test_lightgbms_class_weights_reach_the_start():
 @pytest.mark.parametrize("loss", [xploss.GammaLoss(), xploss.NormalNLLLoss()], ids=repr)
 def test_lightgbms_contributions_add_up_to_the_raw_scores(loss, form):
     model, x = make("lightgbm", "Regressor", loss).fit(*DIABETES), form(DIABETES[0][:5])
-    parts = model.predict(x, pred_contrib=True)
+    parts = model.predict(x, pred_contrib=True, offset=(offset := np.arange(5.0)))
     if form is not np.asarray:
         parts = scipy.sparse.hstack(parts if type(parts) is list else [parts]).toarray()
-    assert_allclose(parts.reshape(5, -1, 11).sum(-1).squeeze(), model.predict(x, raw_score=True))
+    want = model.predict(x, raw_score=True, offset=offset)
+    assert_allclose(parts.reshape(5, -1, 11).sum(-1).squeeze(), want)
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"linear_tree": True}, {"boosting_type": "dart"}], ids=str
+)
+@pytest.mark.parametrize("loss", [xploss.GammaLoss(), xploss.NormalNLLLoss()], ids=repr)
+def test_lightgbms_own_file_has_the_start(loss, settings, tmp_path):
+    model = make("lightgbm", "Regressor", loss, **settings).fit(*DIABETES)
+    model.booster_.save_model(path := tmp_path / "model.txt")
+    raw = lightgbm.Booster(model_file=path).predict(DIABETES[0])
+    assert_allclose(raw, model.predict(DIABETES[0], raw_score=True))
+    assert raw.reshape(len(raw), -1)[:, 0].mean() == pytest.approx(model.init_score_.flat[0], 0.1)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loss", "y"),
+    [
+        ("Regressor", xploss.TweedieLoss(1.2), IRIS[:, 0]),
+        ("Regressor", OwnNormalLoss(), IRIS[:, 0]),
+        ("Classifier", xploss.FocalLoss(), np.array(list("cab"))[SPECIES]),
+    ],
+    ids=["link", "own distribution", "labels"],
+)
+def test_xgboosts_own_file_loads_whole(kind, loss, y, tmp_path):
+    model = make("xgboost", kind, loss).fit(IRIS, y)
+    model.save_model(path := tmp_path / "model.ubj")
+    loaded = make("xgboost", kind, loss if isinstance(loss, OwnNormalLoss) else None)
+    loaded.load_model(path)
+    assert loaded.loss == loss
+    assert_array_equal(loaded.predict(IRIS), model.predict(IRIS))
+    parts = xgboost.Booster(model_file=path).predict(xgboost.DMatrix(IRIS), pred_contribs=True)
+    assert_allclose(parts.sum(-1), model.predict(IRIS, raw_score=True), atol=1e-4)
+
+
+def test_a_file_of_one_of_xgboosts_own_objectives_is_refused(tmp_path):
+    plain("xgboost", "Regressor", objective="reg:gamma").fit(*DIABETES).save_model(
+        path := tmp_path / "m.ubj"
+    )
+    with pytest.raises(ValueError, match="own objective 'reg:gamma'"):
+        make("xgboost", "Regressor", xploss.GammaLoss()).load_model(path)
+
+
+def counts():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(3000, 2))
+    offset = -1.5 * x[:, 0] + 0.3 * rng.normal(size=len(x))
+    return x, rng.poisson(np.exp(offset + 0.8 * x[:, 0] + 0.5 * x[:, 1])), offset
+
+
+@pytest.mark.parametrize(
+    "scoring", [None, scorer(xploss.PoissonNLLLoss())], ids=["score", "scorer"]
+)
+def test_a_search_scores_with_the_offset_or_raises(booster, scoring):
+    x, y, offset = counts()
+    model = make(booster, "Regressor", xploss.PoissonNLLLoss(), max_depth=2)
+    grid, keywords = {"last__n_estimators": [2, 30]}, {"cv": 2, "error_score": "raise"}
+    steps = Pipeline([("scaled", StandardScaler()), ("last", model)])
+    search = GridSearchCV(steps, grid, scoring=scoring, **keywords)
+    with sklearn.config_context(enable_metadata_routing=True):
+        assert search.fit(x, y, offset=offset).best_index_ == 1
+    with pytest.raises(ValueError, match=r"fitted with an offset.*enable_metadata_routing"):
+        search.fit(x, y, last__offset=offset)
+
+
+@pytest.mark.parametrize(
+    ("fitted", "scored"),
+    [
+        (xploss.NormalNLLLoss(), xploss.QuantileLoss([0.1, 0.9])),
+        (xploss.NormalNLLLoss(), xploss.LaplaceNLLLoss()),
+        (xploss.QuantileLoss([0.1, 0.9]), xploss.QuantileLoss([0.05, 0.95])),
+        (xploss.QuantileLoss([0.1, 0.9]), xploss.NormalCRPSLoss()),
+    ],
+    ids=lambda x: type(x).__name__,
+)
+def test_a_scorer_refuses_another_kind_of_prediction(fitted, scored):
+    model = make("lightgbm", "Regressor", fitted).fit(*DIABETES)
+    with pytest.raises(ValueError, match=r"scores the .* but LGBMRegressor predicts the"):
+        scorer(scored)(model, *DIABETES)
+
+
+def test_a_scorer_tells_a_hazard_ratio_from_its_logarithm():
+    (x, time, event, _), loss = lifetimes(), xploss.CoxLoss()
+    model = plain("xgboost", "Regressor", objective="survival:cox").fit(
+        x, np.where(event, time, -time)
+    )
+    want, y = loss(model.predict(x, output_margin=True), time, event), np.c_[time, event]
+    assert scorer(loss)(model, x, y) == pytest.approx(-want, 1e-5)
+    unknown = plain("xgboost", "Regressor").fit(x, -time)
+    with pytest.raises(ValueError, match="raw=True"):
+        scorer(loss)(unknown, x, y)
+    assert scorer(loss, raw=True)(unknown, x, y) == pytest.approx(
+        -loss(unknown.predict(x), time, event)
+    )
+
+
+@pytest.mark.parametrize("columns", [["time", "event", "ward"], ["event", "duration"]], ids=str)
+def test_an_unknown_or_misplaced_column_of_the_target_is_refused(columns):
+    y = pd.DataFrame(np.ones((len(IRIS), len(columns))), columns=columns)
+    with pytest.raises(ValueError, match=columns[-1]):
+        make("lightgbm", "Regressor", xploss.CoxLoss()).fit(IRIS, y)
+
+
+def test_early_stopping_sees_the_loss_of_tiny_targets_in_full():
+    x, y = DIABETES[0], DIABETES[1] * 1e-7
+    model = contest.regressor("xgboost", xploss.L1Loss(), (x[:300], y[:300]), (x[300:], y[300:]))
+    assert model.best_score == pytest.approx(xploss.L1Loss()(model.predict(x[300:]), y[300:]), 1e-5)
 
 
 @pytest.mark.parametrize(
     ("kind", "loss", "settings", "message"),
     [
         ("Regressor", None, {"objective": "poisson"}, "takes no objective"),
+        (
+            "Regressor",
+            xploss.NormalNLLLoss(),
+            {"monotone_constraints": (1, 0, 0, 0)},
+            "log_scale as well",
+        ),
+        ("Regressor", None, {"scale_pos_weight": 2}, "ignores scale_pos_weight"),
+        ("Regressor", None, {"tweedie_variance_power": 1.2}, "ignores tweedie_variance_power"),
+        ("Regressor", None, {"num_class": 2}, "follows from the loss"),
+        ("Regressor", None, {"validation_fraction": 2}, "must be in"),
         ("Classifier", xploss.HingeLoss(), {}, "for two classes, but y has 3"),
         ("Classifier", xploss.GammaLoss(), {}, "Use the regressor"),
         ("Regressor", xploss.AFTLoss(), {}, "y needs the columns lower, upper"),
@@ -219,11 +373,31 @@ def test_a_distribution_of_your_own_in_any_unit(booster, unit):
     assert contest.excess_nats(booster, loss, "NormalNLLLoss", unit, max_depth=2) < 0.05
 
 
+@pytest.mark.matrix(unless=lambda loss, **_: type(loss) is xploss.NormalNLLLoss)
+@pytest.mark.parametrize("data", contest.FORECASTS)
+@pytest.mark.parametrize("loss", contest.DISTRIBUTIONS[:4], ids=lambda x: type(x).__name__)
+def test_a_default_forecast_is_calibrated_and_no_worse_than_a_constant(booster, loss, data):
+    coverage, excess = contest.default_forecast(booster, loss, data, rows=300)
+    assert 0.75 <= coverage <= 0.97
+    assert excess <= 0.05
+
+
+def test_without_held_out_rows_every_round_is_kept(booster):
+    model = make(
+        booster, "Regressor", xploss.NormalNLLLoss(), n_estimators=40, validation_fraction=None
+    )
+    assert (
+        model.fit(*DIABETES).score(*DIABETES)
+        > model.set_params(validation_fraction="auto").fit(*DIABETES).score(*DIABETES) + 0.5
+    )
+
+
 def test_a_constant_target_shrinks_the_scale_at_a_finite_pace():
-    model = make("xgboost", "Regressor", xploss.NormalNLLLoss()).fit(IRIS, np.zeros(len(IRIS)))
+    model = make("xgboost", "Regressor", xploss.NormalNLLLoss(), validation_fraction=None)
+    model.fit(IRIS, np.zeros(len(IRIS)))
     mean, scale = model.predict(IRIS[:1])[0]
     assert mean == 0
-    assert 1e-3 < scale < 0.1
+    assert np.log(scale) - model.init_score_[1] == pytest.approx(-10 * 0.3 / 2, 0.02)
 
 
 def test_the_start_stays_finite_where_the_best_constant_is_a_limit():

@@ -13,6 +13,7 @@ import keras
 
 import xploss
 import xploss.keras
+from tests.cases import CASES, over
 from tests.support.user_losses import CauchyLoss
 
 RNG = np.random.default_rng(0)
@@ -70,6 +71,93 @@ def test_it_is_the_loss_of_the_prediction_and_the_target(loss, y_true, y_pred, i
     assert_same(xploss.keras.loss(loss)(y_true, y_pred), loss(*inputs))
 
 
+MANY = RNG.uniform(0.1, 0.9, (2, 8, 4, 3)).astype("float32")
+P, Q = MANY / MANY.sum(-1, keepdims=True)
+PADDED = np.array([[1, 2], [2, 1]] * 4)
+
+
+@pytest.mark.parametrize(
+    "reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum", None]
+)
+@pytest.mark.parametrize(
+    ("loss", "theirs", "y_true", "y_pred", "ours"),
+    [
+        (xploss.MSELoss(), "MeanSquaredError", P, Q, Q),
+        (xploss.L1Loss(), "MeanAbsoluteError", P[:, 0], Q[:, 0], Q[:, 0]),
+        (xploss.HuberLoss(), "Huber", 9 * P, Q, Q),
+        (xploss.LogCoshLoss(), "LogCosh", 9 * P, Q, Q),
+        (xploss.HingeLoss(), "Hinge", np.sign(P - 0.3), Q, Q),
+        (xploss.BCELoss(), "BinaryCrossentropy", P, Q, Q),
+        (xploss.PoissonNLLLoss(), "Poisson", P, Q, np.log(Q)),
+        (xploss.KLDivLoss(reduction="batchmean"), "KLDivergence", P, Q, np.log(Q)),
+        (xploss.CrossEntropyLoss(), "CategoricalCrossentropy", P, Q, np.log(Q)),
+        (xploss.CTCLoss(), "CTC", PADDED, Q, Q),
+    ],
+    ids=lambda x: x if isinstance(x, str) else "",
+)
+def test_each_reduction_of_several_axes(loss, theirs, y_true, y_pred, ours, reduction):
+    adapter, theirs = xploss.keras.loss(loss, reduction=reduction), getattr(keras.losses, theirs)
+    units = keras.ops.convert_to_numpy(theirs(reduction=None)(y_true, y_pred)).shape
+    for weight in (None, RNG.uniform(size=units).astype("float32")):
+        want = theirs(reduction=reduction)(y_true, y_pred, weight)
+        assert_same(adapter(y_true, ours, weight), want)
+
+
+def can_be_fed(case):
+    """Whether the inputs after the first fit into one array, as `y_true` must."""
+    others = [
+        x for x, item in zip(case.sample()[1:], case.inputs[1:], strict=True) if not item.optional
+    ]
+    return len({x.shape for x in others}) == 1 and "classes" not in case.inputs[1].axes
+
+
+@over([x for x in CASES if can_be_fed(x)], by_default=lambda case: case.typical or case.unusual)
+def test_every_loss_that_keras_can_feed(case):
+    (pred, *others), loss = case.sample(), case.loss.replace(reduction="mean")
+    others = [x for x, item in zip(others, case.inputs[1:], strict=True) if not item.optional]
+    y_true = np.stack(others, -1) if others[1:] else others[0]
+    weight = RNG.uniform(size=len(pred)).astype("float32")
+    adapter = xploss.keras.loss(loss, reduction="mean_with_sample_weight")
+    if len(loss._spec.unit_axes(pred.ndim)) and loss._spec.unit_axes(pred.ndim)[0] == 0:
+        assert_same(adapter(y_true, pred, weight), loss(pred, *others, sample_weight=weight))
+        assert np.isfinite(
+            keras.ops.convert_to_numpy(xploss.keras.loss(loss)(y_true, pred, weight))
+        )
+    assert_same(adapter(y_true, pred), loss(pred, *others))
+
+
+def test_labels_as_a_column_and_a_loss_that_cannot_be_fed():
+    loss = xploss.SupConLoss()
+    assert_same(xploss.keras.loss(loss)(LABELS[:, None], X), loss(X, LABELS))
+    with pytest.raises(TypeError, match="needs a layer's weight"):
+        xploss.keras.loss(xploss.ArcFaceLoss())
+
+
+def test_ctc_takes_padded_labels_and_masked_frames():
+    frames, labels = np.array([[1, 2, 3, 1, 2], [2, 1, 3, 0, 0]]), np.array([[1, 2, 1], [2, 0, -1]])
+    model = keras.Sequential([keras.layers.Embedding(4, 3, mask_zero=True)])
+    model.compile(loss=xploss.keras.loss(xploss.CTCLoss()))
+    got = model.test_on_batch(frames, labels)
+    scores = xploss.special.log_softmax(np, model.get_weights()[0][frames])
+    assert_same(
+        got, xploss.CTCLoss(batch_first=True, per_label=False)(scores, labels, [5, 3], [3, 1])
+    )
+
+
+def test_a_metric_is_the_exact_mean_and_is_saved(tmp_path):
+    loss = xploss.CrossEntropyLoss([1, 2, 5]) + 0.5 * xploss.MultiMarginLoss()
+    model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
+    model.compile("sgd", SPARSE(True), weighted_metrics=[xploss.keras.metric(loss)])
+    model.save(path := tmp_path / "model.keras")
+    want = loss(model.predict(X, verbose=0), LABELS, sample_weight=WEIGHT)
+    for each in (model, model, keras.models.load_model(path)):
+        assert_same(
+            each.evaluate(X, LABELS, sample_weight=WEIGHT, batch_size=3, verbose=0)[1], want
+        )
+    with pytest.raises(ValueError, match="pools the whole batch"):
+        xploss.keras.metric(xploss.RMSELoss())
+
+
 def test_a_models_mask_removes_padding():
     tokens, labels = np.array([[1, 2, 0], [3, 0, 0]]), np.array([[0, 1, 2], [2, 0, 0]])
     model = keras.Sequential([keras.layers.Embedding(4, 3, mask_zero=True)])
@@ -99,8 +187,7 @@ def test_a_file_can_name_nothing_but_a_loss():
         xploss.keras.KerasLoss.from_config(config | {"loss": {"loss_class": "plot"}})
 
 
-@pytest.mark.matrix
 @pytest.mark.skipif(keras.backend.backend() == "torch", reason="this is that run")
 def test_all_of_these_on_torch():
-    command = [sys.executable, "-m", "pytest", "-q", __file__]
+    command = [sys.executable, "-m", "pytest", "-q", "--tier", "2", __file__]
     subprocess.run(command, env=os.environ | {"KERAS_BACKEND": "torch"}, check=True)

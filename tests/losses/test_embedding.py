@@ -103,3 +103,12 @@ def test_a_high_order_does_not_magnify_the_rounding_of_a_distant_anchor():
     with xploss.use_kernels(False):
         got, want = (loss.grad(*x) for x in (inputs, inputs.astype(float)))
     np.testing.assert_allclose(got, want, rtol=0, atol=8 * 2.0**-23)
+
+
+@pytest.mark.every_route
+@pytest.mark.parametrize("eps", [0.0, 1e-6])
+def test_a_swap_tells_tiny_distances_apart(xp, eps):
+    inputs = 1e-20 * np.random.default_rng(0).standard_normal((3, 4, 5)).astype("float32")
+    loss = xploss.TripletMarginLoss(swap=True, eps=eps, reduction="sum")
+    want = loss.grad(*inputs.astype(float), wrt="negative")
+    np.testing.assert_allclose(xp.run(loss, "grad", *inputs, wrt="negative"), want, atol=1e-5)

@@ -73,14 +73,20 @@ def as_integers(x: Array) -> Array:
 def as_graph_inputs(scalars: list[Any]) -> list[Any]:
     """A loss's `_scalars`, as tensors if torch is imported and is not compiling.
 
-    That is the form which `torch.compile` takes quickest, under any transform.
+    That is the form which `torch.compile` takes quickest, under any transform. Each becomes a pair,
+    whose second is a float32 with no axes, which Inductor can pass into a CUDA graph. A float64 of
+    that shape would make Dynamo trace the user's function twice.
     """
     if torch_is_compiling() or "torch.compiler" not in sys.modules or not scalars:
         return scalars
     import torch  # which waits, if another thread has only begun to import it
 
-    with torch.inference_mode(False):  # a later call may be differentiated
-        return [None if x is None else torch.frombuffer(x, dtype=torch.float64)[0] for x in scalars]
+    def pair(x: np.ndarray) -> tuple[Array, Array]:
+        narrow = torch.from_numpy(x.astype(np.float32).reshape(()))
+        return torch.frombuffer(x, dtype=torch.float64), narrow
+
+    with torch.inference_mode(False), np.errstate(over="ignore"):  # a call may be differentiated
+        return [None if x is None else pair(x) for x in scalars]
 
 
 def detached(x: Array) -> Array:

@@ -14,12 +14,11 @@ from dask.base import is_dask_collection
 from xploss._backends.formulas import run_stages
 from xploss._backends.fused import SWITCHED_OFF, Call, describe
 from xploss._backends.host import as_numpy
-from xploss._backends.labelled import converted
+from xploss._backends.labelled import converted, has_dims
 from xploss._backends.library import Library
-from xploss._backends.numpy import NumpyMemory
+from xploss._backends.numpy import ON_ONE_THREAD
 from xploss._graph.nodes import NotFusableError
 from xploss._kernels import switch
-from xploss._kernels.cpu.threads import ALONE, Threads
 from xploss._kernels.executable import Unfused
 from xploss._kernels.row_parts import LENGTH, passes_of, within
 from xploss._plan import CLASSES, TOTAL_WEIGHT, VALUE, Operands, Request, Spec, gradient_of
@@ -28,11 +27,6 @@ from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Shape, Slot, Stage
 from xploss.typing import Array
 
 Chunks = tuple[Shape, ...]
-
-
-class _ChunkMemory(NumpyMemory):
-    def context(self) -> Threads:
-        return lambda wanted: ALONE  # Dask already runs the chunks on its own threads
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:
@@ -101,7 +95,9 @@ def _prepare(spec: Spec, request: Request, operands: Operands) -> tuple[dict[str
             "rows, and add up the results."
         )
     # The lazy ones go first, so that a dataframe among them is refused and not computed.
-    lazy = {k: x for k, x in spec.named(operands).items() if is_dask_collection(x)}
+    lazy = {
+        k: x for k, x in spec.named(operands).items() if is_dask_collection(x) and not has_dims(x)
+    }
     lazy = {name: _convert(x, f"{spec.name}: {name}") for name, x in lazy.items()}
     arrays = spec.named(converted(spec, spec.replacing(operands, lazy), _convert))
     given = tuple((name, _describe(x)) for name, x in arrays.items())
@@ -263,7 +259,7 @@ def _run_chunk(
 
 
 def _compile(plan: Plan, given: Mapping[str, ArrayInfo]) -> Call | Unfused:
-    memory = _ChunkMemory()
+    memory = ON_ONE_THREAD  # Dask already runs the chunks on its own threads
     try:
         return Call(memory.device.arrange(plan, given)(), memory)
     except NotFusableError as error:

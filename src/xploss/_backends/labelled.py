@@ -6,13 +6,13 @@ They are recognised by their attributes, so that none of those libraries is impo
 import copy
 import itertools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from xploss._backends.host import as_numpy
-from xploss._plan import FRAMES, Operands, Shape, Spec, described
+from xploss._plan import FRAMES, Input, Operands, Shape, Spec, described
 from xploss._plan.layout import Layout, label_axes, spanned_axes
 
 _Axis = tuple[str, Any]
@@ -26,6 +26,16 @@ def is_labelled(kind: type) -> bool:
     return hasattr(kind, "__array__") and (
         hasattr(kind, "dims") or hasattr(kind, "iloc") or hasattr(kind, "columns")
     )
+
+
+def has_dims(x: Any) -> bool:
+    """Whether it is one of xarray's. An instance would offer its columns as attributes too."""
+    return hasattr(type(x), "dims")
+
+
+def is_lazy(x: Any) -> bool:
+    """Whether it is one of xarray's, on a Dask array."""
+    return has_dims(x) and hasattr(x.data, "dask")
 
 
 def source_of(x: Any) -> Any:
@@ -45,8 +55,8 @@ def keep_labels(numbers: np.ndarray, value: Any, label: str, *, per_class: bool)
 
 def axes_of(x: Any) -> list[_Axis]:
     """The labels of each axis of a labelled container."""
-    kind = type(x)  # an instance would offer its columns as attributes too
-    if hasattr(kind, "dims"):
+    kind = type(x)
+    if has_dims(x):
         return [(f"{dim!r} coordinate", getattr(x, "indexes", {}).get(dim)) for dim in x.dims]
     if hasattr(kind, "equals") and hasattr(kind, "iloc"):
         return list(zip(("index", "column"), x.axes, strict=False))
@@ -74,8 +84,15 @@ def paired(spec: Spec, operands: Operands) -> Operands:
         name: x.compute() if is_labelled(type(x)) and hasattr(type(x), "npartitions") else x
         for name, x in spec.named(operands).items()
     }
+    for item in spec.inputs:
+        if (found := component_order(spec, item, given.get(item.name))) is not None:
+            given[item.name] = _reordered(given[item.name], *found)
     sources = {name: found for name, x in given.items() if (found := source_of(x)) is not None}
     first, takes_labels = spec.input_names[0], any(item.classes for item in spec.inputs)
+    for (a, ours), (b, theirs) in itertools.combinations(sources.items(), 2):
+        if has_dims(ours) and has_dims(theirs):
+            _check_coordinates(f"{spec.name}: {a} and {b}", ours, theirs)
+    given |= {name: x.data for name, x in given.items() if is_lazy(x)}
     if not spec.has_plan:
         _check_samples(spec, sources)
         sources = {}
@@ -83,11 +100,11 @@ def paired(spec: Spec, operands: Operands) -> Operands:
         return tuple(map(given.get, spec.operand_names))
     arrays = {
         name: as_numpy(x, f"{spec.name}: {name}")
-        if name in sources or not (type(x) is float or hasattr(x, "shape"))
+        if is_labelled(type(x)) or not (type(x) is float or hasattr(x, "shape"))
         else x
         for name, x in given.items()
     }
-    dims = {name: tuple(x.dims) for name, x in sources.items() if hasattr(type(x), "dims")}
+    dims = {name: tuple(x.dims) for name, x in sources.items() if has_dims(x)}
     placed = _place_by_name(spec, dims, arrays) if len(dims) > 1 else {}
 
     layout = Layout(spec.template, {name: described(x) for name, x in arrays.items()})
@@ -105,8 +122,66 @@ def paired(spec: Spec, operands: Operands) -> Operands:
     if layout.labels and first in sources:
         _check_classes(f"{spec.name}: {first}", *along[first][layout.class_axis])
     for pair in itertools.combinations(along, 2):
-        _check_order(f"{spec.name}: {' and '.join(pair)}", *map(along.__getitem__, pair))
+        if not dims.keys() >= {*pair}:
+            _check_order(f"{spec.name}: {' and '.join(pair)}", *map(along.__getitem__, pair))
     return tuple(map(arrays.get, spec.operand_names))
+
+
+def component_order(spec: Spec, item: Input, x: Any) -> tuple[int, list[int]] | None:
+    """If an input's labels name its components in another order: their axis, and each's place."""
+    if not item.components or not is_labelled(type(x)):
+        return None
+    axes, rank = axes_of(x), len(x.shape)
+    axis = next((i for i, (_, a) in enumerate(axes) if _names_any(a, item.components)), None)
+    if axis is None or (labels := [*axes[axis][1]]) == [*item.components]:
+        return None
+    if sorted(map(str, labels)) == sorted(item.components):
+        return axis % rank, [labels.index(name) for name in item.components]
+    if any(a != b and a in item.components for a, b in zip(labels, item.components, strict=False)):
+        raise ValueError(
+            f"{spec.name}: {item.name} has the labels {labels}, but its components are "
+            f"{list(item.components)}. Name them all so, or convert it with np.asarray."
+        )
+    return None
+
+
+def _names_any(labels: Any, names: Sequence[str]) -> bool:
+    return labels is not None and len(labels) == len(names) and not {*names}.isdisjoint(labels)
+
+
+def _reordered(x: Any, axis: int, places: list[int]) -> Any:
+    if has_dims(x):
+        return x.isel({x.dims[axis]: places})
+    if hasattr(type(x), "iloc"):
+        return x.take(places, axis=axis)
+    return x.select([axes_of(x)[axis][1][place] for place in places])
+
+
+def _check_coordinates(names: str, ours: Any, theirs: Any) -> None:
+    """Raises unless the coordinates that both have are equal, floats to float32's rounding."""
+    shared = getattr(ours, "coords", {}).keys() & getattr(theirs, "coords", {}).keys()
+    for name in sorted(shared, key=str):
+        a, b = ours.coords[name].variable, theirs.coords[name].variable
+        if not a.ndim or {*a.dims} != {*b.dims} or is_lazy(a) or is_lazy(b):
+            continue
+        b = b.transpose(*a.dims)
+        if a.shape == b.shape and "f" in (kinds := a.dtype.kind + b.dtype.kind):
+            if {*kinds} <= {*"fiu"} and _are_close(a.values, b.values):
+                continue
+        elif a.equals(b):
+            continue
+        raise ValueError(
+            f"{names} differ in their coordinate {name!r}. Align them, as with xarray.align, "
+            "sortby or interp_like, or pass .values to pair them by position."
+        )
+
+
+def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
+    """Within the rounding of the largest to float32, but never as far as half a step."""
+    sizes = np.abs(np.nan_to_num(a.astype(float)))
+    steps = np.abs(np.diff(a.astype(float))) if a.ndim == 1 else np.empty(0)
+    limit = min(2.0**-22 * sizes.max(initial=0), steps[steps > 0].min(initial=np.inf) / 2)
+    return np.allclose(a, b, rtol=0, atol=0.999 * limit, equal_nan=True)
 
 
 def _check_samples(spec: Spec, sources: Mapping[str, Any]) -> None:
@@ -121,7 +196,8 @@ def _check_samples(spec: Spec, sources: Mapping[str, Any]) -> None:
         ours, theirs = (getattr(type(x), "dims", None) and x.dims for x in (a, b))
         if ours and theirs and any(ours.index(x) != theirs.index(x) for x in {*ours} & {*theirs}):
             raise ValueError(f"{names} have the dimensions {ours} and {theirs}. Transpose one.")
-        _check_order(names, *(dict(enumerate(axes_of(x)[:1])) for x in (a, b)))
+        if not (ours and theirs and ours[0] == theirs[0]):
+            _check_order(names, *(dict(enumerate(axes_of(x)[:1])) for x in (a, b)))
 
 
 def _usual_axes(spec: Spec, name: str, rank: int) -> Shape:
@@ -161,7 +237,7 @@ def _place_by_name(
         elif not set(axes) <= set(spanned):
             spanned = tuple(range(rank))
         lacking = [index for index, axis in enumerate(spanned) if axis not in axes]
-        arrays[name] = np.expand_dims(arrays[name].transpose(np.argsort(axes)), lacking)
+        arrays[name] = np.expand_dims(arrays[name].transpose(np.argsort(axes).tolist()), lacking)
     return placed
 
 
@@ -191,6 +267,12 @@ def _check_order(names: str, ours: Mapping[int, _Axis], theirs: Mapping[int, _Ax
                 "position. Reindex one like the other to pair them by label, or convert one with "
                 "np.asarray to pair them as they are."
             )
+        if _are_shifted(a, b):
+            raise ValueError(
+                f"{names} share some {kind} labels, but at different positions, and would be "
+                "paired by position. Align them to pair them by label, or convert one with "
+                "np.asarray to pair them as they are."
+            )
         # Integers may be mere positions, which any two axes of one length share.
         crossed = [(b, ours[i][1]) for i in ours.keys() - {axis}]
         crossed += [(a, theirs[i][1]) for i in theirs.keys() - {axis}]
@@ -202,6 +284,24 @@ def _check_order(names: str, ours: Mapping[int, _Axis], theirs: Mapping[int, _Ax
                 f"{names} have the same labels, but one as its index and the other as its columns. "
                 "Transpose or reshape one, or convert it with np.asarray to pair them as they are."
             )
+
+
+def _are_shifted(a: Any, b: Any) -> bool:
+    """Whether a label that both have stands at different positions.
+
+    A default index, of 0, 1, 2 and so on, may be mere positions beside other labels.
+    """
+    if a is None or b is None or len(a) != len(b) or _are_equal(a, b):
+        return False
+    if isinstance(a, list) or isinstance(b, list):
+        ours, theirs = {*a}, {*b}
+        return any(x != y and (x in theirs or y in ours) for x, y in zip(a, b, strict=True))
+    if any(x.dtype.kind in "iu" and np.array_equal(x, np.arange(len(x))) for x in (a, b)):
+        return False
+    if a.nlevels != b.nlevels:
+        return False
+    shared = a.isin(b) | b.isin(a)
+    return bool(shared.any()) and not a[shared].equals(b[shared])
 
 
 def _is_reordered(a: Any, b: Any) -> bool:

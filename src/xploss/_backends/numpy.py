@@ -53,21 +53,32 @@ class NumpyMemory(Memory):
         return load("xploss._kernels.cpu.threads").own_threads
 
 
+class _OnOneThread(NumpyMemory):
+    def context(self) -> Any:
+        return lambda wanted: load("xploss._kernels.cpu.threads").ALONE
+
+
 _MEMORY = NumpyMemory()
+ON_ONE_THREAD = _OnOneThread()
+"""For a caller whose own threads occupy the cores."""
 
 
 def run(
-    loss: Definition, request: Request, operands: Operands, out: Mapping[str, Any] | None = None
+    loss: Definition,
+    request: Request,
+    operands: Operands,
+    out: Mapping[str, Any] | None = None,
+    memory: Memory = _MEMORY,
 ) -> tuple[Array, ...]:
     """The requested outputs.
 
     A kernel writes straight into each array of `out` that is writable, has the layout of its
     result, and shares no memory with an operand or another array of `out`.
     """
-    call, arguments = _MEMORY.prepare(loss._spec, request, operands)
+    call, arguments = memory.prepare(loss._spec, request, operands)
     if type(call) is not Call:
         operands = _convert(loss._spec, operands)
-        call, arguments = _MEMORY.prepare(loss._spec, request, operands)
+        call, arguments = memory.prepare(loss._spec, request, operands)
         if isinstance(call, Unfused):
             return run_plain(loss._spec, request, operands)
     results = call.run(arguments, _reusable(call, request, operands, out) if out else None)

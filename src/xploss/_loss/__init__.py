@@ -1,6 +1,6 @@
 """What every loss shares. These names are all that a loss is written with, ours or a user's."""
 
-from xploss._loss.fields import nested, option, param
+from xploss._loss.fields import as_axis, nested, option, param
 from xploss._loss.loss import Loss
 from xploss._loss.pairs import AllPairs, Comparison, Pairs
 from xploss._loss.shapes import Agreement, Multiclass, Pointwise, Pooled, Residual, Rowwise
@@ -10,4 +10,4 @@ from xploss._plan.declarations import Domain, Input
 
 __all__ = ["Agreement", "Multiclass", "Pointwise", "Pooled", "Residual", "Rowwise"]
 __all__ += ["AllPairs", "ClassTarget", "Comparison", "Components", "Domain", "Input", "Pairs"]
-__all__ += ["Loss", "Sum", "nested", "option", "param"]
+__all__ += ["Loss", "Sum", "as_axis", "nested", "option", "param"]

@@ -191,8 +191,13 @@ def at_least_one(value: Any) -> int | None:
     return optional_integer(value)
 
 
-def axes(value: Any) -> int | tuple[int, ...] | None:
+def as_axis(value: Any) -> int | str:
+    """A `convert` for an option that is an axis: its number, or an xarray dimension's name."""
+    return value if isinstance(value, str) else integer(value)
+
+
+def axes(value: Any) -> int | str | tuple[int | str, ...] | None:
     """Converts an option that is an axis, several axes or None."""
-    return (
-        tuple(map(integer, value)) if isinstance(value, tuple | list) else optional_integer(value)
-    )
+    if isinstance(value, tuple | list):
+        return tuple(map(as_axis, value))
+    return None if value is None else as_axis(value)

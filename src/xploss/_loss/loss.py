@@ -7,9 +7,11 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform, get_
 import numpy as np
 
 from xploss._backends import Backend, as_graph_inputs, backend_of
+from xploss._backends import numpy as numpy_backend
 from xploss._backends.blocks import IN_BLOCKS
-from xploss._backends.labelled import axes_of, source_of
+from xploss._backends.labelled import axes_of, is_labelled, source_of
 from xploss._loss.fields import clean, declarations, inherit_declarations, nested, option, param
+from xploss._loss.labelled import run_labelled, without_labels
 from xploss._loss.out import run_into
 from xploss._plan import HESSIAN, HVP, TOTAL_WEIGHT, VALUE, Definition, Operands, Request, Spec
 from xploss._plan.declarations import Option, Parameter
@@ -65,7 +67,7 @@ class Loss(_Declarative):
     ) -> Array:
         """The value of the loss."""
         operands = self._operands(inputs, named, sample_weight, where)
-        return self._run_on(backend_of(operands[0]), (VALUE,), operands)[0]
+        return self._run((VALUE,), operands)[0]
 
     def grad(
         self,
@@ -157,7 +159,10 @@ class Loss(_Declarative):
         **named: Array,
     ) -> str:
         """Says which path would compute the value and gradient for these inputs, and why."""
-        return self._explain_call(self._operands(inputs, named, sample_weight, where))
+        loss, operands = self, self._operands(inputs, named, sample_weight, where)
+        if backend_of(operands[0]) is numpy_backend and is_labelled(type(operands[0])):
+            loss, operands = without_labels(self, operands)
+        return loss._explain_call(operands)
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed.
@@ -205,8 +210,11 @@ class Loss(_Declarative):
         return backend.run(self, request, operands)
 
     def _run(self, request: Request, operands: Operands, out: Any = None) -> tuple[Array, ...]:
+        backend = backend_of(pred := operands[0])
+        if type(pred) is not np.ndarray and backend is numpy_backend and is_labelled(type(pred)):
+            return run_labelled(self, request, operands, out)
         if out is None:
-            return self._run_on(backend_of(operands[0]), request, operands)
+            return self._run_on(backend, request, operands)
         return run_into(self, request, operands, out)
 
     def _explain_call(self, operands: Operands) -> str:

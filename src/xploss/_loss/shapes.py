@@ -6,7 +6,7 @@ from typing import Any, ClassVar, cast
 
 from xploss._graph.nans import keep_nan
 from xploss._graph.nodes import FormulaError
-from xploss._loss.fields import axes, integer, option, optional_integer
+from xploss._loss.fields import as_axis, axes, option, optional_integer
 from xploss._loss.loss import Loss
 from xploss._plan import CLASSES, FRAMES, HESSIAN, VALUE, WEIGHT, Domain, Input, gradient_of
 from xploss._plan.arguments import ClassTarget
@@ -107,7 +107,7 @@ class Rowwise(Loss):
     `hessian_product(self, xp, pred, target, vector)`, is the Hessian's product with a vector.
     """
 
-    axis: int = option(default=-1, convert=integer, kw_only=True)
+    axis: int | str = option(default=-1, convert=as_axis, kw_only=True)
 
     _has_rows: ClassVar[bool] = True
 
@@ -153,7 +153,9 @@ class Pooled(Loss):
     A removed element is given a number within its domain, which the formula's sums must leave out.
     """
 
-    axis: int | tuple[int, ...] | None = option(default=None, convert=axes, kw_only=True)
+    axis: int | str | tuple[int | str, ...] | None = option(
+        default=None, convert=axes, kw_only=True
+    )
 
     weights_inside: ClassVar[bool] = False
     """If true, a `sample_weight` or `where` that reaches a pooled axis goes into `weight`."""
@@ -190,12 +192,12 @@ class Pooled(Loss):
 
     def _axes_by_name(self, ndim: int) -> dict[str, tuple[int, ...]]:
         given = {name: axes(getattr(self, name)) for name in self.named_axes}
-        tuples = {name: (x,) if isinstance(x, int) else x or () for name, x in given.items()}
+        tuples = {name: (x,) if isinstance(x, int | str) else x or () for name, x in given.items()}
         taken = _resolve_axes(self, sum(tuples.values(), ()), ndim)
         found = {name: _resolve_axes(self, x, ndim) for name, x in tuples.items()}
         if self.axis is None:
             first = 0 if self.pools_samples or ndim == 1 else 1
-            found["axis"] = tuple(axis for axis in range(first, ndim) if axis not in taken)
+            found["axis"] = tuple(x for x in range(first, ndim) if x not in taken)
         elif self._pools_the_batch and 0 not in taken:
             found["axis"] = (0, *found["axis"])
         return found
@@ -225,12 +227,17 @@ class Framed(Loss):
         raise NotImplementedError
 
 
-def _resolve_axes(loss: Loss, given: tuple[int, ...], ndim: int) -> tuple[int, ...]:
+def _resolve_axes(loss: Loss, given: tuple[Any, ...], ndim: int) -> tuple[int, ...]:
     name, first = type(loss).__name__, loss.inputs[0].name
-    for axis in given:
-        if not -ndim <= axis < ndim:
-            raise ValueError(f"{name}: {first} has {ndim} axes, so it has no axis {axis}.")
-    resolved = sorted({axis % ndim for axis in given})
+    for each in given:
+        if isinstance(each, str):
+            raise ValueError(
+                f"{name}: the axis {each!r} is a name, but {first} has no dimension of that name. "
+                "Give an xarray DataArray that has it, or give the axis's number."
+            )
+        if not -ndim <= each < ndim:
+            raise ValueError(f"{name}: {first} has {ndim} axes, so it has no axis {each}.")
+    resolved = sorted({each % ndim for each in given})
     if len(resolved) < len(given):
         raise ValueError(f"{name}: the axes {given} name one of {first} twice.")
     return tuple(resolved)

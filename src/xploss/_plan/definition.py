@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import numpy as np
 
+from xploss._internals.dynamo import torch_is_compiling
 from xploss._plan.declarations import Domain, Field, Input
 from xploss._plan.request import HESSIAN, HVP, VALUE, gradient_of, operand_of
 from xploss.typing import Array, Namespace
@@ -31,7 +32,7 @@ class Definition:
     """The same values, with None for one that has no effect. It is a list because torch.compile
     would take a tuple of numbers for a constant."""
     _scalars: ClassVar[list[Array | None]]
-    """Each parameter that is a float, as an array with no axes. torch.compile takes an array as
+    """Each parameter that is a float, as an array of one element. torch.compile takes an array as
     an input to its graph, but a float as a constant in it. With all of them in one array, it would
     tie that array's length to any batch size that happened to equal it."""
 
@@ -112,8 +113,17 @@ class Definition:
             "_spec": spec,
             "_parameters": parameters,
             "_effective": [None if s and x == p.neutral else x for x, s, p in described],
-            "_scalars": [np.array(x) if scalar else None for x, scalar, _ in described],
+            "_scalars": [_as_array(x) if scalar else None for x, scalar, _ in described],
         }
         for name, value in {**fields, **derived}.items():
             object.__setattr__(self, name, value)
         return self
+
+
+def _as_array(x: float) -> Array:
+    if not torch_is_compiling():
+        return np.array([x])
+    import torch
+
+    # Of all the ways to make an array, only a product leaves the float a variable of the graph.
+    return torch.ones(1, dtype=torch.float64, device="cpu") * x

@@ -1,5 +1,6 @@
 """The one prediction that minimises a loss over a whole data set."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,18 +8,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from xploss._loss import Loss, Multiclass, Pooled
-from xploss.boosting._curvature import Targets, is_all
+from xploss.boosting._curvature import Targets, is_all, sample_of
 from xploss.typing import Array
 
 _CANDIDATES = 33
-_BISECTIONS = 100
-_ROUGH_BISECTIONS = 14
+_BISECTIONS = 200
+_ROUGH_BISECTIONS = 20
 """For parameters that bear on each other, where the next sweep moves each again."""
 _SWEEPS = 100
 _SWEEPS_OF_PARAMETERS = 6
 _UNIT_STEPS = 32
 _SLIGHT_GAIN = 1e-4
 """As a share of the loss."""
+_LEVEL = 1e-11
+"""A slope that is this share of the first is as good as 0, if the minimum is known to be near."""
 _UNDERFLOWING = 1e-200
 
 
@@ -36,14 +39,22 @@ def best_constant(loss: Loss, targets: Targets, weight: Array, offset: Array | N
     if is_all(loss, Pooled) and math.isclose(total.value(scores), total.value(scores + 1)):
         return scores  # only the differences of its scores count
 
-    several = bool(loss.inputs[0].components)
+    # The search among candidates needs no more rows than a median does. Nor does a distribution,
+    # whose start is rough.
+    rows, several = sample_of(len(weight)), bool(loss.inputs[0].components)
+    sample = total.at(rows) if weight[rows].any() and not is_all(loss, Pooled) else total
+    total = sample if several else total
     for index in np.ndindex(scores.shape):
         # A loss that is not convex may have a minimum at each cluster of targets.
-        column = target[(slice(None), *index)] if target.ndim > 1 else target
+        column = sample.targets[0][(slice(None), *index)] if target.ndim > 1 else sample.targets[0]
         quantiles = np.quantile(
-            column, np.linspace(0, 1, _CANDIDATES), weights=weight, method="inverted_cdf"
+            column, np.linspace(0, 1, _CANDIDATES), weights=sample.weight, method="inverted_cdf"
         )
         candidates = np.union1d(quantiles[np.isfinite(quantiles)], 0.0)
+        if sample is not total and len(sample.weight) < len(weight):
+            with contextlib.suppress(NoBestConstantError):  # the sample may lack a rare class
+                sample.minimise(rough := scores.copy(), index, candidates)
+                candidates = np.array([rough[index]])
         total.minimise(scores, index, candidates, several)
     for _ in range(_SWEEPS_OF_PARAMETERS * several):
         before = total.value(scores)
@@ -52,6 +63,15 @@ def best_constant(loss: Loss, targets: Targets, weight: Array, offset: Array | N
         if total.value(scores) > before - _SLIGHT_GAIN * abs(before):
             break
     return scores
+
+
+def best_shift(loss: Loss, targets: Targets, weight: Array, raw: Array, index: int) -> Array:
+    """What to add to each row of raw scores to lower their loss most, by moving one parameter."""
+    shift = np.zeros(raw.shape[1:])
+    with contextlib.suppress(NoBestConstantError):
+        _Total(loss, targets, weight, raw).minimise(shift, (index,), np.zeros(1), stays_near=True)
+        return shift
+    return np.zeros(raw.shape[1:])
 
 
 def shape_of_scores(loss: Loss, target: Array, weight: Array) -> tuple[int, ...]:
@@ -101,6 +121,15 @@ class _Total:
     @property
     def _name(self) -> str:
         return type(self.loss).__name__
+
+    def at(self, rows: Array) -> "_Total":
+        targets = tuple(x if x is None else x[rows] for x in self.targets)
+        return _Total(
+            self.loss,
+            targets,
+            self.weight[rows],
+            self.offset if self.offset is None else self.offset[rows],
+        )
 
     def value(self, scores: Array) -> float:
         return float(self.loss(self._tiled(scores), *self.targets, sample_weight=self.weight))
@@ -152,7 +181,7 @@ class _Total:
         scores[index] = min(start, *ends, key=value)
 
     def _tiled(self, scores: Array) -> Array:
-        tiled = np.full((len(self.weight), *scores.shape), scores)
+        tiled = np.broadcast_to(scores, (len(self.weight), *scores.shape))
         return tiled if self.offset is None else tiled + self.offset
 
 
@@ -164,14 +193,22 @@ def _bracket_minimum(
         return start, start
     downhill = -math.copysign(1.0, first)
     near, far = start, start + downhill * step
-    while slope(far) * downhill < 0:
+    at_near = first
+    while (at_far := slope(far)) * downhill < 0:
         step *= 2
-        near, far = far, far + downhill * step
+        near, far, at_near = far, far + downhill * step, at_far
         if math.isinf(far):
             return None
-    for _ in range(bisections):
-        middle = near / 2 + far / 2
-        if middle in (near, far):
+    for turn in range(bisections):
+        if (middle := near / 2 + far / 2) in (near, far):
             break
-        near, far = (middle, far) if slope(middle) * downhill < 0 else (near, middle)
+        # A smooth slope is found in a few steps of the secant. Each is followed by a bisection.
+        guess = near + (far - near) * (at_near / (at_near - at_far))
+        middle = guess if turn % 2 and min(near, far) < guess < max(near, far) else middle
+        if (here := slope(middle)) * downhill < 0:
+            near, at_near = middle, here
+        else:
+            far, at_far = middle, here
+        if 0 < abs(here) < _LEVEL * abs(first) and abs(at_far) > _UNDERFLOWING * abs(first):
+            return middle, middle
     return None if abs(slope(near)) < _UNDERFLOWING * abs(first) else (far, near)

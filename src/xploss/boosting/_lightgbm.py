@@ -1,12 +1,14 @@
 """A loss in the forms that LightGBM calls, and the settings of LightGBM that bear on it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from xploss._extras import require
+from xploss._locking import cached_property
 from xploss._loss import Loss
-from xploss.boosting._curvature import ratio_or_one
+from xploss.boosting._curvature import column_sums, ratio_or_one
 from xploss.boosting._objective import Objective, running
 from xploss.losses import MSELoss
 from xploss.typing import Array
@@ -39,6 +41,8 @@ _PENALTIES = (
     *("lambda_l2", "reg_lambda", "lambda", "l2_regularization"),
     *("min_gain_to_split", "min_split_gain"),
 )
+METRIC = ("metric", "metrics", "metric_types")
+_MONOTONE = ("monotone_constraints", "mc", "monotone_constraint", "monotonic_cst")
 _UNIT_ACROSS_MACHINES = 2.0**-40
 """So small that `min_sum_hessian_in_leaf` forbids no split, however large the targets are."""
 
@@ -48,7 +52,8 @@ class LightGBMObjective(Objective):
 
     def objective(self, raw: Array, data: Any) -> tuple[Array, Array]:
         """The gradient and the curvature, for `params["objective"]` of `lightgbm.train`."""
-        return self.sklearn_objective(data.get_label(), raw, data.get_weight())
+        own = self._on_several_machines if spans_machines(data.params or {}) else self
+        return own.sklearn_objective(data.get_label(), raw, data.get_weight())
 
     def metric(self, raw: Array, data: Any) -> tuple[str, float, bool]:
         """The loss's name and value, for `feval` of `lightgbm.train`."""
@@ -65,32 +70,47 @@ class LightGBMObjective(Objective):
     def _multiclass_factor(self, classes: int) -> float:
         return classes / (classes - 1)
 
-    def _unit(self, slope: Array, curvature: Array, weight: Array) -> Array:
-        if not (call := running("lightgbm", "Booster.update")):
-            return 1.0
-        params = call["self"].params
-        if int(params.get("num_machines", 1)) == 1:
-            return ratio_or_one(curvature.sum(axis=0), weight.sum())
+    @cached_property
+    def _on_several_machines(self) -> "LightGBMObjective":
+        twin = LightGBMObjective(self.loss, distributed=True)
+        vars(twin)["_kept"] = self._kept
+        return twin
+
+    def _unit(self, slope: Array, curvature: Array, mass: Array) -> Array:
         # LightGBM's workers have no way to share an average.
-        for name in _PENALTIES:
+        return (
+            _UNIT_ACROSS_MACHINES
+            if self.distributed
+            else ratio_or_one(column_sums(curvature), mass)
+        )
+
+    def _check_settings(self) -> None:
+        if call := running("lightgbm", "Booster.update"):
+            self._check_params(call["self"].params)
+            if call["self"].valid_sets:
+                self._check_validation(call["self"])
+
+    def _check_params(self, params: Mapping[str, Any]) -> None:
+        metrics = str([params.get(name) for name in METRIC])
+        for name, (neutral, advice) in _IGNORED.items():
+            used = any(metric in metrics for metric in _ALSO_READ_BY_METRICS.get(name, ()))
+            if params.get(name) not in (None, neutral, "false") and not used:
+                self._refuse(name, advice)
+        for name in _MONOTONE:
+            self._check_unconstrained(params.get(name))
+        if not self._parabolas.counts_in_rows:
+            return
+        if spans_machines(params) and not self.distributed:
+            raise ValueError(
+                f"{self._name}: each machine would scale its gradients in its own way. Make the "
+                "objective with xploss.boosting.lightgbm(loss, distributed=True)."
+            )
+        for name in _PENALTIES if self.distributed else ():
             if float(params.get(name) or 0):
                 raise ValueError(
                     f"{self._name}: {name} would have no effect on several machines, which cannot "
                     "agree on this loss's scale. Use min_data_in_leaf or path_smooth instead."
                 )
-        return _UNIT_ACROSS_MACHINES
-
-    def _check_settings(self) -> None:
-        if not (call := running("lightgbm", "Booster.update")):
-            return
-        booster = call["self"]
-        metrics = str([booster.params.get(name) for name in ("metric", "metrics")])
-        for name, (neutral, advice) in _IGNORED.items():
-            used = any(metric in metrics for metric in _ALSO_READ_BY_METRICS.get(name, ()))
-            if booster.params.get(name) not in (None, neutral, "false") and not used:
-                self._refuse(name, advice)
-        if booster.valid_sets:
-            self._check_validation(booster)
 
     def _check_validation(self, booster: Any) -> None:
         if np.any(booster.train_set.init_score) and any(
@@ -106,15 +126,25 @@ class LightGBMObjective(Objective):
         stops_early = booster.params.get("early_stopping_round") or any(
             hasattr(callback, "stopping_rounds") for callback in fit["callbacks"] or ()
         )
-        if stops_early and not any(map(fit["self"].get_params().get, ("metric", "metrics"))):
+        if stops_early and not any(map(fit["self"].get_params().get, METRIC)):
             raise ValueError(
                 f"{self._name}: the estimator would stop early on its default metric, which is "
                 'another loss. Give it metric="None", and give fit eval_metric=sklearn_metric.'
             )
 
 
-def lightgbm(loss: Loss) -> LightGBMObjective:
+def spans_machines(params: Mapping[str, Any]) -> bool:
+    """Whether these settings are for training on several machines."""
+    listed = any(map(params.get, ("machines", "workers", "nodes")))
+    return listed or int(params.get("num_machines") or params.get("num_machine") or 1) > 1
+
+
+def lightgbm(loss: Loss, *, distributed: bool = False) -> LightGBMObjective:
     """Turns a loss into an objective and a metric for LightGBM.
+
+    Args:
+        loss: The loss.
+        distributed: Whether several machines train together. `sklearn_objective` needs to be told.
 
     Raises:
         ValueError: If the loss cannot be boosted.
@@ -125,4 +155,4 @@ def lightgbm(loss: Loss) -> LightGBMObjective:
         2.0
     """
     require("lightgbm", extra="lightgbm")
-    return LightGBMObjective(loss)
+    return LightGBMObjective(loss, distributed)

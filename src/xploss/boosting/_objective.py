@@ -12,9 +12,9 @@ from xploss._backends.host import as_numpy
 from xploss._locking import cached_property
 from xploss._loss import Loss, Multiclass, Pointwise, Pooled, Rowwise
 from xploss._loss.sums import has_one_denominator
-from xploss._loss.tools import columns_for, require_loss
+from xploss._loss.tools import columns_for, has_side_data, require_loss
 from xploss.boosting._best_constant import best_constant
-from xploss.boosting._curvature import Targets, classifies, is_all, slope_and_curvature
+from xploss.boosting._curvature import Parabolas, Targets, classifies, is_all
 from xploss.boosting._side_data import KeptRows
 from xploss.losses import PoissonNLLLoss, TweedieLoss
 from xploss.typing import Array
@@ -30,6 +30,8 @@ class Objective:
     """What the two boosters share."""
 
     loss: Loss
+    distributed: bool = False
+    """Whether several machines train together. XGBoost finds that out by itself."""
 
     def __post_init__(self) -> None:
         require_loss("Boosting", self.loss)
@@ -41,10 +43,10 @@ class Objective:
 
     def __getstate__(self) -> dict[str, Any]:
         """The loss, and the columns that `label` was given."""
-        return {"loss": self.loss, "side_data": self._kept.rows}
+        return {"loss": self.loss, "distributed": self.distributed, "side_data": self._kept.rows}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self)["loss"] = state["loss"]
+        vars(self).update(loss=state["loss"], distributed=state.get("distributed", False))
         # Before 0.2.0, the state held the `KeptRows` itself.
         self._kept.rows = state["_kept"]._rows if "_kept" in state else state.get("side_data", ())
 
@@ -53,12 +55,15 @@ class Objective:
     ) -> tuple[Array, Array]:
         """The gradient and the curvature, for an estimator's `objective`."""
         self._check_settings()
-        rows, targets, weight = self._operands(y, raw, sample_weight)
-        slope, curvature = slope_and_curvature(self._summed, rows, targets, weight, self._unit)
-        if is_all(self.loss, Multiclass):
-            curvature *= self._multiclass_factor(rows.shape[1])
-        elif all(map(_is_poisson, self.loss._summed_losses)):
-            curvature *= _POISSON_FACTOR
+        return self._step(y, raw, sample_weight)
+
+    def _step(
+        self, y: Array, raw: Array, sample_weight: Array | None = None
+    ) -> tuple[Array, Array]:
+        """As `sklearn_objective`, for a caller that has checked the booster's settings."""
+        # A step needs no more digits than the booster has, and a copy takes as long as the kernel.
+        operands = self._operands(y, raw, sample_weight, self._parabolas.takes_float32)
+        slope, curvature = self._parabolas(*operands, self._unit)
         return slope.reshape(np.shape(raw)), curvature.reshape(np.shape(raw))
 
     def label(self, *columns: Array) -> Array:
@@ -99,7 +104,7 @@ class Objective:
         """The margin of safety that the booster puts on the diagonal of the softmax's Hessian."""
         raise NotImplementedError
 
-    def _unit(self, slope: Array, curvature: Array, weight: Array) -> Array:
+    def _unit(self, slope: Array, curvature: Array, mass: Array) -> Array:
         """What to divide both results by. Every worker of a distributed run must get the same."""
         raise NotImplementedError
 
@@ -111,6 +116,15 @@ class Objective:
         raise ValueError(
             f"{self._name}: the booster ignores {setting} with a custom objective. {advice}."
         )
+
+    def _check_unconstrained(self, monotone: Any) -> None:
+        """Raises if monotone constraints would bind every parameter of a distribution."""
+        signs = monotone.values() if isinstance(monotone, dict) else [monotone]
+        if len(names := self.loss.inputs[0].components) > 1 and any("1" in str(x) for x in signs):
+            raise ValueError(
+                f"{self._name}: the booster would apply monotone constraints to {names[1]} as well "
+                f"as to {names[0]}. Leave them out, or fit a loss with one score for each row."
+            )
 
     def _check_scores_are_raw(self, built_in: str) -> None:
         if (self._has_link or classifies(self.loss)) and built_in not in _WITHOUT_LINK:
@@ -129,7 +143,7 @@ class Objective:
 
     @property
     def _has_side_data(self) -> bool:
-        return len(self.loss.inputs) > 2
+        return has_side_data(self.loss)
 
     @cached_property
     def _kept(self) -> KeptRows:
@@ -140,13 +154,26 @@ class Objective:
         columns = {"axis": -1} if is_all(self.loss, Rowwise) else {}
         return self.loss.replace(reduction="sum", **columns)
 
+    @cached_property
+    def _reduced(self) -> Loss:
+        reduction = "mean" if self.loss.reduction == "none" else self.loss.reduction
+        return self._summed.replace(reduction=reduction)
+
+    @cached_property
+    def _parabolas(self) -> Parabolas:
+        if is_all(self.loss, Multiclass):
+            return Parabolas(self._summed, self._multiclass_factor)
+        margin = _POISSON_FACTOR if all(map(_is_poisson, self.loss._summed_losses)) else 1.0
+        return Parabolas(self._summed, lambda columns: margin)
+
     def _value(self, y: Array, raw: Array, sample_weight: Array | None) -> float:
         raw, targets, weight = self._operands(y, raw, sample_weight)
-        reduction = "mean" if self.loss.reduction == "none" else self.loss.reduction
-        return float(self._summed.replace(reduction=reduction)(raw, *targets, sample_weight=weight))
+        return float(self._reduced(raw, *targets, sample_weight=weight))
 
-    def _operands(self, y: Array, raw: Array, weight: Array | None) -> tuple[Array, Targets, Array]:
-        raw = self._floats(raw, "raw")
+    def _operands(
+        self, y: Array, raw: Array, weight: Array | None, narrow: bool = False
+    ) -> tuple[Array, Targets, Array]:
+        raw = self._floats(raw, "raw", narrow)
         if is_all(self.loss, Multiclass) and raw.ndim == 1:
             raise ValueError(
                 f"{self._name} needs a score for each class, but the booster has one for each row. "
@@ -159,10 +186,12 @@ class Objective:
         if np.size(y) == raw.size and not self._has_side_data:
             y = np.reshape(y, raw.shape)  # XGBoost flattens a target with several columns
         rows = raw.reshape(len(raw), -1) if is_all(self.loss, Rowwise) else raw
-        return rows, *self._labels(y, weight)
+        return rows, *self._labels(y, weight, narrow)
 
-    def _labels(self, y: Array, weight: Array | None) -> tuple[Targets, Array]:
-        y, declared = self._floats(y, "y"), self.loss.inputs[1]
+    def _labels(
+        self, y: Array, weight: Array | None, narrow: bool = False
+    ) -> tuple[Targets, Array]:
+        y, declared = self._floats(y, "y", narrow), self.loss.inputs[1]
         weight = None if weight is None else self._floats(weight, "sample_weight")
         if weight is not None and weight.shape != y.shape[:1]:
             raise ValueError(
@@ -182,14 +211,17 @@ class Objective:
             weight = np.where(y == ignored, 0.0, 1.0 if weight is None else weight)
         return (y.astype(np.int64),), weight
 
-    def _floats(self, x: Array, name: str) -> Array:
-        return np.asarray(as_numpy(x, f"{self._name}: {name}"), dtype=np.float64)
+    def _floats(self, x: Array, name: str, narrow: bool = False) -> Array:
+        """In float64, or if `narrow` in float32 if it is so already."""
+        x = np.asarray(as_numpy(x, f"{self._name}: {name}"))
+        return x if narrow and x.dtype == np.float32 else x.astype(np.float64, copy=False)
 
 
 def running(package: str, *methods: str) -> Mapping[str, Any]:
     """The arguments of the innermost call in progress to one of a package's methods, if any.
 
     A booster hands its objective the data and none of its settings, so they are read from here.
+    That may only lead to an error or a warning, and never to another number.
     """
     for frame, _ in traceback.walk_stack(None):
         module = frame.f_globals.get("__name__", "")

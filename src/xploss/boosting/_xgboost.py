@@ -2,21 +2,28 @@
 
 import json
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+from weakref import WeakSet
 
 import numpy as np
 
 from xploss._extras import require
 from xploss._loss import Loss
-from xploss.boosting._curvature import ratio_or_one
+from xploss.boosting._curvature import column_sums, ratio_or_one
 from xploss.boosting._objective import Objective, running
 from xploss.typing import Array
 
 _TWO_DIGITS_LEFT = 1e-4
 _LEAST_GAIN = 1e-5
 """For a typical sample. XGBoost makes no split that gains less than 1e-6."""
+_OF_ITS_OWN_OBJECTIVES = (
+    *("quantile_alpha", "expectile_alpha", "huber_slope", "tweedie_variance_power"),
+    *("aft_loss_distribution", "aft_loss_distribution_scale"),
+)
+_checked: WeakSet[Any] = WeakSet()
+"""The boosters whose settings have been read, which takes as long as a small round."""
 
 
 class XGBoostObjective(Objective):
@@ -38,21 +45,33 @@ class XGBoostObjective(Objective):
     def _multiclass_factor(self, classes: int) -> float:
         return 2.0
 
-    def _unit(self, slope: Array, curvature: Array, weight: Array) -> Array:
+    def _unit(self, slope: Array, curvature: Array, mass: Array) -> Array:
         from xgboost import collective
 
-        rows = np.broadcast_arrays(np.abs(slope), curvature, weight)
-        totals = np.array([x.sum(axis=0) for x in rows])
-        pull, bend, mass = collective.allreduce(totals, collective.Op.SUM).reshape(totals.shape)
+        totals = np.array(
+            np.broadcast_arrays(column_sums(np.abs(slope)), column_sums(curvature), mass)
+        )
+        if collective.is_distributed():
+            totals = collective.allreduce(totals, collective.Op.SUM).reshape(totals.shape)
+        pull, bend, mass = totals
         # Tiny targets need a smaller unit, or no split would gain enough.
         gain = ratio_or_one(pull, bend) ** 2
         return ratio_or_one(bend, mass) * np.minimum(gain / _LEAST_GAIN, 1.0)
 
     def _check_settings(self) -> None:
-        if call := running("xgboost", "Booster.update"):
-            settings = _own_objective(call["self"]).get("reg_loss_param", {})
-            if float(settings.get("scale_pos_weight", 1)) != 1:
-                self._refuse("scale_pos_weight", "Give the rows sample weights instead")
+        if (call := running("xgboost", "Booster.update")) and call["self"] not in _checked:
+            learner = json.loads(call["self"].save_config())["learner"]
+            trees = learner["gradient_booster"].get("tree_train_param", {})
+            self._check_params(trees | learner["objective"].get("reg_loss_param", {}))
+            _checked.add(call["self"])
+
+    def _check_params(self, params: Mapping[str, Any]) -> None:
+        if float(params.get("scale_pos_weight") or 1) != 1:
+            self._refuse("scale_pos_weight", "Give the rows sample weights instead")
+        for name in _OF_ITS_OWN_OBJECTIVES:
+            if params.get(name) is not None:
+                self._refuse(name, "Set the loss's own parameter instead")
+        self._check_unconstrained(params.get("monotone_constraints"))
 
 
 @dataclass(frozen=True)

@@ -42,6 +42,8 @@ class _LocationScale(Rowwise):
         Input("target", per_row=True),
     )
 
+    max_newton_step: ClassVar[Sequence[float]] = (math.inf, 4.0)
+
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The distribution's parameters."""
         return xp.concat([raw[..., :1], xp.exp(raw[..., 1:])], axis=-1)
@@ -77,6 +79,10 @@ class NormalNLLLoss(_LocationScale):
         z = self._z(xp, pred, target)
         return times_exp(xp, z, -pred.log_scale), 1 - z * z
 
+    def expected_curvature(self, xp: Namespace, pred: Components) -> tuple[Array, ...]:
+        """Fisher's information."""
+        return xp.exp(-2 * pred.log_scale), 2.0
+
 
 class LaplaceNLLLoss(_LocationScale):
     r"""The negative log-likelihood of a Laplace distribution with a predicted median and scale.
@@ -103,6 +109,10 @@ class LaplaceNLLLoss(_LocationScale):
     def derivative(self, xp: Namespace, pred: Components, target: Array) -> tuple[Array, ...]:
         pull = times_exp(xp, xp.sign(pred.location - target), -pred.log_scale)
         return pull, 1 - xp.abs(self._z(xp, pred, target))
+
+    def expected_curvature(self, xp: Namespace, pred: Components) -> tuple[Array, ...]:
+        """Fisher's information."""
+        return xp.exp(-2 * pred.log_scale), 1.0
 
 
 class NormalCRPSLoss(_LocationScale):
@@ -135,6 +145,11 @@ class NormalCRPSLoss(_LocationScale):
         # Dividing by the exponential that z took saves another.
         root = xp.exp(0.5 * -pred.log_scale)
         return erf(xp, x), width / root / root
+
+    def expected_curvature(self, xp: Namespace, pred: Components) -> tuple[Array, ...]:
+        """The Hessian's mean, for a target from the predicted distribution."""
+        scale = xp.exp(pred.log_scale)
+        return 1 / (math.sqrt(math.pi) * scale), scale / (2 * math.sqrt(math.pi))
 
     def derivative_target(self, xp: Namespace, pred: Components, target: Array) -> Array:
         return -self.derivative(xp, pred, target)[0]
@@ -198,6 +213,7 @@ class StudentTNLLLoss(_LocationScale):
         Input("pred", components=("location", "log_scale", "log_df")),
         Input("target", per_row=True),
     )
+    max_newton_step: ClassVar[Sequence[float]] = (math.inf, 4.0, 2.0)
 
     def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
         misfit = _Misfit(xp, pred, pred.location - target)
@@ -219,6 +235,12 @@ class StudentTNLLLoss(_LocationScale):
 
     def derivative_target(self, xp: Namespace, pred: Components, target: Array) -> Array:
         return -self.derivative(xp, pred, target)[0]
+
+    def expected_curvature(self, xp: Namespace, pred: Components) -> tuple[Array, ...]:
+        """Fisher's information. For log ν it is its upper bound, since it vanishes as ν grows."""
+        df = xp.exp(clamp(xp, pred.log_df, _shape_limit(xp, pred.log_df)))
+        of_location = (df + 1) / (df + 3) * xp.exp(-2 * pred.log_scale)
+        return of_location, 2 * df / (df + 3), 1.0
 
     def _normaliser(self, xp: Namespace, log_df: Array) -> tuple[Array, Array]:
         """log(√(ν/2) Γ(ν/2) / Γ(ν/2 + ½)), which tends to 0, and its derivative for log ν."""
@@ -266,6 +288,7 @@ class NegativeBinomialNLLLoss(Rowwise):
         Input("pred", components=("log_mean", "log_r")),
         Input("target", Domain.NON_NEGATIVE, per_row=True),
     )
+    max_newton_step: ClassVar[Sequence[float]] = (8.0, 4.0)
 
     def formula(self, xp: Namespace, pred: Components, target: Array) -> Array:
         # Each Γ(x) is Γ(x + 1) / x by Stirling's formula, with the terms that cancel left out.
@@ -293,6 +316,11 @@ class NegativeBinomialNLLLoss(Rowwise):
         is_tiny, divisor, count_odds = self._beside_count(xp, pred, r, t)
         by_r = by_r + (pull * first - xp.where(is_tiny, sigmoid(xp, count_odds), t / (divisor + t)))
         return self._or_mean(xp, pred, excess, r * odds.probability) - pull, overflowed(xp, by_r)
+
+    def expected_curvature(self, xp: Namespace, pred: Components) -> tuple[Array, ...]:
+        """Fisher's information. For log r, which has no closed form, it is that for a large r."""
+        odds = Logistic(xp, pred.log_mean - pred.log_r)
+        return xp.exp(pred.log_mean) * odds.complement, odds.probability**2 / 2
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """μ and r."""

@@ -1,12 +1,11 @@
 """Losses of the overlap between two regions, as in segmentation."""
 
 import math
-import operator
 from collections.abc import Callable
 from functools import partial
 from typing import ClassVar
 
-from xploss._loss import Domain, Input, Pooled, option, param
+from xploss._loss import Domain, Input, Pooled, as_axis, option, param
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace, Param
 
@@ -187,7 +186,7 @@ class GeneralizedDiceLoss(DiceLoss):
         unbalanced segmentations.
     """
 
-    class_axis: int = option(default=-1, convert=operator.index, kw_only=True)
+    class_axis: int | str = option(default=-1, convert=as_axis, kw_only=True)
 
     named_axes: ClassVar[tuple[str, ...]] = ("axis", "class_axis")
 

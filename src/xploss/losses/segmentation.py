@@ -3,7 +3,7 @@
 import operator
 from typing import Any, ClassVar
 
-from xploss._loss import Domain, Input, Loss, Pointwise, Pooled, Sum, nested, option, param
+from xploss._loss import Domain, Input, Loss, Pointwise, Pooled, Sum, as_axis, nested, option, param
 from xploss.losses.binary import BCEWithLogitsLoss, BinaryFocalLoss
 from xploss.losses.overlap import DiceLoss, GeneralizedDiceLoss, JaccardLoss, TverskyLoss, _Overlap
 from xploss.special import Logistic, Softmax, times
@@ -102,7 +102,7 @@ class _FromLogits(Pooled):
     batch: bool = option(default=False, kw_only=True)
     class_weight: Param | None = param(default=None, ge=0, per_class=True, kw_only=True)
     ignore_index: int | None = option(default=None, convert=_label, kw_only=True)
-    class_axis: int = option(default=-1, convert=operator.index, kw_only=True)
+    class_axis: int | str = option(default=-1, convert=as_axis, kw_only=True)
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),

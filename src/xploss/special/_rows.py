@@ -256,7 +256,8 @@ def _dot_with_sum(
 def _(xp: Namespace, gap: Array, total: Array, x: Array, y: Array, unit: Array) -> Array:
     middle = 0.5 * x + 0.5 * y
     dot = _dot_in_one_pass(xp, gap, middle)
-    return 2 * dot / (unit * _scaled(xp, middle)[1]) / _scaled(xp, gap)[1]
+    # XLA would multiply two divisors together first, which could overflow.
+    return 2 * dot / (unit * _scaled(xp, middle)[1]) * (1 / _scaled(xp, gap)[1])
 
 
 @primitive

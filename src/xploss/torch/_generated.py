@@ -398,7 +398,7 @@ class BoxIoULoss(_Module):
     kind: Literal["iou", "giou", "diou", "ciou"]
     eps: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
         self,
@@ -406,7 +406,7 @@ class BoxIoULoss(_Module):
         eps: Param = 1e-07,
         *,
         reduction: Reduction = "mean",
-        axis: int = -1,
+        axis: int | str = -1,
     ) -> None:
         super().__init__(kind=kind, eps=eps, reduction=reduction, axis=axis)
 
@@ -554,7 +554,7 @@ class CapsuleMarginLoss(_Module):
     m_minus: Param
     lambda_: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
         self,
@@ -563,7 +563,7 @@ class CapsuleMarginLoss(_Module):
         lambda_: Param = 0.5,
         *,
         reduction: Reduction = "mean",
-        axis: int = -1,
+        axis: int | str = -1,
     ) -> None:
         super().__init__(
             m_plus=m_plus, m_minus=m_minus, lambda_=lambda_, reduction=reduction, axis=axis
@@ -604,7 +604,7 @@ class CategoricalCrossEntropyLoss(_Module):
 
     label_smoothing: Param | None
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
@@ -612,7 +612,7 @@ class CategoricalCrossEntropyLoss(_Module):
         label_smoothing: Param | None = None,
         *,
         reduction: Reduction = "mean",
-        axis: int = 1,
+        axis: int | str = 1,
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(
@@ -754,10 +754,10 @@ class ContrastiveLoss(_Module):
 
     margin: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
-        self, margin: Param = 1.0, *, reduction: Reduction = "mean", axis: int = -1
+        self, margin: Param = 1.0, *, reduction: Reduction = "mean", axis: int | str = -1
     ) -> None:
         super().__init__(margin=margin, reduction=reduction, axis=axis)
 
@@ -839,10 +839,10 @@ class CosineEmbeddingLoss(_Module, nn.CosineEmbeddingLoss):
 
     margin: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
-        self, margin: Param = 0.0, reduction: Reduction = "mean", *, axis: int = -1
+        self, margin: Param = 0.0, reduction: Reduction = "mean", *, axis: int | str = -1
     ) -> None:
         super().__init__(margin=margin, reduction=reduction, axis=axis)
 
@@ -874,9 +874,9 @@ class CosineLoss(_Module):
     _loss_class = losses.CosineLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -911,14 +911,14 @@ class CoxLoss(_Module):
 
     ties_method: Literal["efron", "breslow"]
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
         self,
         ties_method: Literal["efron", "breslow"] = "efron",
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(ties_method=ties_method, reduction=reduction, axis=axis)
 
@@ -966,7 +966,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
     weight: Param | None
     reduction: Reduction
     label_smoothing: Param
-    axis: int
+    axis: int | str
     z_loss: Param
     softcap: Param | None
 
@@ -977,7 +977,7 @@ class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
         reduction: Reduction = "mean",
         label_smoothing: Param = 0.0,
         *,
-        axis: int = 1,
+        axis: int | str = 1,
         z_loss: Param = 0.0,
         softcap: Param | None = None,
     ) -> None:
@@ -1118,13 +1118,13 @@ class DiceCELoss(_Module):
     _class_axis_option = "class_axis"
 
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
     sigmoid: bool
     include_background: bool
     batch: bool
     class_weight: Param | None
     ignore_index: int | None
-    class_axis: int
+    class_axis: int | str
     jaccard: bool
     smooth: Param
     lambda_dice: Param
@@ -1134,13 +1134,13 @@ class DiceCELoss(_Module):
         self,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
         sigmoid: bool = False,
         include_background: bool = True,
         batch: bool = False,
         class_weight: Param | None = None,
         ignore_index: int | None = None,
-        class_axis: int = 1,
+        class_axis: int | str = 1,
         jaccard: bool = False,
         smooth: Param = 1e-05,
         lambda_dice: Param = 1.0,
@@ -1205,13 +1205,13 @@ class DiceFocalLoss(_Module):
     _class_axis_option = "class_axis"
 
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
     sigmoid: bool
     include_background: bool
     batch: bool
     class_weight: Param | None
     ignore_index: int | None
-    class_axis: int
+    class_axis: int | str
     jaccard: bool
     smooth: Param
     lambda_dice: Param
@@ -1223,13 +1223,13 @@ class DiceFocalLoss(_Module):
         self,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
         sigmoid: bool = False,
         include_background: bool = True,
         batch: bool = False,
         class_weight: Param | None = None,
         ignore_index: int | None = None,
-        class_axis: int = 1,
+        class_axis: int | str = 1,
         jaccard: bool = False,
         smooth: Param = 1e-05,
         lambda_dice: Param = 1.0,
@@ -1284,14 +1284,14 @@ class DiceLoss(_Module):
 
     smooth: Param
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
         self,
         smooth: Param = 1.0,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(smooth=smooth, reduction=reduction, axis=axis)
 
@@ -1330,7 +1330,7 @@ class DistillationLoss(_Module):
     temperature: Param
     reverse: bool
     reduction: Reduction
-    axis: int
+    axis: int | str
     softcap: Param | None
     teacher_softcap: Param | None
 
@@ -1340,7 +1340,7 @@ class DistillationLoss(_Module):
         reverse: bool = False,
         *,
         reduction: Reduction = "mean",
-        axis: int = -1,
+        axis: int | str = -1,
         softcap: Param | None = None,
         teacher_softcap: Param | None = None,
     ) -> None:
@@ -1384,10 +1384,10 @@ class EnsembleCRPSLoss(_Module):
 
     fair: bool
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
-        self, fair: bool = False, *, reduction: Reduction = "mean", axis: int = -1
+        self, fair: bool = False, *, reduction: Reduction = "mean", axis: int | str = -1
     ) -> None:
         super().__init__(fair=fair, reduction=reduction, axis=axis)
 
@@ -1522,7 +1522,7 @@ class FocalLoss(_Module):
     label_smoothing: Param | None
     class_weight: Param | None
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
@@ -1533,7 +1533,7 @@ class FocalLoss(_Module):
         class_weight: Param | None = None,
         *,
         reduction: Reduction = "mean",
-        axis: int = 1,
+        axis: int | str = 1,
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(
@@ -1649,7 +1649,7 @@ class GeneralizedCrossEntropyLoss(_Module):
 
     q: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
@@ -1657,7 +1657,7 @@ class GeneralizedCrossEntropyLoss(_Module):
         q: Param = 0.5,
         *,
         reduction: Reduction = "mean",
-        axis: int = 1,
+        axis: int | str = 1,
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(q=q, reduction=reduction, axis=axis, ignore_index=ignore_index)
@@ -1697,16 +1697,16 @@ class GeneralizedDiceLoss(_Module):
 
     smooth: Param
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
-    class_axis: int
+    axis: int | str | tuple[int | str, ...] | None
+    class_axis: int | str
 
     def __init__(
         self,
         smooth: Param = 1.0,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
-        class_axis: int = 1,
+        axis: int | str | tuple[int | str, ...] | None = None,
+        class_axis: int | str = 1,
     ) -> None:
         super().__init__(smooth=smooth, reduction=reduction, axis=axis, class_axis=class_axis)
 
@@ -1737,9 +1737,9 @@ class GeneralizedKLLoss(_Module):
     _loss_class = losses.GeneralizedKLLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -1937,14 +1937,14 @@ class JaccardLoss(_Module):
 
     smooth: Param
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
         self,
         smooth: Param = 1.0,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(smooth=smooth, reduction=reduction, axis=axis)
 
@@ -1985,7 +1985,7 @@ class JensenShannonLoss(_Module):
     beta: Param
     temperature: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
     softcap: Param | None
     teacher_softcap: Param | None
 
@@ -1995,7 +1995,7 @@ class JensenShannonLoss(_Module):
         temperature: Param = 1.0,
         *,
         reduction: Reduction = "mean",
-        axis: int = -1,
+        axis: int | str = -1,
         softcap: Param | None = None,
         teacher_softcap: Param | None = None,
     ) -> None:
@@ -2100,9 +2100,9 @@ class LaplaceNLLLoss(_Module):
     _loss_class = losses.LaplaceNLLLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -2133,10 +2133,10 @@ class ListMLELoss(_Module):
     _loss_class = losses.ListMLELoss
 
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", axis: int | tuple[int, ...] | None = -1
+        self, *, reduction: Reduction = "mean", axis: int | str | tuple[int | str, ...] | None = -1
     ) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
@@ -2167,9 +2167,9 @@ class ListwiseSoftmaxLoss(_Module):
     _loss_class = losses.ListwiseSoftmaxLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -2240,24 +2240,24 @@ class LovaszSoftmaxLoss(_Module):
 
     class_weight: Param | None
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
     sigmoid: bool
     include_background: bool
     batch: bool
     ignore_index: int | None
-    class_axis: int
+    class_axis: int | str
 
     def __init__(
         self,
         class_weight: Param | None = None,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
         sigmoid: bool = False,
         include_background: bool = True,
         batch: bool = False,
         ignore_index: int | None = None,
-        class_axis: int = 1,
+        class_axis: int | str = 1,
     ) -> None:
         super().__init__(
             class_weight=class_weight,
@@ -2535,10 +2535,10 @@ class MultiLabelSoftMarginLoss(_Module, nn.MultiLabelSoftMarginLoss):
 
     weight: Param | None
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
-        self, weight: Param | None = None, reduction: Reduction = "mean", *, axis: int = -1
+        self, weight: Param | None = None, reduction: Reduction = "mean", *, axis: int | str = -1
     ) -> None:
         super().__init__(weight=weight, reduction=reduction, axis=axis)
 
@@ -2585,7 +2585,7 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
     margin: Param
     weight: Param | None
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
         self,
@@ -2594,7 +2594,7 @@ class MultiMarginLoss(_Module, nn.MultiMarginLoss):
         weight: Param | None = None,
         reduction: Reduction = "mean",
         *,
-        axis: int = 1,
+        axis: int | str = 1,
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(
@@ -2640,11 +2640,11 @@ class MulticlassHingeLoss(_Module):
     _class_axis_option = "axis"
 
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
+        self, *, reduction: Reduction = "mean", axis: int | str = 1, ignore_index: int | None = None
     ) -> None:
         super().__init__(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
@@ -2682,11 +2682,11 @@ class MulticlassPerceptronLoss(_Module):
     _class_axis_option = "axis"
 
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
+        self, *, reduction: Reduction = "mean", axis: int | str = 1, ignore_index: int | None = None
     ) -> None:
         super().__init__(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
@@ -2725,7 +2725,7 @@ class NLLLoss(_Module, nn.NLLLoss):
 
     weight: Param | None
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
         self,
@@ -2733,7 +2733,7 @@ class NLLLoss(_Module, nn.NLLLoss):
         ignore_index: int | None = -100,
         reduction: Reduction = "mean",
         *,
-        axis: int = 1,
+        axis: int | str = 1,
     ) -> None:
         super().__init__(weight=weight, ignore_index=ignore_index, reduction=reduction, axis=axis)
 
@@ -2808,9 +2808,9 @@ class NegativeBinomialNLLLoss(_Module):
     _loss_class = losses.NegativeBinomialNLLLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -2840,9 +2840,9 @@ class NormalCRPSLoss(_Module):
     _loss_class = losses.NormalCRPSLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -2871,9 +2871,9 @@ class NormalNLLLoss(_Module):
     _loss_class = losses.NormalNLLLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -2906,9 +2906,9 @@ class OrdinalLoss(_Module):
     _loss_class = losses.OrdinalLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -2944,7 +2944,7 @@ class PairwiseLogisticLoss(_Module):
     lambdaweight: str | None
     topn: int | None
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
         self,
@@ -2952,7 +2952,7 @@ class PairwiseLogisticLoss(_Module):
         topn: int | None = None,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = -1,
+        axis: int | str | tuple[int | str, ...] | None = -1,
     ) -> None:
         super().__init__(lambdaweight=lambdaweight, topn=topn, reduction=reduction, axis=axis)
 
@@ -3092,7 +3092,7 @@ class PolyLoss(_Module):
 
     epsilon: Param
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
@@ -3100,7 +3100,7 @@ class PolyLoss(_Module):
         epsilon: Param = 2.0,
         *,
         reduction: Reduction = "mean",
-        axis: int = 1,
+        axis: int | str = 1,
         ignore_index: int | None = None,
     ) -> None:
         super().__init__(epsilon=epsilon, reduction=reduction, axis=axis, ignore_index=ignore_index)
@@ -3199,10 +3199,13 @@ class RMSELoss(_Module):
     _loss_class = losses.RMSELoss
 
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", axis: int | tuple[int, ...] | None = None
+        self,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
@@ -3236,14 +3239,14 @@ class ScaleInvariantLogLoss(_Module):
 
     lambda_: Param
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
         self,
         lambda_: Param = 0.5,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(lambda_=lambda_, reduction=reduction, axis=axis)
 
@@ -3288,26 +3291,26 @@ class Segmentation(_Module):
 
     overlap: Loss
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
     sigmoid: bool
     include_background: bool
     batch: bool
     class_weight: Param | None
     ignore_index: int | None
-    class_axis: int
+    class_axis: int | str
 
     def __init__(
         self,
         overlap: Loss = losses.DiceLoss(smooth=1.0, reduction="mean", axis=None),
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
         sigmoid: bool = False,
         include_background: bool = True,
         batch: bool = False,
         class_weight: Param | None = None,
         ignore_index: int | None = None,
-        class_axis: int = 1,
+        class_axis: int | str = 1,
     ) -> None:
         super().__init__(
             overlap=overlap,
@@ -3527,11 +3530,11 @@ class SparsemaxLoss(_Module):
     _class_axis_option = "axis"
 
     reduction: Reduction
-    axis: int
+    axis: int | str
     ignore_index: int | None
 
     def __init__(
-        self, *, reduction: Reduction = "mean", axis: int = 1, ignore_index: int | None = None
+        self, *, reduction: Reduction = "mean", axis: int | str = 1, ignore_index: int | None = None
     ) -> None:
         super().__init__(reduction=reduction, axis=axis, ignore_index=ignore_index)
 
@@ -3622,9 +3625,9 @@ class StudentTNLLLoss(_Module):
     _loss_class = losses.StudentTNLLLoss
 
     reduction: Reduction
-    axis: int
+    axis: int | str
 
-    def __init__(self, *, reduction: Reduction = "mean", axis: int = -1) -> None:
+    def __init__(self, *, reduction: Reduction = "mean", axis: int | str = -1) -> None:
         super().__init__(reduction=reduction, axis=axis)
 
     def forward(
@@ -3738,7 +3741,7 @@ class TripletMarginLoss(_Module, nn.TripletMarginLoss):
     eps: Param
     swap: bool
     reduction: Reduction
-    axis: int
+    axis: int | str
 
     def __init__(
         self,
@@ -3748,7 +3751,7 @@ class TripletMarginLoss(_Module, nn.TripletMarginLoss):
         swap: bool = False,
         reduction: Reduction = "mean",
         *,
-        axis: int = -1,
+        axis: int | str = -1,
     ) -> None:
         super().__init__(margin=margin, p=p, eps=eps, swap=swap, reduction=reduction, axis=axis)
 
@@ -3821,7 +3824,7 @@ class TverskyLoss(_Module):
     beta: Param
     smooth: Param
     reduction: Reduction
-    axis: int | tuple[int, ...] | None
+    axis: int | str | tuple[int | str, ...] | None
 
     def __init__(
         self,
@@ -3830,7 +3833,7 @@ class TverskyLoss(_Module):
         smooth: Param = 1.0,
         *,
         reduction: Reduction = "mean",
-        axis: int | tuple[int, ...] | None = None,
+        axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(alpha=alpha, beta=beta, smooth=smooth, reduction=reduction, axis=axis)
 

@@ -50,7 +50,7 @@ def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
         scalar = loss._scalars[index]
         if scalar is not None and not (decides_now and operands[count + index] is None):
             # The float itself is not read, so that a new value is a new input and not a new graph.
-            tensors[count + index] = on_device(torch.as_tensor(scalar, device="cpu"), device)
+            tensors[count + index] = on_device(_setting(scalar, operands[0]), device)
     if not all(x is None or isinstance(x, (torch.Tensor, *_TRACEABLE)) for x in tensors):
         tensors = list(_paired(loss._spec, tuple(tensors)))
     for index, x in enumerate(tensors):
@@ -59,6 +59,14 @@ def _as_tensors(loss: Definition, operands: Operands) -> list[Array]:
             array = np.asarray(x) if traceable else as_numpy(x, loss._spec.operand_names[index])
             tensors[index] = on_device(torch.as_tensor(array, device="cpu"), device)
     return tensors
+
+
+def _setting(scalar: Any, pred: Array) -> Array:
+    """One of a loss's `_scalars`, as a CPU tensor with no axes."""
+    if not isinstance(scalar, tuple):
+        return torch.as_tensor(scalar, device="cpu")[0]
+    in_float32 = pred.is_floating_point() and pred.dtype != torch.float64
+    return scalar[1] if in_float32 and pred.device.type != "cpu" else scalar[0][0]
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
