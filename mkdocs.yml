@@ -9,6 +9,7 @@ theme:
 
 nav:
   - Home: index.md
+  - Tutorial: tutorial.md
   - Which loss?: which-loss.md
   - Conventions: conventions.md
   - Frameworks:

@@ -236,13 +236,29 @@ def nt_xent(xp, x, labels):
 def giou(xp, a, b):
     def area(low, high):
         sides = xp.relu(high - low)
-        return sides[..., 0] * sides[..., 1]
+        return math.prod(sides[..., axis] for axis in range(rank))
 
-    (a_low, a_high), (b_low, b_high) = ((x[..., :2], x[..., 2:]) for x in (a, b))
+    rank = a.shape[-1] // 2
+    (a_low, a_high), (b_low, b_high) = ((x[..., :rank], x[..., rank:]) for x in (a, b))
     both = area(xp.maximum(a_low, b_low), xp.minimum(a_high, b_high))
     hull = area(xp.minimum(a_low, b_low), xp.maximum(a_high, b_high))
     union = area(a_low, a_high) + area(b_low, b_high) - both
     return 1 - both / (union + 1e-7) + (hull - union) / (hull + 1e-7)
+
+
+def ssim(xp, x, y):
+    """By shifted slices, which compile to something quicker than a convolution."""
+    bell = [math.exp(-((i - 5) ** 2) / 4.5) for i in range(11)]
+
+    def mean(z):
+        z = sum(w / sum(bell) * z[..., i : z.shape[-2] - 10 + i, :] for i, w in enumerate(bell))
+        return sum(w / sum(bell) * z[..., i : z.shape[-1] - 10 + i] for i, w in enumerate(bell))
+
+    a, b = mean(x), mean(y)
+    luminance = (2 * a * b + 1e-4) / (a**2 + b**2 + 1e-4)
+    return 1 - luminance * (2 * (mean(x * y) - a * b) + 9e-4) / (
+        mean(x**2 + y**2) - a**2 - b**2 + 9e-4
+    )
 
 
 def tversky(p, t, price, smooth=1.0):
@@ -322,6 +338,7 @@ FORMULAS = {
     "AsymmetricLoss": asymmetric,
     "BCELoss": lambda xp, p, t: -t * xp.log(p) - (1 - t) * xp.log1p(-p),
     "BinaryFocalLoss": binary_focal,
+    "BoxIoU3DLoss": giou,
     "BoxIoULoss": giou,
     "CLIPLoss": clip,
     "CapsuleMarginLoss": lambda xp, p, t: margin(xp, xp.norm(p, axis=-1), t),
@@ -387,6 +404,7 @@ FORMULAS = {
     "PseudoHuberLoss": lambda xp, p, t: xp.sqrt(1 + (p - t) ** 2) - 1,
     "QuantileLoss": lambda xp, p, t: xp.maximum(0.5 * (t - p), 0.5 * (p - t)),
     "RMSELoss": lambda xp, p, t: xp.sqrt(((p - t) ** 2).mean()),
+    "SSIMLoss": ssim,
     "ScaleInvariantLogLoss": scale_invariant,
     "Segmentation": dice_and(lambda xp, x, t: 0, smooth=1.0),
     "SigLIPLoss": siglip,

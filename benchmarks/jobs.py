@@ -33,6 +33,7 @@ _SETTINGS = {
     "CoxLoss": {"ties_method": "breslow"},  # which the plain formula is
     "ExpectileLoss": {"expectile_alpha": 0.8},
     "LpLoss": {"p": 1.5},
+    "SSIMLoss": {"channel_axis": 1},
     "LinearHead": {"loss": xploss.CrossEntropyLoss()},
 }
 OF_PRODUCTS = ("CLIPLoss", "InfoNCELoss", "LinearHead", "NTXentLoss", "SigLIPLoss", "SupConLoss")
@@ -40,6 +41,7 @@ OF_PRODUCTS += ("ArcFaceLoss", "CosFaceLoss")
 _OF_PIXELS = ("DiceCELoss", "DiceFocalLoss", "GeneralizedDiceLoss", "LovaszSoftmaxLoss")
 _OF_PIXELS += ("Segmentation",)
 _WITHOUT_UNITS = ("CTCLoss", "CoxLoss", "OrdinalLoss", "PairwiseLogisticLoss", "RMSELoss")
+_WITHOUT_UNITS += ("SSIMLoss",)
 """Their peers give no plain mean of values that could be masked."""
 _MOST_ELEMENTS = 2**24
 
@@ -86,7 +88,7 @@ def variants_of(name):
         AXIS_1: has_rows or name in _OF_PIXELS,
         HALF: name not in ("CTCLoss", "CoxLoss"),
         MASK: name not in (*OF_PRODUCTS, *_WITHOUT_UNITS),
-        HVP: name not in (*OF_PRODUCTS, "CTCLoss", "LovaszSoftmaxLoss"),
+        HVP: name not in (*OF_PRODUCTS, "CTCLoss", "LovaszSoftmaxLoss", "SSIMLoss"),
     }
     return [variant for variant in VARIANTS if applies.get(variant, True)]
 
@@ -145,6 +147,11 @@ def _inputs(name, loss, size, row, rng):
         lengths = [np.full(samples, x) for x in (frames, length)]
         return [log_probs, rng.integers(1, classes, (samples, length)), *lengths]
 
+    if name == "SSIMLoss":
+        side = max(min(log_uniform(rng, 60, 400), int((size / 3) ** 0.5)), 12)
+        shape = max(size // (3 * side**2), 1), 3, side, side
+        return [_numbers(xploss.Domain(ge=0, le=1), shape, seed) for seed in (0, 1)]
+
     shape = _shape(name, loss, size, row, rng)
     rows = loss._row_axes(len(shape)) or ()
     units = tuple(length for axis, length in enumerate(shape) if axis not in rows)
@@ -152,14 +159,15 @@ def _inputs(name, loss, size, row, rng):
     inputs = [
         _numbers(item.domain, units if item.per_row else shape, seed)
         for seed, item in enumerate(loss.inputs)
+        if not item.optional
     ]
     if name == DENSE:
         inputs[1] = inputs[1] / inputs[1].sum(loss.axis, keepdims=True)
     elif takes_labels and name != "GeneralizedDiceLoss":
         axis = loss.class_axis if name in _OF_PIXELS else loss.axis
         inputs[1] = rng.integers(shape[axis], size=np.delete(shape, axis))
-    elif name == "BoxIoULoss":
-        inputs = [np.hstack([x[:, :2], x[:, :2] + abs(x[:, 2:])]) for x in inputs]
+    elif isinstance(loss, xploss.BoxIoULoss):
+        inputs = [np.hstack([a, a + abs(b)]) for a, b in (np.hsplit(x, 2) for x in inputs)]
     elif name == "AFTLoss":  # observed, within an interval, or censored
         lower = np.exp(real(*shape, seed=1) / 4)
         inputs = [inputs[0] / 4, lower, lower * rng.choice(np.float32([1, 2, np.inf]), shape)]

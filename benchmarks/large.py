@@ -26,6 +26,7 @@ from torch.nn import functional as F
 import xploss
 import xploss.jax
 import xploss.torch
+from benchmarks import formulas
 from benchmarks.timing import Ratio, race
 
 OURS = "xploss"
@@ -169,6 +170,23 @@ def dice_and_entropy(*shape):
     return Case(arrays, xploss.DiceCELoss(class_axis=1), *peers)
 
 
+def structure(*shape):
+    def arrays():
+        clean = normal(*shape, scale=0.1) + 0.5
+        return [clean + normal(1, *shape, scale=0.05)[0], clean]
+
+    def by_peer(pred, target):
+        from monai.losses import SSIMLoss
+
+        return SSIMLoss(2)(pred, target)
+
+    def plain(pred, target):
+        return formulas.ssim(None, pred, target).mean()
+
+    peers = {"compiled": with_compiled(plain)["compiled"], "MONAI": by_peer}, {"plain": plain}
+    return Case(arrays, xploss.SSIMLoss(channel_axis=1), *peers, tolerance=1e-3)
+
+
 def unit(x):
     return x / jax.numpy.linalg.norm(x, axis=1, keepdims=True)
 
@@ -179,6 +197,7 @@ CASES = {
     "CLIP, 8192 × 128": clip(8192, 128),
     "Supervised contrastive, 4096 × 128": supervised_contrastive(4096, 128),
     "Dice and cross-entropy, 2 × 14 × 80 × 80 × 80": dice_and_entropy(2, 14, 80, 80, 80),
+    "SSIM, 8 × 3 × 256 × 256": structure(8, 3, 256, 256),
     "CTC, 400 × 32 × 1000, targets of 80": ctc(400, 32, 1000, 80),
 }
 

@@ -18,7 +18,8 @@ FORMULA = re.compile(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>',
 FUNCTION_NAME = re.compile(r"<mi>(log|exp|cosh|cos|tanh)</mi>")
 """The converter sets these with no space around them."""
 
-PLOTTED = [x for x in xploss.losses.__all__ if not any(i.axes for i in getattr(xploss, x).inputs)]
+LOSSES = {name: getattr(xploss, name)() for name in xploss.losses.__all__}
+PLOTTED = [k for k, x in LOSSES.items() if x._spec.has_plan and not any(i.axes for i in x.inputs)]
 
 
 def _curve(cls):

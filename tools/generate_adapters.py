@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 import textwrap
+import typing
 from inspect import Parameter
 from pathlib import Path
 from types import ModuleType
@@ -76,6 +77,7 @@ FUNCTIONS = {
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
 # The function names that do not follow from where the capital letters are.
 SPELLED = {
+    "BoxIoU3DLoss": "box_iou_3d_loss",
     "BoxIoULoss": "box_iou_loss",
     "SigLIPLoss": "siglip_loss",
     "StudentTNLLLoss": "student_t_nll_loss",
@@ -106,7 +108,9 @@ def annotation(cls, field):
     if field == "reduction":
         return "Reduction"
     hint = cls.__dataclass_fields__[field].type
-    return hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+    options = typing.get_args(hint) if typing.get_origin(hint) is typing.Union else [hint]
+    names = (x.__name__ if isinstance(x, type) else str(x).replace("typing.", "") for x in options)
+    return " | ".join(names)
 
 
 def declaration(name, hint, default):
@@ -128,8 +132,8 @@ def class_axis_option(cls):
 
     `MultiLabelSoftMarginLoss` has none, because torch's own keeps its labels on the last axis.
     """
-    if "class_axis" in fields.declarations(cls):
-        return "class_axis"
+    for name in {"class_axis", "channel_axis"} & fields.declarations(cls).keys():
+        return name
     return "axis" if issubclass(cls, xploss.Multiclass) else None
 
 
@@ -179,7 +183,11 @@ def torch_class(public, conventions):
     if cls is not public:
         notes.append(cls.__doc__)
     if axis := class_axis_option(cls):
-        notes.append("The classes are on axis 1, or on axis 0 of an input without a batch.")
+        notes.append(
+            "The channels are on axis 1."
+            if axis == "channel_axis"
+            else "The classes are on axis 1, or on axis 0 of an input without a batch."
+        )
     if notes:
         head, marker, rest = text.partition("\nArgs:")
         text = head.rstrip() + "\n\n" + "\n".join(notes) + ("\n" + marker + rest if marker else "")
@@ -193,8 +201,9 @@ def torch_class(public, conventions):
         f"    _class_axis_option = {axis!r}" if axis else "",
     ]
     lines = [*lines[:3], *filter(None, lines[3:]), ""]
-    # torch declares `ignore_index` itself, as an integer that cannot be None.
-    declared = [(p, field) for p, field in settings if not (peer and field == "ignore_index")]
+    # torch declares these itself, with narrower types.
+    narrower = ("ignore_index", "full") if peer else ()
+    declared = [(p, field) for p, field in settings if field not in narrower]
     lines += [f"    {p.name}: {annotation(cls, field)}" for p, field in declared]
     others = "".join(f"{item}, " for item in declared_inputs(cls, inputs)[1:])
     given = f"({', '.join(inputs)}{',' * (len(inputs) == 1)})"

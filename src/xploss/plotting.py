@@ -168,8 +168,16 @@ def _path_by_meaning(loss: Loss, width: int) -> _Path | None:
         label = "anchor, with the positive at 0 and the negative at 2"
         return _Path(label, (-1, 3), lambda x: [x], {"": [[0.0], [2.0]]})
     if isinstance(loss, builtin.BoxIoULoss):
-        label, square = "shift of a unit square, beside a box of 1 by 2", [0.0, 0.0, 1.0, 2.0]
-        return _Path(label, (_OFF_THE_BOUND, _SPAN), lambda x: [x, 0, x + 1, 1], {"": [square]})
+        more = len(loss.inputs[0].components) // 2 - 1
+        label, box = (
+            "shift of a unit box, beside one twice as high",
+            [0.0] * (more + 1) + [1.0] * more,
+        )
+
+        def shifted(x: np.ndarray) -> list[Any]:
+            return [x, *[0] * more, x + 1, *[1] * more]
+
+        return _Path(label, (_OFF_THE_BOUND, _SPAN), shifted, {"": [[*box, 2.0]]})
     if isinstance(loss, builtin.PairwiseLogisticLoss):
         label = "score of the more relevant item, with the other at 0"
         return _Path(label, (-_SPAN, _SPAN), lambda x: [x, 0], {"": [[1.0, 0.0]]})
@@ -224,7 +232,7 @@ def _through_element(loss: Loss, width: int) -> _Path:
 
 
 def _through_row(loss: Loss, width: int) -> _Path:
-    first, *others = loss.inputs
+    first, *others = (item for item in loss.inputs if not item.optional)
     shares = first.domain.bounds == (0, 1) and not isinstance(loss, Pooled)
 
     def pred(x: np.ndarray) -> list[Any]:

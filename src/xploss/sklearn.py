@@ -69,13 +69,16 @@ class Scorer:
         if has_side_data(loss):
             targets = columns_for(loss, y if hasattr(y, "shape") else np.array(y))
         else:
-            targets = (_indices(estimator.classes_, y) if is_classifier(estimator) else y,)
+            targets = (
+                _indices(_classes(loss, estimator, y), y) if is_classifier(estimator) else y,
+            )
         targets = tuple(x if x is None else np.asarray(as_numpy(x, "y")) for x in targets)
         if self.raw:
             pred = np.asarray(estimator.predict(X, **keywords))
+        elif is_classifier(estimator):
+            pred = _classified(loss, estimator, X, _classes(loss, estimator, y), **keywords)
         else:
-            response = _classified if is_classifier(estimator) else _regressed
-            pred = response(loss, estimator, X, **keywords)
+            pred = _regressed(loss, estimator, X, **keywords)
         if pred.size == targets[0].size and not isinstance(loss._summed_losses[0], Rowwise):
             pred = pred.reshape(targets[0].shape)  # either may be a column
         return -float(loss(pred, *targets, sample_weight=sample_weight))
@@ -132,6 +135,20 @@ def _last_step(estimator: Any, X: Array) -> tuple[Any, Array]:
     return estimator, X
 
 
+def _classes(loss: Loss, estimator: Any, y: Array) -> Array:
+    """The estimator's classes, in the order in which the loss numbers them."""
+    classes, kind = estimator.classes_, getattr(y, "dtype", None)
+    if loss.inputs[1].ordered and getattr(kind, "ordered", False):
+        in_order = np.asarray(kind.categories)  # type: ignore[union-attr]
+        return in_order[np.isin(in_order, classes)]
+    if loss.inputs[1].ordered and np.asarray(classes).dtype.kind not in "biuf":
+        raise ValueError(
+            f"{type(loss).__name__} needs the classes' order. Give numbers or an ordered "
+            "categorical as y."
+        )
+    return classes
+
+
 def _indices(classes: Array, y: Array) -> Array:
     """The place of each label among the estimator's classes."""
     y = np.asarray(y)
@@ -148,7 +165,7 @@ def _fitted_loss(estimator: Any) -> Loss | None:
     return own if isinstance(own := getattr(estimator, "loss_", None), Loss) else None
 
 
-def _classified(loss: Loss, estimator: Any, X: Array, **keywords: Array) -> Array:
+def _classified(loss: Loss, estimator: Any, X: Array, classes: Array, **keywords: Array) -> Array:
     """A classifier's response, in the form that the loss takes."""
     term = loss._summed_losses[0]
     by_row, (low, high) = isinstance(term, Rowwise), loss.inputs[0].domain.bounds
@@ -171,7 +188,7 @@ def _classified(loss: Loss, estimator: Any, X: Array, **keywords: Array) -> Arra
     eps = np.finfo(p.dtype).eps
     p = np.clip(p.astype(np.float64), eps, 1 - eps)
     if hasattr(term, "link"):
-        return term.link(np, p)
+        return term.link(np, p[:, _indices(estimator.classes_, classes)])
     return np.log(p if by_row else p / (1 - p)) if of_scores or of_logs else p
 
 

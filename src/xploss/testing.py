@@ -133,7 +133,7 @@ def _draw(
 ) -> list[np.ndarray]:
     rows = loss._row_axes(len(shape)) or ()
     inputs = []
-    for index, item in enumerate(loss.inputs):
+    for index, item in enumerate(x for x in loss.inputs if not x.optional):
         size = [n for axis, n in enumerate(shape) if not (item.per_row and axis in rows)]
         class_axis = rows[0] if item.as_class_target else -1
         if item.classes and labels:
@@ -230,7 +230,7 @@ class _Sample:
 
         self._inputs: dict[str, np.ndarray] = {}
         self._axes = {VALUE: layout.unit_axes, HESSIAN: layout.axes[names[0]]}
-        for item in loss.inputs:
+        for item in (inputs := [x for x in loss.inputs if x.name in given]):
             x = self._expand(given[item.name], layout.axes[item.name])
             axes = layout.axes[item.name]
             if item.name != layout.labels and not item.integer:
@@ -243,7 +243,7 @@ class _Sample:
 
         self._reach = {
             item.name: _reach(self._inputs[item.name], item.domain)
-            for item in loss.inputs
+            for item in inputs
             if item.name != layout.labels and not item.integer
         }
         if regions := getattr(loss, "surrogate_regions", None):

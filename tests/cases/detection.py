@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 from mpmath import mp
 
@@ -14,20 +16,21 @@ def asymmetric(s, x, t):
 
 
 def box_iou(s, a, b):
-    a, b = ([sorted(box[::2]), sorted(box[1::2])] for box in (a, b))
-    (w, h), (w_b, h_b) = ([high - low for low, high in box] for box in (a, b))
+    a, b = ([sorted(box[i :: len(a) // 2]) for i in range(len(a) // 2)] for box in (a, b))
+    sizes = [[high - low for low, high in box] for box in (a, b)]
     axes = list(zip(a, b, strict=True))
     inner = [max(min(p[1], q[1]) - max(p[0], q[0]), 0) for p, q in axes]
     outer = [max(p[1], q[1]) - min(p[0], q[0]) for p, q in axes]
-    both, hull = inner[0] * inner[1], outer[0] * outer[1]
-    union = w * h + w_b * h_b - both
+    both, hull = math.prod(inner), math.prod(outer)
+    union = math.prod(sizes[0]) + math.prod(sizes[1]) - both
     value = miss = 1 - both / (union + s.eps)
     if s.kind == "giou":
         value += (hull - union) / (hull + s.eps)
     if s.kind in ("diou", "ciou"):
         distance = sum(((sum(p) - sum(q)) / 2) ** 2 for p, q in axes)
-        value += distance / (outer[0] ** 2 + outer[1] ** 2 + s.eps)
+        value += distance / (sum(x**2 for x in outer) + s.eps)
     if s.kind == "ciou":
+        (w, h), (w_b, h_b) = sizes
         v = (atan(w / h) - atan(w_b / h_b)) ** 2 * (4 / mp.pi**2)
         value += v * v / (miss + v + s.eps)
     return value
@@ -39,6 +42,10 @@ def in_a_picture(*boxes):
     return [np.ldexp(digits, np.fmod(exponent, 20)) for digits, exponent in parts]
 
 
+def in_a_volume(*boxes):
+    return [np.ldexp(digits, np.fmod(exponent, 12)) for digits, exponent in map(np.frexp, boxes)]
+
+
 CASES = [
     with_terms(
         xploss.AsymmetricLoss(3.0, 1.5, 0.125), asymmetric, landmarks=(lambda s, x, t: -np.log(7),)
@@ -47,5 +54,9 @@ CASES = [
     *(
         with_terms(xploss.BoxIoULoss(kind), box_iou, kind, adjust=in_a_picture)
         for kind in ("giou", "iou", "diou", "ciou")
+    ),
+    *(
+        with_terms(xploss.BoxIoU3DLoss(kind), box_iou, kind, shape=(3, 2, 6), adjust=in_a_volume)
+        for kind in ("giou", "diou")
     ),
 ]

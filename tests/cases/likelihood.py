@@ -8,6 +8,8 @@ from tests.support.textbook import exp, log
 
 def poisson(s, x, t):
     value = exp(x) - t * x if s.log_input else x - t * log(x + s.eps)
+    if s.full == "exact":
+        return value + mp.loggamma(t + 1)
     return value + (t * log(t) - t + log(2 * mp.pi * t) / 2 if s.full and t > 1 else 0)
 
 
@@ -33,10 +35,22 @@ def log_target_plus(*gaps):
     return tuple(lambda _, x, t, gap=gap: np.log(t) + gap for gap in gaps)
 
 
+def counted(x, t):
+    """A count that is not 0 is at least an eighth."""
+    return x, np.where(t < 0.125, 0, t)
+
+
 CASES = [
     Case(xploss.PoissonNLLLoss(), poisson, landmarks=log_target_plus(0)),
     Case(xploss.PoissonNLLLoss(full=True), poisson, "full", landmarks=log_target_plus(-1, 0, 1)),
     Case(xploss.PoissonNLLLoss(log_input=False, full=True, eps=1e-3), poisson, "rate"),
+    Case(
+        xploss.PoissonNLLLoss(full="exact"),
+        poisson,
+        "exact",
+        adjust=counted,
+        landmarks=log_target_plus(0),
+    ),
     Case(xploss.GammaLoss(), gamma, landmarks=log_target_plus(-1, 0, 1)),
     Case(xploss.TweedieLoss(1.2), tweedie, landmarks=log_target_plus(-5, -1.25, 0, 1.25, 5)),
     Case(xploss.TweedieLoss(3.3), tweedie, "steep", landmarks=log_target_plus(-0.43, 0, 0.43)),

@@ -20,31 +20,33 @@ def ctc(loss, log_probs, target, duration, length):
 
 def lovasz(loss, logits, labels):
     """The integral over thresholds of the Jaccard loss of the pixels whose error exceeds each."""
-    kept, total = labels.ravel() != loss.ignore_index, 0 * logits.sum()
+    kept, total, absent = labels.ravel() != loss.ignore_index, 0 * logits.sum(), 0
     for c, p in enumerate(logits.softmax(0).flatten(1)[:, kept]):
         own = labels.ravel()[kept] == c
         errors = (p - own.double()).abs()
+        if loss.classes == "present" and not own.any():
+            absent += 1
+            continue
         levels = [*errors.sort(descending=True).values, 0]
         for high, low in itertools.pairwise(levels):
             wrong = errors >= high
             total += loss.class_weight[c] * (high - low) * wrong.sum() / (own | wrong).sum()
-    return total / len(logits)
+    return total / (len(logits) - absent)
 
 
 def crps(loss, x, y):
     return (x - y).abs().mean() - (x[:, None] - x).abs().sum() / (2 * len(x) * (len(x) - loss.fair))
 
 
-def cox(loss, x, time, event, weight=None):
+def cox(loss, x, time, event, strata=None, entry=None, *, weight=None):
     weight, total = x.new_ones(len(x)) if weight is None else weight, 0 * x.sum()
-    for t in time[event == 1].unique():
-        tied, risk = (time == t) & (event == 1), weight * x.exp()
+    strata = x.new_zeros(len(x)) if strata is None else strata
+    for t, stratum in {*zip(time[event == 1].tolist(), strata[event == 1].tolist(), strict=True)}:
+        tied, risk = (time == t) & (event == 1) & (strata == stratum), weight * x.exp()
+        at_risk = (time >= t) & (strata == stratum) & (True if entry is None else entry < t)
         for gone in range(count := int(tied.sum())):
-            left = (
-                risk[time >= t].sum()
-                - (loss.ties_method == "efron") * risk[tied].sum() * gone / count
-            )
-            total += weight[tied].mean() * left.log()
+            share = (loss.ties_method == "efron") * gone / count
+            total += weight[tied].mean() * (risk[at_risk].sum() - risk[tied].sum() * share).log()
         total -= (weight * x)[tied].sum()
     return total
 
@@ -84,6 +86,13 @@ def graded(scores, grades, *others):
     return scores, np.floor(np.abs(2 * grades)) % 4, *others
 
 
+def in_wards(scores, time, event, strata, *entry):
+    """Three strata, and entries that are often at the time of another's event."""
+    scores, time, event = graded(scores, time, event)
+    wards = np.floor(9 * strata).astype(int) % 3 - 1
+    return scores, time, event, wards, *(time - 1 - np.floor(abs(x)) for x in entry)
+
+
 def with_ignored_pixels(logits, labels):
     return logits, np.where(np.arange(labels.size).reshape(labels.shape) % 4 == 1, 100, labels)
 
@@ -121,10 +130,36 @@ CASES = [
         unusual=True,
         cannot={"bound": "it sorts"},
     ),
+    case(
+        xploss.LovaszSoftmaxLoss([0.5, 2, 1], classes="present", class_axis=1, ignore_index=100),
+        lovasz,
+        "present",
+        shape=(3, 3, 2, 5),
+        labels=True,
+        adjust=lambda logits, labels: (logits, labels // 2 * 2),
+        cannot={"bound": "it sorts"},
+    ),
     case(xploss.EnsembleCRPSLoss(), crps, shape=(3, 19)),
     case(xploss.EnsembleCRPSLoss(fair=True), crps, "fair", shape=(3, 19)),
     case(xploss.CoxLoss(axis=1), cox, "efron", unusual=True, **TIMES),
     case(xploss.CoxLoss("breslow", axis=1), cox, "breslow", **TIMES),
+    case(
+        xploss.CoxLoss(axis=1),
+        cox,
+        "strata",
+        shape=(3, 19),
+        adjust=in_wards,
+        constant=("time", "event", "strata"),
+    ),
+    case(
+        xploss.CoxLoss(axis=1),
+        cox,
+        "entry",
+        shape=(3, 19),
+        adjust=in_wards,
+        constant=("time", "event", "strata", "entry"),
+        cannot=SORTS | {"limit": "an infinite hazard cannot be subtracted from a sum"},
+    ),
     case(xploss.ListMLELoss(), listmle, **LISTS),
     case(xploss.PairwiseLogisticLoss("ndcg", 5), pairwise, "lambdarank", unusual=True, **LISTS),
     case(xploss.PairwiseLogisticLoss(), pairwise, "ranknet", **LISTS),

@@ -148,6 +148,24 @@ def test_masked_padding_changes_nothing(xp, case, reduction):
     assert_like(case, (value, grad), (want, padded(wanted, grad, 0)))
 
 
+by_row = [x for x in CASES if isinstance(x.loss, xploss.Rowwise) and x.loss._masks_elements]
+
+
+@pytest.mark.tier(of=lambda xp, **_: 1 if xp.name in ("numpy", "numpy-plain") else 2)
+@pytest.mark.parametrize("case", [x for x in by_row if x in FIRST_CASES], ids=str)
+@over_backends(ROUTES)
+def test_a_mask_within_a_row_is_as_if_the_row_were_shorter(xp, case):
+    loss, inputs = case.loss.replace(reduction="none"), case.sample()
+    kept = np.arange(case.shape[-1]) % 3 != 1
+    short = [x[..., kept] if x.shape == case.shape else x for x in inputs]
+    holed = [with_junk(x, (..., ~kept)) if x.shape == case.shape else x for x in inputs]
+    where = np.broadcast_to(kept, case.shape).copy()
+    value, grad = xp.run(loss, "value_and_grad", *holed, where=where)
+    want, (wanted, *_) = expected(case, short, loss)
+    assert_like(case, (value, grad[..., kept]), (want, wanted))
+    assert not grad[..., ~kept].any()
+
+
 @convention()
 def test_a_sample_with_nothing_left_is_left_out_of_the_mean(xp, case):
     """By a mask of its elements where the loss takes one, and by `ignore_index` too."""

@@ -301,3 +301,14 @@ def test_coordinates_must_agree_to_float32():
 def test_a_name_that_no_dimension_has_is_refused(pred):
     with pytest.raises(ValueError, match="the axis 'member' is a name, but pred has no dimension"):
         xploss.CosineLoss(axis="member")(pred, pred)
+
+
+def test_levels_run_along_the_dimension_that_the_target_lacks():
+    pred = xr.DataArray(np.repeat([[-1.0], [0], [1]], 3, axis=1), dims=("level", "lead"))
+    for each in (pred, pred.T):
+        assert_close(xploss.QuantileLoss([0.1, 0.5, 0.9])(each, pred[1]).values, 0.2 / 3)
+
+
+def test_a_dataset_is_refused():
+    with pytest.raises(TypeError, match="not a Dataset"):
+        MSE(GRID.to_dataset(name="grid"), GRID)

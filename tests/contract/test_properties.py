@@ -76,7 +76,7 @@ of_the_plan = pytest.mark.usefixtures("_without_compiling")
 @pytest.mark.parametrize("length", [2, 3, 9])
 def test_a_lone_vector_is_one_sample(case, length):
     loss, rng = type(case.loss)(), np.random.default_rng(0)
-    inputs = [sample_domain(item.domain, rng, length) for item in loss.inputs]
+    inputs = [sample_domain(x.domain, rng, length) for x in loss.inputs if not x.optional]
     value, grad = loss.value_and_grad(*(x[None] for x in inputs))
     assert_close(loss.value_and_grad(*inputs), (value, grad[0]))
 
@@ -99,12 +99,12 @@ def test_relabelling_never_changes_a_result_in_silence(case):
             del own[case.class_axis(len(dims))]
         return xr.DataArray(x, list(zip(own, map(np.arange, x.shape), strict=False)))
 
-    labelled, want = list(map(named, inputs, [*case.loss.inputs, xploss.Input("")])), call(inputs)
+    labelled, want = list(map(named, inputs, [*case.inputs, xploss.Input("")])), call(inputs)
     shuffled = [labelled[0], *(x.transpose(*rng.permutation(x.dims)) for x in labelled[1:])]
     assert_close(call(shuffled), want)
     for index, x in enumerate(labelled):
         for dim in x.dims if index else ():
-            with pytest.raises(ValueError, match="in another order"):
+            with pytest.raises(ValueError, match=f"differ in their coordinate '{dim}'"):
                 call(
                     [*labelled[:index], x.roll({dim: 1}, roll_coords=True), *labelled[index + 1 :]]
                 )

@@ -320,3 +320,9 @@ def test_a_list_stays_a_constant_after_torch_has_compiled_the_loss():
     structure = jax.tree.structure(loss)
     torch.compile(loss, backend="eager", fullgraph=True)(torch.tensor(PRED), torch.tensor(LABELS))
     assert jax.tree.structure(loss) == structure
+
+
+def test_rows_share_a_denominator_whether_or_not_they_take_a_mask_of_elements():
+    loss, x = xploss.CosineLoss() + xploss.DistillationLoss(), np.eye(3)
+    total, weight = loss.sum_and_weight(x, 1 - x, where=[True, True, False])
+    assert (total, weight) == (pytest.approx(2 * loss(x, 1 - x)), 2)

@@ -79,7 +79,7 @@ def test_defaults_are_those_of_the_loss(name):
     assert {field: keywords[field].default for field in settings_of(loss)} == settings_of(loss)
     if not hasattr(torch.nn, name):
         axis = {"axis": 1} if isinstance(loss, xploss.Multiclass) else {}
-        axis |= {"class_axis": 1} if hasattr(loss, "class_axis") else {}
+        axis |= {name: 1 for name in ("class_axis", "channel_axis") if hasattr(loss, name)}
         assert getattr(xploss.torch, name)().loss == loss.replace(**axis)
 
 

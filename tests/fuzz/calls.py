@@ -83,12 +83,12 @@ class Draw:
         own = {path.rpartition(".")[2]: x for path, x in self._parameters(loss)}
         loss = loss.replace(**{name: x for name, x in own.items() if name in settings})
 
-        inputs = [self._input(loss, item) for item in loss.inputs]
+        inputs = [self._input(loss, item) for item in self.case.inputs]
         arrays, method, options = dict(self._weights(loss)), self.pick(METHODS), {}
         if method == "hvp":
             arrays["vector"] = self.rng.normal(size=self.shape).astype(self.dtype)
         elif method in ("grad", "value_and_grad"):
-            pairs = zip(loss.inputs, inputs, strict=True)
+            pairs = zip(self.case.inputs, inputs, strict=True)
             first, *others = [item.name for item, x in pairs if x.dtype.kind == "f"]
             others = [name for name in others if name not in self.case.constant]
             options["wrt"] = (first, *(name for name in others if self.chance(0.4)))
@@ -151,6 +151,8 @@ class Draw:
         if item.classes and self.labels and size:
             count = size.pop(self.class_axis)
             return self._labels(count + item.ordered, size, loss.ignore_index)
+        if item.integer:
+            return self.rng.integers(4, size=size).astype(self.pick(INTEGERS))
         if item.broadcasts is True and self.chance(0.5):
             size = self._thinned(size[: self.rng.integers(len(size) + 1)])
         x, dtype = self._numbers(item.domain, size), self.dtype

@@ -58,7 +58,7 @@ def _to_torch(x):
 
 def _by_autograd(call):
     names = [item.name for item in call.loss.inputs]
-    tensors = dict(zip(names, map(_to_torch, call.inputs), strict=True))
+    tensors = dict(zip(names, map(_to_torch, call.inputs), strict=False))
     leaves = [tensors[name].requires_grad_() for name in call.options["wrt"]]
     value = call.loss(*tensors.values(), **{k: _to_torch(x) for k, x in call.arrays.items()})
     return value, torch.autograd.grad(value.sum(), leaves)

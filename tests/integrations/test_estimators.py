@@ -14,6 +14,7 @@ import xgboost
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_iris
+from sklearn.metrics import get_scorer
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import Pipeline, make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -167,8 +168,35 @@ def test_ordered_classes_may_be_an_ordered_categorical(booster):
         pd.Categorical.from_codes(SPECIES, ["low", "mid", "high", "unseen"], ordered=True)
     )
     model = make(booster, "Classifier", xploss.OrdinalLoss()).fit(IRIS, y)
-    assert list(model.classes_) == ["low", "mid", "high"]
+    by_number = make(booster, "Classifier", xploss.OrdinalLoss()).fit(IRIS, SPECIES)
     assert model.score(IRIS, y) > 0.95
+    for scoring in (get_scorer("neg_log_loss"), scorer(xploss.OrdinalLoss())):
+        assert scoring(model, IRIS, y) == pytest.approx(scoring(by_number, IRIS, SPECIES))
+
+
+@pytest.mark.parametrize(
+    "loss", [xploss.GammaLoss(), xploss.TweedieLoss(), xploss.L1Loss()], ids=repr
+)
+def test_an_objectives_metric_gets_what_its_loss_takes(booster, loss):
+    (x, y), metric = DIABETES, {"eval_metric": getattr(boosting, booster)(loss).sklearn_metric}
+    settings, keywords = (metric, {}) if booster == "xgboost" else ({}, metric)
+    model = make(booster, "Regressor", xploss.GammaLoss(), **settings)
+    (log,) = model.fit(x, y, eval_set=[(x, y)], **keywords).evals_result_.values()
+    assert log[type(loss).__name__][-1] == pytest.approx(-scorer(loss)(model, x, y), 1e-4)
+
+
+def test_an_offset_in_another_order_or_without_exposure_is_refused():
+    model, y = make("lightgbm", "Regressor", xploss.GammaLoss()), pd.Series(DIABETES[1])
+    with pytest.raises(ValueError, match="y and offset have the same index labels in another"):
+        model.fit(DIABETES[0], y, offset=y[::-1] / 100)
+    with pytest.raises(ValueError, match="-inf in row 1"):
+        model.fit(DIABETES[0], y, offset=np.where(y.index == 1, -np.inf, 0))
+
+
+def test_a_distributions_start_is_the_same_in_any_unit():
+    start = boosting.lightgbm(xploss.StudentTNLLLoss()).init_score
+    (location, log_scale, _), small = start(DIABETES[1]), start(1e-12 * DIABETES[1])
+    assert_allclose([1e12 * small[0], 1e12 * np.exp(small[1])], [location, np.exp(log_scale)], 0.02)
 
 
 @pytest.mark.parametrize(

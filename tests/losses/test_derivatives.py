@@ -97,8 +97,8 @@ def test_an_exported_loss_takes_the_same_side_of_each_kink(case):
 @needs("limit", "any shape")
 def test_an_infinite_input_gives_no_nan(case, dtype):
     loss = case.loss.replace(reduction="none")
-    for index, item in enumerate(loss.inputs):
-        for bound in filter(np.isinf, item.domain.bounds):
+    for index, item in enumerate(case.inputs):
+        for bound in filter(np.isinf, () if item.integer else item.domain.bounds):
             inputs = case.sample(dtype, (16, *case.shape[1:]))
             inputs[index].reshape(16, -1)[:, 0] = bound
             value, grads = loss.value_and_grad(*inputs, wrt=case.real_inputs)

@@ -5,6 +5,7 @@ import pytest
 import torch
 from numpy import inf, nan
 from numpy.testing import assert_allclose, assert_array_equal
+from scipy.stats import poisson
 
 import xploss
 
@@ -124,3 +125,12 @@ def test_variance_floor_acts_as_in_torch(xp):
 
 def test_variance_may_be_a_number():
     assert xploss.GaussianNLLLoss()([2.0, 4.0], [0.0, 0.0], var=1.0) == 5
+
+
+def test_the_exact_poisson_is_the_limit_of_the_negative_binomial():
+    counts, log_mean = np.array([0, 1, 2, 7, 300.0]), np.array([0.5, -1, 1, 2, 5.5])
+    got = xploss.PoissonNLLLoss(full="exact", reduction="none")(log_mean, counts)
+    np.testing.assert_allclose(got, -poisson.logpmf(counts, np.exp(log_mean)), rtol=1e-12)
+    raw = np.column_stack([log_mean, np.full(5, 60)])
+    limit = xploss.NegativeBinomialNLLLoss(reduction="none")(raw, counts)
+    np.testing.assert_allclose(got, limit, rtol=1e-12)

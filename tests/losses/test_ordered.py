@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import torch
+from scipy.optimize import minimize_scalar
 
 import xploss
 from tests.cases import FIRST_CASES, over
@@ -44,7 +45,8 @@ def test_cox_weighs_subjects_and_means_over_events():
     (case,) = (x for x in CASES if x.variant == "efron")
     (x, time, event), loss = (x[0] for x in case.sample("float64")), xploss.CoxLoss()
     weight = np.linspace(0.5, 3, len(x))
-    want = cox(loss, *map(torch.tensor, (x, time, event, weight))).numpy() / (weight @ event)
+    want = cox(loss, *map(torch.tensor, (x, time, event)), weight=torch.tensor(weight))
+    want = want.numpy() / (weight @ event)
     assert_close(loss(x, time, event == 1, sample_weight=weight), want)
     value, grad = loss.value_and_grad(x, time, 0 * event)
     assert value == 0
@@ -126,3 +128,45 @@ def test_cox_tells_apart_times_that_float32_cannot(times, kernels):
     x, events = np.float32([1, -1, 0.5, 2]), [1, 1, 0, 1]
     with xploss.use_kernels(kernels):
         assert_close(xploss.CoxLoss()(x, times, events), xploss.CoxLoss()(x, [0, 1, 2, 3], events))
+
+
+def in_a_cohort(count, seed=0):
+    """Scores, times with ties, events, strata of very different sizes, and entries."""
+    rng = np.random.default_rng(seed)
+    x, entry = rng.normal(size=count), rng.integers(0, 30, count) * (rng.random(count) < 0.7)
+    time = entry + np.ceil(rng.exponential(10 * np.exp(-x / 2)))
+    return x, time, rng.random(count) < 0.7, rng.geometric(0.4, count) * 1000, 1.0 * entry
+
+
+@pytest.mark.parametrize("kernels", [True, False])
+def test_cox_with_strata_is_the_sum_over_them(kernels):
+    (x, time, event, strata, entry), loss = in_a_cohort(500), xploss.CoxLoss(reduction="sum")
+    x = x + strata  # which must not matter, however far apart it sets the strata
+    with xploss.use_kernels(kernels):
+        for late in None, entry:
+            value, grad = loss.value_and_grad(x, time, event, strata, late)
+            for own in (strata == k for k in np.unique(strata)):
+                inputs = x[own], time[own], event[own], None, None if late is None else late[own]
+                part, want = loss.value_and_grad(*inputs)
+                np.testing.assert_allclose(grad[own], want, atol=1e-11)
+                value -= part
+            assert abs(value) < 1e-10
+
+
+@pytest.mark.parametrize(
+    ("names", "want"),
+    [(["strata"], 1357.4510609), (["entry"], 1714.2469069), (["strata", "entry"], 1138.8420188)],
+)
+def test_cox_has_the_likelihood_of_lifelines(names, want):
+    """The numbers are `-CoxPHFitter().fit(...).log_likelihood_` in lifelines 0.30.3."""
+    x, time, event, *others = in_a_cohort(500)
+    given = {k: v for k, v in zip(["strata", "entry"], others, strict=True) if k in names}
+    loss = xploss.CoxLoss(reduction="sum")
+    best = minimize_scalar(lambda slope: loss(slope * x, time, event, **given))
+    assert best.fun == pytest.approx(want, abs=1e-6)
+
+
+def test_an_event_that_is_not_after_its_entry_gives_nan():
+    loss, x, time = xploss.CoxLoss(), [0.0, 1, 2], [1.0, 2, 3]
+    assert np.isnan(loss(x, time, [1, 1, 1], entry=[0, 2, 0]))
+    assert loss(x, time, [1, 0, 1], entry=[0, 2, 0]) == loss(x[::2], time[::2], [1, 1])

@@ -102,7 +102,11 @@ class Case:
     @property
     def inputs(self):
         """The declarations of the inputs that it gives."""
-        return [x for x in self.loss.inputs if not x.optional or x.name in self.shared]
+        return [
+            x
+            for x in self.loss.inputs
+            if not x.optional or x.name in (*self.shared, *self.constant)
+        ]
 
     @property
     def real_indices(self):
@@ -122,7 +126,7 @@ class Case:
         if self.make:
             return list(self.make(rng, shape))
         inputs = []
-        for item in self.loss.inputs:
+        for item in self.inputs:
             size = list(self.unit_shape(shape) if item.per_row else shape)
             if item.classes and self.labels:
                 count = size.pop(self.class_axis(len(shape))) + item.ordered

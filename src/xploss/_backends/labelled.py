@@ -35,7 +35,13 @@ def has_dims(x: Any) -> bool:
 
 def is_lazy(x: Any) -> bool:
     """Whether it is one of xarray's, on a Dask array."""
-    return has_dims(x) and hasattr(x.data, "dask")
+    return has_dims(x) and hasattr(_data(x), "dask")
+
+
+def _data(x: Any) -> Any:
+    if hasattr(type(x), "data_vars"):
+        raise TypeError("A loss takes a DataArray, and not a Dataset. Give one of its variables.")
+    return x.data
 
 
 def source_of(x: Any) -> Any:
@@ -182,6 +188,13 @@ def _are_close(a: np.ndarray, b: np.ndarray) -> bool:
     steps = np.abs(np.diff(a.astype(float))) if a.ndim == 1 else np.empty(0)
     limit = min(2.0**-22 * sizes.max(initial=0), steps[steps > 0].min(initial=np.inf) / 2)
     return np.allclose(a, b, rtol=0, atol=0.999 * limit, equal_nan=True)
+
+
+def check_rows(owner: str, arrays: Mapping[str, Any]) -> None:
+    """Raises if containers that are paired row by row have the same rows in different orders."""
+    indexed = {k: {0: axes_of(x)[0]} for k, x in arrays.items() if is_labelled(type(x))}
+    for pair in itertools.combinations(indexed, 2):
+        _check_order(f"{owner}: {' and '.join(pair)}", *map(indexed.__getitem__, pair))
 
 
 def _check_samples(spec: Spec, sources: Mapping[str, Any]) -> None:

@@ -148,6 +148,25 @@ class Library:
             self.add(total[piece], self.xp.matrix_transpose(grad[:, piece]) @ left)
         return total
 
+    def padded(self, x: Array, axes: Sequence[int], width: int) -> Array:
+        """`x`, with this many zeros at both ends of each of these axes."""
+        if not self.in_place:
+            for axis in axes:
+                shape = (*x.shape[:axis], width, *x.shape[axis + 1 :])
+                zeros = self.xp.zeros(shape, dtype=x.dtype, device=self.device)
+                x = self.xp.concat([zeros, x, zeros], axis=axis)
+            return x
+        shape = tuple(n + 2 * width * (axis in axes) for axis, n in enumerate(x.shape))
+        result = self.xp.zeros(shape, dtype=x.dtype, device=self.device)
+        result[
+            tuple(slice(width, -width or None) if a in axes else slice(None) for a in range(x.ndim))
+        ] = x
+        return result
+
+    def materialised(self, x: Array) -> Array:
+        """`x`, which a compiler is to hold in memory, and not compute again for each reader."""
+        return x
+
     def nonzero(self, mask: Array) -> Array | None:
         """The indices at which a vector is true, or None if shapes may not depend on data."""
         return self.xp.nonzero(mask)[0] if self.in_place else None

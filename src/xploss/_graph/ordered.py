@@ -215,6 +215,11 @@ def _with_same_units(xp: Namespace, *rows: Array) -> Rows:
     return [xp.broadcast_to(x, (*units, x.shape[-1])) for x in rows]
 
 
+def halvings(xp: Namespace, x: Array) -> list[int]:
+    """The steps of a binary search along a row of `x`. A graph must serve rows of any length."""
+    return [2**k for k in reversed(range(31))] if _traced(xp) else _doublings(x)[::-1]
+
+
 def _doublings(x: Array) -> list[int]:
     return [2**k for k in range((int(x.shape[-1]) - 1).bit_length())]
 

@@ -37,7 +37,7 @@ def run_labelled(loss: Any, request: Request, operands: Operands, out: Any) -> t
 
 def without_labels(loss: Any, operands: Operands) -> tuple[Any, Operands]:
     """The same call, with numbers for the loss's axes and with plain arrays for its operands."""
-    pred, count = operands[0], len(loss._spec.input_names)
+    pred, count, lazy = operands[0], len(loss._spec.input_names), [*map(is_lazy, operands)]
     spec = _numbered(loss._spec, pred.dims) if has_dims(pred) else loss._spec
     if spec is not loss._spec:
         loss = spec.bind(operands[count : count + len(spec.parameters)])
@@ -53,7 +53,7 @@ def without_labels(loss: Any, operands: Operands) -> tuple[Any, Operands]:
         for name, x in zip(spec.operand_names, paired(spec, spec.ordered(given)), strict=True)
     ]
     has_plan = all(term.has_plan for _, term, _ in spec.terms(""))
-    if has_plan and has_dims(pred) and any(map(is_lazy, given.values())):
+    if has_plan and has_dims(pred) and any(lazy):
         arrays[0] = sys.modules["dask.array"].asarray(arrays[0])
     else:
         arrays[0] = as_numpy(arrays[0], f"{spec.name}: {spec.input_names[0]}")
@@ -86,6 +86,12 @@ def _broadcast(spec: Spec, given: dict[str, Any]) -> dict[str, Any]:
                 found[item.name] = x.expand_dims(
                     {d: pred.sizes[d] for d in dims if d not in x.dims}
                 )
+        if isinstance(levels := item.broadcasts, str) and source_of(given[levels]) is None:
+            # Levels, such as quantiles, run along the one dimension that the target lacks.
+            lacking = [d for d in pred.dims if has_dims(x) and d not in x.dims]
+            lacking = [levels] if levels in pred.dims else lacking
+            if np.ndim(given[levels]) == 1 == len(lacking):
+                found[levels] = sys.modules["xarray"].DataArray(given[levels], dims=lacking)
     return found
 
 

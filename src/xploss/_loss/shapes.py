@@ -105,11 +105,23 @@ class Rowwise(Loss):
     to a whole row, such as the result of `formula`, has a last axis of length 1.
     `second_derivative` is the diagonal of the row's Hessian, and one more hook,
     `hessian_product(self, xp, pred, target, vector)`, is the Hessian's product with a vector.
+
+    A `where` of the prediction's shape removes elements from their rows, if the inputs declare
+    their `padding` or the loss sets `takes_weight`.
     """
 
     axis: int | str = option(default=-1, convert=as_axis, kw_only=True)
 
+    takes_weight: ClassVar[bool] = False
+    """If true, the hooks take `weight` after the inputs, as those of `Pooled` do."""
+
     _has_rows: ClassVar[bool] = True
+
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        is_padded = all(x.per_row or x.padding is not None for x in cls.inputs)
+        cls._masks_elements = cls.takes_weight or is_padded
+        cls._extra_arguments = (WEIGHT,) * cls.takes_weight
 
     def _row_axes(self, ndim: int) -> tuple[int, ...]:
         return _resolve_axes(self, (self.axis,), ndim)

@@ -13,7 +13,7 @@ import numpy as np
 
 from xploss._backends import Backend, backend_of, namespace_of
 from xploss._loss.loss import Loss
-from xploss._loss.shapes import Pointwise
+from xploss._loss.shapes import Pointwise, Rowwise
 from xploss._plan import TOTAL_WEIGHT, UPSTREAM, VALUE, Input, Operands, Request, Spec
 from xploss._plan.declarations import Domain, Nested, Parameter, Several
 from xploss._plan.hooks import evaluate
@@ -259,7 +259,9 @@ def has_one_denominator(loss: Loss, ndim: int, masked_alike: Loss | None = None)
         if not spec.has_plan or any(x is not None for x in counted):
             return index
         ignored = (term if index < len(own) else own[0]).ignore_index
-        masks = ignored, term._masks_elements, term.weights_inside
+        # A row loss that takes no mask of elements raises for one, so rows always count alike.
+        by_element = term._masks_elements and not isinstance(term, Rowwise)
+        masks = ignored, by_element, term.weights_inside
         return term.reduction, term._row_axes(ndim), masks
 
     own = loss._summed_losses

@@ -22,7 +22,7 @@ def require_plain_inputs(tool: str, loss: Any) -> None:
     A tool that makes up its own inputs needs that.
     """
     require_loss(tool, loss)
-    if any(item.axes for item in loss.inputs):
+    if any(x.axes for x in loss.inputs) or not all(x._spec.has_plan for x in loss._summed_losses):
         name = loss._summed_losses[0]._spec.name
         raise TypeError(
             f"{tool} does not take {name}, whose inputs may differ in shape. For a LinearHead or a "
@@ -45,16 +45,16 @@ def columns_for(loss: Loss, y: Array) -> tuple[Array, ...]:
         is_misplaced = any(x in names and x != name for x, name in zip(labels, names, strict=False))
         if is_misplaced or len(labels) != len(names):
             raise ValueError(
-                f"{type(loss).__name__}: y has the columns {labels}, but needs just {names}."
+                f"{type(loss).__name__}: y has the columns {labels}, but takes only {known}."
             )
-    if fields or len(y.shape) < 2 or y.shape[-1] != len(names):
+    if fields or len(y.shape) < 2 or not len(names) <= y.shape[-1] < len(loss.inputs):
         raise ValueError(
             f"{type(loss).__name__}: y needs the columns {', '.join(names)}, but has "
             f"{f'the fields {fields}' if fields else f'shape {tuple(y.shape)}'}. For a booster's "
             f"own interface, pass the objective's label({', '.join(names)})."
         )
     table = y.to_numpy() if hasattr(y, "columns") else y
-    return tuple(table[..., index] for index in range(len(names)))
+    return tuple(table[..., index] for index in range(y.shape[-1]))
 
 
 def has_side_data(loss: Loss) -> bool:

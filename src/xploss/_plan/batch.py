@@ -203,7 +203,10 @@ class Batch:
         elif kept is not None:
             weight = self._operands[WEIGHT] = xp.where(kept, weight, 0.0)
         counted = weight != 0
-        harmless = {VECTOR: 0.0} | {x.name: x.domain.example for x in self._template.inputs}
+        harmless = {VECTOR: 0.0} | {
+            x.name: x.domain.example if x.padding is None else x.padding
+            for x in self._template.inputs
+        }
         if self._traits.labels:
             harmless[self._traits.labels] = 0.0
         for name, value in harmless.items():

@@ -120,7 +120,9 @@ class Input:
             a scale. The hooks get them as attributes, and may return a derivative as a tuple.
         axes: For an input whose shape does not follow from the first's, the name of each axis.
             Axes of one name have one length, and a first "..." stands for any number of axes.
-        optional: Whether a call may leave it out. That holds only for a loss of a matrix product.
+        optional: Whether a call may leave it out. The hooks then get None.
+        padding: A value that adds nothing to its row. If every input that runs along the row has
+            one, a `Rowwise` loss takes a `where` for each element.
         as_class_target: Whether the hooks get it as a `ClassTarget`. `Multiclass` sets this.
     """
 
@@ -137,6 +139,7 @@ class Input:
     components: tuple[str, ...] = ()
     axes: tuple[str, ...] = ()
     optional: bool = False
+    padding: float | None = None
     as_class_target: bool = False
 
     @property

@@ -313,7 +313,8 @@ def _unflatten(
     spec: "Spec", xp: Namespace, arguments: _Arguments
 ) -> tuple[Definition, list[Array]]:
     loss = spec.bind(map(arguments.get, spec.parameters))
-    inputs = [x for name, x in arguments.items() if name.isdigit()]
+    count = max(len(loss.inputs), *(int(name) + 1 for name in arguments if name.isdigit()))
+    inputs: list[Array] = [arguments.get(str(index)) for index in range(count)]
     for index, declared in enumerate(loss.inputs):
         if declared.components:
             inputs[index] = Components(xp, declared.components, inputs[index], arguments[_PLACES])

@@ -47,7 +47,7 @@ class Layout:
         self._given = given
         self._first = loss.inputs[0].name
         for declared in loss.inputs:
-            if declared.name not in given:
+            if declared.name not in given and not declared.optional:
                 raise self._error(f"{declared.name} is None, but must be an array.", TypeError)
         for name, array in given.items():
             if array.dtype.startswith("complex"):
@@ -68,7 +68,7 @@ class Layout:
         self.class_axis = 0
         self._check_rows()
 
-        self.axes = {declared.name: self._place_input(declared) for declared in loss.inputs}
+        self.axes = {x.name: self._place_input(x) for x in loss.inputs if x.name in given}
         self.axes |= {x: self._place_parameter(x) for x in loss._spec.parameters if x in given}
         self.axes |= {x: self._place_weight(x) for x in (WEIGHT, MASK) if x in given}
         if VECTOR in given:

@@ -96,6 +96,7 @@ class Planner:
             rounding=tuple(
                 (item.name, _ROUNDING.get(given[item.name].dtype, _FLOAT32_ROUNDING))
                 for item in loss.inputs
+                if item.name in given
             ),
             counted=None if self.counts_samples else counted,
         )
@@ -196,7 +197,9 @@ class Planner:
         layout = self.layout
         names = [name for name in (WEIGHT, MASK) if name in self.given]
         if (counted := self.traits.counted) is not None:
-            names += [item.name for item in self.loss.inputs[1:] if not item.predicted]
+            names += [
+                x.name for x in self.loss.inputs[1:] if not x.predicted and x.name in self.given
+            ]
             names += [name for name in self.loss._spec.parameters if name in counted]
             names += [CLASSES] * (CLASSES in self.arrays)
         elif layout.ignoring:

@@ -13,8 +13,6 @@ from xploss.typing import Array
 
 _CANDIDATES = 33
 _BISECTIONS = 200
-_ROUGH_BISECTIONS = 20
-"""For parameters that bear on each other, where the next sweep moves each again."""
 _SWEEPS = 100
 _SWEEPS_OF_PARAMETERS = 6
 _UNIT_STEPS = 32
@@ -163,9 +161,7 @@ class _Total:
         start = float(min(candidates, key=value))
         gaps = np.abs(candidates - start)
         step = float(gaps[gaps > 0].min(initial=1.0)) / 16
-        ends = _bracket_minimum(
-            slope, start, step, _ROUGH_BISECTIONS if stays_near else _BISECTIONS
-        )
+        ends = _bracket_minimum(slope, start, step)
         if stays_near and ends is None:
             downhill = -math.copysign(1.0, slope(start))
             for x in start + downhill * np.arange(_UNIT_STEPS):
@@ -186,7 +182,7 @@ class _Total:
 
 
 def _bracket_minimum(
-    slope: Callable[[float], float], start: float, step: float, bisections: int
+    slope: Callable[[float], float], start: float, step: float
 ) -> tuple[float, float] | None:
     """Close points on both sides of where the way downhill ends, or None if it does not."""
     if (first := slope(start)) == 0:
@@ -199,7 +195,7 @@ def _bracket_minimum(
         near, far, at_near = far, far + downhill * step, at_far
         if math.isinf(far):
             return None
-    for turn in range(bisections):
+    for turn in range(_BISECTIONS):
         if (middle := near / 2 + far / 2) in (near, far):
             break
         # A smooth slope is found in a few steps of the secant. Each is followed by a bisection.

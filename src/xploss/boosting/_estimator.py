@@ -10,8 +10,9 @@ from sklearn.utils.metaestimators import available_if
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
+from xploss._backends.labelled import check_rows
 from xploss._loss import Loss, Rowwise
-from xploss._loss.tools import columns_for, has_side_data, require_offset
+from xploss._loss.tools import columns_for, has_side_data, raw_scores_for, require_offset
 from xploss.boosting._best_constant import (
     NoBestConstantError,
     best_constant,
@@ -126,6 +127,11 @@ class Estimator:
             raise ValueError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None."
             )
+        for rows in sets:
+            check_rows(
+                type(self).__name__,
+                {"y": rows.y, "sample_weight": rows.weight, "offset": rows.offset},
+            )
         self.loss_ = self._choose_loss(sets[0].y)
         objective = self._objective_for(settings)
         sets = [rows._replace(y=self._label(objective, rows.y)) for rows in sets]
@@ -211,10 +217,16 @@ class Estimator:
         if offset is None:
             return None
         offset, shape = np.asarray(offset, np.float64), (count, *self.init_score_.shape)
-        if offset.shape not in (shape, (count,), (count, 1)) or not np.isfinite(offset).all():
+        offset = offset if offset.ndim else np.full(count, offset)
+        if offset.shape not in (shape, (count,), (count, 1)):
             raise ValueError(
-                f"The offset must be finite, with a number for each row or the raw scores' shape "
-                f"{shape}. It has shape {offset.shape}."
+                f"The offset has shape {offset.shape}, but needs a number for each row, or the raw "
+                f"scores' shape {shape}."
+            )
+        for row, *_ in np.argwhere(~np.isfinite(offset)):
+            raise ValueError(
+                f"The offset is {offset[row]} in row {row}, but must be finite. Leave out the rows "
+                "whose exposure is 0."
             )
         if offset.size == np.prod(shape):
             return offset.reshape(shape)
@@ -229,6 +241,8 @@ class Estimator:
 
     def _check_metrics(self, objective: Objective, metrics: Sequence[Any]) -> None:
         """The booster's own metrics would take the raw scores for predictions."""
+        if any(isinstance(x, Loss) for x in metrics):
+            raise TypeError("A bare loss is no metric. Give an objective's sklearn_metric.")
         others = [x for x in metrics if isinstance(x, str) and x not in _OF_RANKS]
         plain = not (objective._has_link or objective._has_side_data or classifies(self.loss_))
         if others and not (plain and self.init_score_.size == 1):
@@ -237,10 +251,20 @@ class Estimator:
                 "out, since the loss itself is the metric, or give a function."
             )
 
-    def _for_metric(self, objective: Objective, y: Array, raw: Array) -> tuple[Array, Array]:
-        """What a user's own metric gets: the targets and the predictions, as from the parent."""
+    def _for_metric(
+        self, objective: Objective, metric: Any, y: Array, raw: Array
+    ) -> tuple[Array, Array]:
+        """What a user's own metric gets: the targets and the predictions, as from the parent.
+
+        An objective's `sklearn_metric` gets the raw scores of its own loss.
+        """
         y = objective._kept.look_up(y) if objective._has_side_data else y
-        return y, self._response(self._scores(raw, None))
+        owner = getattr(metric, "__self__", getattr(metric, "objective", None))
+        if isinstance(owner, Objective) and (owner.loss == self.loss_ or classifies(self.loss_)):
+            return y, raw
+        pred = self._response(self._scores(raw, None))
+        is_ours = isinstance(owner, Objective)
+        return y, raw_scores_for(owner.loss, pred, "the model predicts") if is_ours else pred  # type: ignore[union-attr]
 
     def _adopt(self, fitted: Any, settings: Iterable[str]) -> Self:
         """Takes over what the booster's estimator has learnt, and none of its settings."""
@@ -298,14 +322,15 @@ class Classifier(Estimator):
     """Predicts labels of any kind, and their probabilities."""
 
     _labels: Array
+    """The labels in the order of the raw scores, which for an ordinal loss may not be sorted."""
 
     __metadata_request__predict_proba = __metadata_request__decision_function = _TAKES_OFFSET
 
     @property
     def classes_(self) -> Array:
-        """The labels, in the order of the columns of `predict_proba`."""
+        """The sorted labels, which is the order of the columns of `predict_proba`."""
         check_is_fitted(self)
-        return self._labels
+        return np.sort(self._labels)
 
     @property
     def n_classes_(self) -> int:
@@ -319,14 +344,14 @@ class Classifier(Estimator):
         """The probability of each class. It takes what `predict` does."""
         if raw_score or any(map(kwargs.get, ("output_margin", "pred_leaf", "pred_contrib"))):
             return self.predict(X, raw_score=raw_score, offset=offset, **kwargs)  # type: ignore[attr-defined]
-        return self._probabilities(self._raw(X, offset, **kwargs))
+        return self._sorted(self._probabilities(self._raw(X, offset, **kwargs)))
 
     def decision_function(self, X: Array, *, offset: Array | None = None, **kwargs: Any) -> Array:
         """The raw scores. For two classes, the one score that favours the second."""
         raw = self._raw(X, offset, **kwargs)
         if raw.ndim == 1 or not is_all(self.loss_, Rowwise):
             return raw
-        raw = self._by_class(raw)
+        raw = self._sorted(self._by_class(raw))
         return raw[:, 1] - raw[:, 0] if raw.shape[1] == 2 else raw
 
     def score(
@@ -380,6 +405,9 @@ class Classifier(Estimator):
             )
         return index.astype(np.float64)
 
+    def _sorted(self, by_class: Array) -> Array:
+        return by_class[:, np.argsort(self._labels)] if self.loss_.inputs[1].ordered else by_class
+
     def _by_class(self, raw: Array) -> Array:
         """A score for each class. Those of an ordinal loss are for the steps between classes."""
         return np.log(self._probabilities(raw)) if self.loss_.inputs[1].ordered else raw
@@ -402,4 +430,4 @@ class Classifier(Estimator):
 
     def _from_raw(self, raw: Array) -> Array:
         best = self._by_class(raw).argmax(axis=1) if is_all(self.loss_, Rowwise) else raw > 0
-        return self.classes_[best.astype(np.intp)]
+        return self._labels[best.astype(np.intp)]

@@ -145,7 +145,7 @@ class _WithLightGBM(Estimator):
         def on_predictions(metric: Callable[..., Any]) -> Callable[..., Any]:
             count = len(inspect.signature(metric).parameters)
             return lambda y, raw, weight, group: metric(
-                *[*self._for_metric(objective, y, raw), weight, group][:count]
+                *[*self._for_metric(objective, metric, y, raw), weight, group][:count]
             )
 
         default = [] if named or (chosen and extra) else [loss]

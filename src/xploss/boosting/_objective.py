@@ -72,10 +72,18 @@ class Objective:
         They are the loss's inputs after the prediction, such as `lower, upper`. This objective
         keeps them, and the label only numbers their rows, so it means nothing to any other.
         """
-        if not self._has_side_data or len(columns) != len(self.loss.inputs) - 1:
-            names = ", ".join(item.name for item in self.loss.inputs[1:])
+        inputs = self.loss.inputs[1:]
+        if not self._has_side_data or not sum(not x.optional for x in inputs) <= len(
+            columns
+        ) <= len(inputs):
+            names = ", ".join(item.name for item in inputs)
             raise TypeError(f"{self._name} takes {names}. Use label for several columns only.")
-        return self._kept.add(np.column_stack([self._floats(x, "label") for x in columns]))
+        count = max(index for index, x in enumerate(columns, 1) if x is not None)
+        filled = [
+            np.full(len(columns[0]), item.padding) if x is None else self._floats(x, "label")
+            for x, item in zip(columns[:count], inputs, strict=False)
+        ]
+        return self._kept.add(np.column_stack(filled))
 
     def init_score(
         self, y: Array, sample_weight: Array | None = None, offset: Array | None = None

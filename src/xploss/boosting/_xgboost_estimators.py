@@ -193,7 +193,7 @@ class _WithXGBoost(Estimator):
 
     def _on_predictions(self, objective: XGBoostObjective, metric: Any) -> Callable[..., float]:
         def call(y: Array, raw: Array, **weight: Array) -> float:
-            return metric(*self._for_metric(objective, y, raw), **weight)
+            return metric(*self._for_metric(objective, metric, y, raw), **weight)
 
         call.__name__ = metric.__name__
         return call

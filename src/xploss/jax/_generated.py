@@ -16,6 +16,7 @@ __all__ = [
     "bce_loss",
     "bce_with_logits_loss",
     "binary_focal_loss",
+    "box_iou_3d_loss",
     "box_iou_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
@@ -95,6 +96,7 @@ __all__ = [
     "sparsemax_loss",
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
+    "ssim_loss",
     "student_t_nll_loss",
     "sum_squared_error_loss",
     "sup_con_loss",
@@ -278,6 +280,33 @@ def binary_focal_loss(
         alpha: The weight α of the positive class. With None, the first factor is left out.
     """
     loss = losses.BinaryFocalLoss(gamma=gamma, alpha=alpha, reduction=reduction)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def box_iou_3d_loss(
+    pred: Array,
+    target: Array,
+    *,
+    kind: Literal["iou", "giou", "diou"] = "giou",
+    eps: Param = 1e-07,
+    reduction: Reduction = "mean",
+    axis: int | str = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""`BoxIoULoss` in three dimensions.
+
+    Use it to regress boxes in a volume, such as a CT scan, whose edges are parallel to the axes.
+    Each row is `(x1, y1, z1, x2, y2, z2)`: two opposite corners, in either order.
+
+    $$ \ell = 1 - \frac{I}{U + \epsilon} + \text{penalty} $$
+
+    Args:
+        kind: `"iou"`, `"giou"` or `"diou"`, as in `BoxIoULoss`, with volumes in place of areas.
+        eps: What is added to each denominator.
+        axis: The axis of the six coordinates.
+    """
+    loss = losses.BoxIoU3DLoss(kind=kind, eps=eps, reduction=reduction, axis=axis)
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 
@@ -646,6 +675,8 @@ def cox_loss(
     pred: Array,
     time: Array,
     event: Array,
+    strata: Array | None = None,
+    entry: Array | None = None,
     *,
     ties_method: Literal["efron", "breslow"] = "efron",
     reduction: Reduction = "mean",
@@ -661,14 +692,20 @@ def cox_loss(
 
     $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
 
-    `sample_weight` and `where` weigh and remove subjects, in the inner sum too.
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Two inputs are
+    optional. With `strata`, which are integer ids, a subject is compared only with those of its own
+    stratum. With `entry`, it is at risk only after that time. Those who have not yet entered are
+    subtracted from each sum, so use float64 if their hazards dwarf the others'. The result is NaN
+    if that leaves no digits, or if an event is not after its entry.
 
     Args:
         ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
         axis: The axes along which subjects are compared, by default all. Any others are strata.
     """
     loss = losses.CoxLoss(ties_method=ties_method, reduction=reduction, axis=axis)
-    return evaluate(loss, pred, time, event, sample_weight=sample_weight, where=where)
+    return evaluate(
+        loss, pred, time, event, strata, entry, sample_weight=sample_weight, where=where
+    )
 
 
 def cross_entropy_loss(
@@ -986,7 +1023,8 @@ def ensemble_crps_loss(
 
     $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
 
-    Equal members are ranked in their order, so the gradient can part them.
+    Equal members are ranked in their order, so the gradient can part them. A `where` of the
+    prediction's shape leaves out missing members.
 
     Args:
         fair: Whether M(M − 1) replaces M², so that a small ensemble gains nothing by being narrow.
@@ -1553,6 +1591,7 @@ def lovasz_softmax_loss(
     batch: bool = False,
     ignore_index: int | None = None,
     class_axis: int | str = -1,
+    classes: Literal["all", "present"] = "all",
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> jax.Array:
@@ -1565,10 +1604,11 @@ def lovasz_softmax_loss(
     $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
 
     Its inputs are those of `Segmentation`, except that a mask for each class holds only 0 and 1. A
-    class that a sample lacks costs its largest probability there.
+    class that a sample lacks costs its largest probability there, unless `classes="present"`.
 
     Args:
         class_weight: The weight w of each class, the background included.
+        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.
@@ -1585,6 +1625,7 @@ def lovasz_softmax_loss(
         batch=batch,
         ignore_index=ignore_index,
         class_axis=class_axis,
+        classes=classes,
     )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
@@ -2102,7 +2143,7 @@ def poisson_nll_loss(
     target: Array,
     *,
     log_input: bool = True,
-    full: bool = False,
+    full: bool | Literal["exact"] = False,
     eps: Param = 1e-08,
     reduction: Reduction = "mean",
     sample_weight: Array | None = None,
@@ -2117,7 +2158,8 @@ def poisson_nll_loss(
     Args:
         log_input: Whether the prediction is the logarithm of the rate.
         full: Whether to add Stirling's approximation of log t!, which is
-            t log t − t + ½ log 2πt, where t > 1.
+            t log t − t + ½ log 2πt, where t > 1. With `"exact"` it adds log t! itself, so that the
+            value can be compared with that of `NegativeBinomialNLLLoss`.
         eps: What is added to the rate inside the logarithm, if `log_input` is false.
     """
     loss = losses.PoissonNLLLoss(log_input=log_input, full=full, eps=eps, reduction=reduction)
@@ -2222,6 +2264,46 @@ def rmse_loss(
         axis: The axis or axes to average over. None means all of them, the first included.
     """
     loss = losses.RMSELoss(reduction=reduction, axis=axis)
+    return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
+
+
+def ssim_loss(
+    pred: Array,
+    target: Array,
+    *,
+    data_range: Param = 1.0,
+    window: int = 11,
+    sigma: float = 1.5,
+    reduction: Reduction = "mean",
+    channel_axis: int | str | None = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> jax.Array:
+    r"""One minus the structural similarity of two images or volumes.
+
+    Use it to restore or compress images, often added to `L1Loss`. The inputs have an axis of
+    samples first, two or three axes of pixels, and one of channels. Means μ, variances σ² and the
+    covariance σₓᵧ are taken in a Gaussian window, and L is `data_range`. A sample's loss is the
+    mean over its channels, and over the windows that lie wholly within it, of
+
+    $$ \ell = 1 - \frac{2 \mu_x \mu_y + (0.01 L)^2}{\mu_x^2 + \mu_y^2 + (0.01 L)^2} \cdot
+       \frac{2 \sigma_{xy} + (0.03 L)^2}{\sigma_x^2 + \sigma_y^2 + (0.03 L)^2} $$
+
+    That is scikit-image's, with `gaussian_weights=True` and `use_sample_covariance=False`.
+
+    Args:
+        data_range: The distance from the least to the greatest possible value: 255 for bytes.
+        window: The window's width in pixels, which is odd.
+        sigma: The standard deviation of its weights, in pixels.
+        channel_axis: The axis of the channels, or None if there is none.
+    """
+    loss = losses.SSIMLoss(
+        data_range=data_range,
+        window=window,
+        sigma=sigma,
+        reduction=reduction,
+        channel_axis=channel_axis,
+    )
     return evaluate(loss, pred, target, sample_weight=sample_weight, where=where)
 
 

@@ -23,5 +23,6 @@ from xploss.losses.regression import *
 from xploss.losses.relative import *
 from xploss.losses.robust import *
 from xploss.losses.segmentation import *
+from xploss.losses.structure import *
 
 __all__ = [name for name, x in globals().items() if isinstance(x, type)]

@@ -7,9 +7,10 @@ from xploss._loss import Components, Domain, Input, Pointwise, Rowwise, option, 
 from xploss.special import Logistic, relu, times
 from xploss.typing import Array, Namespace, Param, Reduction
 
-__all__ = ["AsymmetricLoss", "BoxIoULoss"]
+__all__ = ["AsymmetricLoss", "BoxIoU3DLoss", "BoxIoULoss"]
 
 _CORNERS = ("x1", "y1", "x2", "y2")
+_CORNERS_IN_SPACE = ("x1", "y1", "z1", "x2", "y2", "z2")
 
 
 class AsymmetricLoss(Pointwise):
@@ -75,8 +76,8 @@ class AsymmetricLoss(Pointwise):
 class _Extent:
     """A box beside another, along one axis."""
 
-    def __init__(self, xp: Namespace, own: list[Array], other: list[Array]) -> None:
-        self._xp = xp
+    def __init__(self, xp: Namespace, own: list[Array], other: list[Array], rank: int) -> None:
+        self._xp, self._rank = xp, rank
         self._swapped = own[1] < own[0]
         (low, high), (start, end) = self._ordered(*own), self._ordered(*other)
         self._insets = low - start, end - high
@@ -87,7 +88,7 @@ class _Extent:
 
     def _ordered(self, a: Array, b: Array) -> tuple[Array, Array]:
         xp = self._xp
-        limit = float(xp.finfo(a.dtype).max) ** 0.5 / 4  # no area overflows
+        limit = float(xp.finfo(a.dtype).max) ** (1 / self._rank) / 4  # no area overflows
         a, b = (xp.where(x > limit, limit, xp.where(x < -limit, -limit, x)) for x in (a, b))
         return xp.where(b < a, b, a), xp.where(b < a, a, b)
 
@@ -150,21 +151,27 @@ class BoxIoULoss(Rowwise):
         return self.derivative(xp, target, pred)
 
     def _value_and_slopes(self, xp: Namespace, a: list[Array], b: list[Array]) -> Array:
-        x, y = _Extent(xp, a[::2], b[::2]), _Extent(xp, a[1::2], b[1::2])
-        both = x.overlap * y.overlap
-        union = x.size * y.size + x.other_size * y.other_size - both + self.eps
+        rank = len(a) // 2
+        axes = [_Extent(xp, a[i::rank], b[i::rank], rank) for i in range(rank)]
+
+        def product(measure: str, without: _Extent | None = None) -> Array:
+            return math.prod(getattr(x, measure) for x in axes if x is not without)
+
+        both = product("overlap")
+        union = product("size") + product("other_size") - both + self.eps
         iou = both / union
         value = miss = 1 - iou
         by_miss, by_union, by_hull, by_distance, by_diagonal, by_angle = 1, 0, 0, 0, 0, 0
         if self.kind == "giou":
-            hull = x.span * y.span + self.eps
+            hull = product("span") + self.eps
             value = miss + (hull - union) / hull
             by_union, by_hull = -1 / hull, union / hull / hull
         if self.kind in ("diou", "ciou"):
-            diagonal = x.span * x.span + y.span * y.span + self.eps
-            share = (x.offset * x.offset + y.offset * y.offset) / diagonal
+            diagonal = sum(x.span * x.span for x in axes) + self.eps
+            share = sum(x.offset * x.offset for x in axes) / diagonal
             value, by_distance, by_diagonal = miss + share, 2 / diagonal, -2 * share / diagonal
         if self.kind == "ciou":
+            x, y = axes
             across = x.size * y.other_size - y.size * x.other_size
             along = x.size * x.other_size + y.size * y.other_size
             turn = (
@@ -177,13 +184,42 @@ class BoxIoULoss(Rowwise):
             by_angle = 4 / math.pi * alpha * (2 - alpha) * turn / squares
         by_union = by_union + by_miss * iou / union
         by_both = -by_miss / union - by_union
-        (x1, x2), (y1, y2) = (
+        edges = [
             own.slopes(
-                size=(by_union + sign * by_angle) * other.size,
-                overlap=by_both * other.overlap,
-                span=by_hull * other.span + by_diagonal * own.span,
+                size=(by_union + sign * by_angle) * product("size", own),
+                overlap=by_both * product("overlap", own),
+                span=by_hull * product("span", own) + by_diagonal * own.span,
                 offset=by_distance * own.offset,
             )
-            for own, other, sign in ((x, y, 1), (y, x, -1))
-        )
-        return value, (x1, y1, x2, y2)
+            for own, sign in zip(axes, (1, -1, 0), strict=False)
+        ]
+        return value, tuple(edge[side] for side in (0, 1) for edge in edges)
+
+
+class BoxIoU3DLoss(BoxIoULoss):
+    r"""`BoxIoULoss` in three dimensions.
+
+    Use it to regress boxes in a volume, such as a CT scan, whose edges are parallel to the axes.
+    Each row is `(x1, y1, z1, x2, y2, z2)`: two opposite corners, in either order.
+
+    $$ \ell = 1 - \frac{I}{U + \epsilon} + \text{penalty} $$
+
+    Args:
+        kind: `"iou"`, `"giou"` or `"diou"`, as in `BoxIoULoss`, with volumes in place of areas.
+        eps: What is added to each denominator.
+        axis: The axis of the six coordinates.
+
+    Examples:
+        >>> float(xploss.BoxIoU3DLoss()([[0, 0, 0, 2, 2, 1]], [[0, 0, 0, 1, 1, 1]]).round(6))
+        0.75
+
+    References:
+        Rezatofighi et al. (2019), Generalized intersection over union.
+    """
+
+    kind: Literal["iou", "giou", "diou"] = option(default="giou", choices=("iou", "giou", "diou"))
+
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", components=_CORNERS_IN_SPACE),
+        Input("target", components=_CORNERS_IN_SPACE),
+    )

@@ -74,6 +74,8 @@ class CosineLoss(Rowwise):
         loss.
     """
 
+    inputs: ClassVar[tuple[Input, ...]] = (Input("pred", padding=0), Input("target", padding=0))
+
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return _Angle(xp, pred, target).distance
 
@@ -91,8 +93,8 @@ class CosineLoss(Rowwise):
 
 
 _PAIRS = (
-    Input("pred"),
-    Input("other", predicted=True),
+    Input("pred", padding=0),
+    Input("other", predicted=True, padding=0),
     Input("target", Domain.BINARY_LABEL, per_row=True),
 )
 

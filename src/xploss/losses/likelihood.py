@@ -2,10 +2,11 @@
 
 import math
 import numbers
-from typing import Any, ClassVar, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from xploss._loss import Domain, Input, Pointwise, Rowwise, option, param
 from xploss.losses._deviance import Deviance, overflowed, products
+from xploss.losses._series import stirling_error
 from xploss.special import log_ratio, row_sum, times, times_exp, xlogy
 from xploss.typing import Array, Namespace, Param, Reduction
 
@@ -43,7 +44,8 @@ class PoissonNLLLoss(_OfAmounts):
     Args:
         log_input: Whether the prediction is the logarithm of the rate.
         full: Whether to add Stirling's approximation of log t!, which is
-            t log t − t + ½ log 2πt, where t > 1.
+            t log t − t + ½ log 2πt, where t > 1. With `"exact"` it adds log t! itself, so that the
+            value can be compared with that of `NegativeBinomialNLLLoss`.
         eps: What is added to the rate inside the logarithm, if `log_input` is false.
 
     Examples:
@@ -55,7 +57,7 @@ class PoissonNLLLoss(_OfAmounts):
     """
 
     log_input: bool = option(default=True)
-    full: bool = option(default=False)
+    full: bool | Literal["exact"] = option(default=False, choices=(False, True, "exact"))
     eps: Param = param(default=1e-8, ge=0)
 
     max_newton_step: ClassVar[float] = 8.0
@@ -80,6 +82,8 @@ class PoissonNLLLoss(_OfAmounts):
                 gap = self._log_gap(xp, pred, count)
                 deviance = 2 * ((pred - count) / 2 - count * (gap / 2))
             value = xp.where(target > 1, deviance + (xp.log(count) + math.log(math.tau)) / 2, value)
+        if self.full == "exact":
+            value = value + self._beyond_stirling(xp, target)[0]
         return overflowed(xp, value)
 
     def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
@@ -98,7 +102,16 @@ class PoissonNLLLoss(_OfAmounts):
         if not self.full:
             return slope
         count = xp.where(target > 1, target, 1.0)
-        return xp.where(target > 1, 0.5 / count - self._log_gap(xp, pred, count), slope)
+        slope = xp.where(target > 1, 0.5 / count - self._log_gap(xp, pred, count), slope)
+        return slope + self._beyond_stirling(xp, target)[1] if self.full == "exact" else slope
+
+    def _beyond_stirling(self, xp: Namespace, t: Array) -> tuple[Array, Array]:
+        """What log t! has beyond the terms that `full=True` adds, and the derivative of that."""
+        error, slope = stirling_error(xp, 1 / xp.where(t > 1, t, 1 + t))
+        # Up to 1, it is Stirling's formula for Γ(1 + t), less that for Γ(1).
+        rest = (t + 0.5) * xp.log1p(t) - t - stirling_error(xp, xp.ones_like(t))[0]
+        rise = xp.log1p(t) - 0.5 / (1 + t)
+        return xp.where(t > 1, error, error + rest), xp.where(t > 1, slope, slope + rise)
 
     def inverse_link(self, xp: Namespace, raw: Array) -> Array:
         """The mean."""
@@ -314,7 +327,10 @@ class GeneralizedKLLoss(Rowwise):
         for linear inverse problems.
     """
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.NON_NEGATIVE))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", padding=-math.inf),
+        Input("target", Domain.NON_NEGATIVE, padding=0),
+    )
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
         return row_sum(xp, Deviance(xp, pred, target, 1).value())

@@ -78,7 +78,10 @@ class ListwiseSoftmaxLoss(Rowwise):
         approach.
     """
 
-    inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", Domain.NON_NEGATIVE))
+    inputs: ClassVar[tuple[Input, ...]] = (
+        Input("pred", padding=-math.inf),
+        Input("target", Domain.NON_NEGATIVE, padding=0),
+    )
     compares_items: ClassVar[bool] = True
 
     def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:

@@ -51,9 +51,9 @@ class _Pixels:
         """1 / total, or 1 where nothing was counted."""
         return 1 / self.xp.where(total == 0, 1.0, total)
 
-    def class_shares(self) -> Array:
-        """The factor of each class in the weighted mean over the classes that have any pixel."""
-        present = self.xp.astype(self.of_class(self.counted) > 0, self.p.dtype)
+    def class_shares(self, among: Array = 1) -> Array:
+        """Each class's factor in the weighted mean over those that have a pixel `among` these."""
+        present = self.xp.astype(self.of_class(self.counted * among) > 0, self.p.dtype)
         shares = present * self.inverse(self.of_pixel(present))
         if self.loss.class_weight is None:
             return shares

@@ -18,6 +18,7 @@ __all__ = [
     "BCELoss",
     "BCEWithLogitsLoss",
     "BinaryFocalLoss",
+    "BoxIoU3DLoss",
     "BoxIoULoss",
     "CLIPLoss",
     "CTCLoss",
@@ -87,6 +88,7 @@ __all__ = [
     "PseudoHuberLoss",
     "QuantileLoss",
     "RMSELoss",
+    "SSIMLoss",
     "ScaleInvariantLogLoss",
     "Segmentation",
     "SigLIPLoss",
@@ -362,6 +364,49 @@ class BinaryFocalLoss(_Module):
         self, gamma: Param = 2.0, alpha: Param | None = None, *, reduction: Reduction = "mean"
     ) -> None:
         super().__init__(gamma=gamma, alpha=alpha, reduction=reduction)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class BoxIoU3DLoss(_Module):
+    r"""`BoxIoULoss` in three dimensions.
+
+    Use it to regress boxes in a volume, such as a CT scan, whose edges are parallel to the axes.
+    Each row is `(x1, y1, z1, x2, y2, z2)`: two opposite corners, in either order.
+
+    $$ \ell = 1 - \frac{I}{U + \epsilon} + \text{penalty} $$
+
+    Args:
+        kind: `"iou"`, `"giou"` or `"diou"`, as in `BoxIoULoss`, with volumes in place of areas.
+        eps: What is added to each denominator.
+        axis: The axis of the six coordinates.
+    """
+
+    _loss_class = losses.BoxIoU3DLoss
+
+    kind: Literal["iou", "giou", "diou"]
+    eps: Param
+    reduction: Reduction
+    axis: int | str
+
+    def __init__(
+        self,
+        kind: Literal["iou", "giou", "diou"] = "giou",
+        eps: Param = 1e-07,
+        *,
+        reduction: Reduction = "mean",
+        axis: int | str = -1,
+    ) -> None:
+        super().__init__(kind=kind, eps=eps, reduction=reduction, axis=axis)
 
     def forward(
         self,
@@ -900,7 +945,11 @@ class CoxLoss(_Module):
 
     $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
 
-    `sample_weight` and `where` weigh and remove subjects, in the inner sum too.
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Two inputs are
+    optional. With `strata`, which are integer ids, a subject is compared only with those of its own
+    stratum. With `entry`, it is at risk only after that time. Those who have not yet entered are
+    subtracted from each sum, so use float64 if their hazards dwarf the others'. The result is NaN
+    if that leaves no digits, or if an event is not after its entry.
 
     Args:
         ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
@@ -927,12 +976,14 @@ class CoxLoss(_Module):
         input: Tensor,
         time: Array,
         event: Array,
+        strata: Array | None = None,
+        entry: Array | None = None,
         *,
         sample_weight: Array | None = None,
         where: Array | None = None,
     ) -> Tensor:
         """The value of the loss."""
-        return self._loss_value((input, time, event), sample_weight, where)
+        return self._loss_value((input, time, event, strata, entry), sample_weight, where)
 
 
 class CrossEntropyLoss(_Module, nn.CrossEntropyLoss):
@@ -1373,7 +1424,8 @@ class EnsembleCRPSLoss(_Module):
 
     $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
 
-    Equal members are ranked in their order, so the gradient can part them.
+    Equal members are ranked in their order, so the gradient can part them. A `where` of the
+    prediction's shape leaves out missing members.
 
     Args:
         fair: Whether M(M − 1) replaces M², so that a small ensemble gains nothing by being narrow.
@@ -1606,7 +1658,6 @@ class GaussianNLLLoss(_Module, nn.GaussianNLLLoss):
 
     _loss_class = losses.GaussianNLLLoss
 
-    full: bool
     eps: Param
     reduction: Reduction
 
@@ -2221,12 +2272,13 @@ class LovaszSoftmaxLoss(_Module):
     $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
 
     Its inputs are those of `Segmentation`, except that a mask for each class holds only 0 and 1. A
-    class that a sample lacks costs its largest probability there.
+    class that a sample lacks costs its largest probability there, unless `classes="present"`.
 
     The classes are on axis 1, or on axis 0 of an input without a batch.
 
     Args:
         class_weight: The weight w of each class, the background included.
+        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.
@@ -2246,6 +2298,7 @@ class LovaszSoftmaxLoss(_Module):
     batch: bool
     ignore_index: int | None
     class_axis: int | str
+    classes: Literal["all", "present"]
 
     def __init__(
         self,
@@ -2258,6 +2311,7 @@ class LovaszSoftmaxLoss(_Module):
         batch: bool = False,
         ignore_index: int | None = None,
         class_axis: int | str = 1,
+        classes: Literal["all", "present"] = "all",
     ) -> None:
         super().__init__(
             class_weight=class_weight,
@@ -2268,6 +2322,7 @@ class LovaszSoftmaxLoss(_Module):
             batch=batch,
             ignore_index=ignore_index,
             class_axis=class_axis,
+            classes=classes,
         )
 
     def forward(
@@ -3039,21 +3094,21 @@ class PoissonNLLLoss(_Module, nn.PoissonNLLLoss):
     Args:
         log_input: Whether the prediction is the logarithm of the rate.
         full: Whether to add Stirling's approximation of log t!, which is
-            t log t − t + ½ log 2πt, where t > 1.
+            t log t − t + ½ log 2πt, where t > 1. With `"exact"` it adds log t! itself, so that the
+            value can be compared with that of `NegativeBinomialNLLLoss`.
         eps: What is added to the rate inside the logarithm, if `log_input` is false.
     """
 
     _loss_class = losses.PoissonNLLLoss
 
     log_input: bool
-    full: bool
     eps: Param
     reduction: Reduction
 
     def __init__(
         self,
         log_input: bool = True,
-        full: bool = False,
+        full: bool | Literal["exact"] = False,
         eps: Param = 1e-08,
         reduction: Reduction = "mean",
     ) -> None:
@@ -3208,6 +3263,66 @@ class RMSELoss(_Module):
         axis: int | str | tuple[int | str, ...] | None = None,
     ) -> None:
         super().__init__(reduction=reduction, axis=axis)
+
+    def forward(
+        self,
+        input: Tensor,
+        target: Array,
+        *,
+        sample_weight: Array | None = None,
+        where: Array | None = None,
+    ) -> Tensor:
+        """The value of the loss."""
+        return self._loss_value((input, target), sample_weight, where)
+
+
+class SSIMLoss(_Module):
+    r"""One minus the structural similarity of two images or volumes.
+
+    Use it to restore or compress images, often added to `L1Loss`. The inputs have an axis of
+    samples first, two or three axes of pixels, and one of channels. Means μ, variances σ² and the
+    covariance σₓᵧ are taken in a Gaussian window, and L is `data_range`. A sample's loss is the
+    mean over its channels, and over the windows that lie wholly within it, of
+
+    $$ \ell = 1 - \frac{2 \mu_x \mu_y + (0.01 L)^2}{\mu_x^2 + \mu_y^2 + (0.01 L)^2} \cdot
+       \frac{2 \sigma_{xy} + (0.03 L)^2}{\sigma_x^2 + \sigma_y^2 + (0.03 L)^2} $$
+
+    That is scikit-image's, with `gaussian_weights=True` and `use_sample_covariance=False`.
+
+    The channels are on axis 1.
+
+    Args:
+        data_range: The distance from the least to the greatest possible value: 255 for bytes.
+        window: The window's width in pixels, which is odd.
+        sigma: The standard deviation of its weights, in pixels.
+        channel_axis: The axis of the channels, or None if there is none.
+    """
+
+    _loss_class = losses.SSIMLoss
+    _class_axis_option = "channel_axis"
+
+    data_range: Param
+    window: int
+    sigma: float
+    reduction: Reduction
+    channel_axis: int | str | None
+
+    def __init__(
+        self,
+        data_range: Param = 1.0,
+        window: int = 11,
+        sigma: float = 1.5,
+        *,
+        reduction: Reduction = "mean",
+        channel_axis: int | str | None = 1,
+    ) -> None:
+        super().__init__(
+            data_range=data_range,
+            window=window,
+            sigma=sigma,
+            reduction=reduction,
+            channel_axis=channel_axis,
+        )
 
     def forward(
         self,

@@ -20,6 +20,7 @@ __all__ = [
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
     "binary_focal_loss",
+    "box_iou_3d_loss",
     "box_iou_loss",
     "capsule_margin_loss",
     "categorical_cross_entropy_loss",
@@ -100,6 +101,7 @@ __all__ = [
     "sparsemax_loss",
     "squared_epsilon_insensitive_loss",
     "squared_hinge_loss",
+    "ssim_loss",
     "student_t_nll_loss",
     "sum_squared_error_loss",
     "sup_con_loss",
@@ -270,6 +272,33 @@ def binary_focal_loss(
         gamma=gamma,
         alpha=alpha,
         reduction=reduction,
+    )
+
+
+def box_iou_3d_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    kind: Literal["iou", "giou", "diou"] = "giou",
+    eps: Param = 1e-07,
+    reduction: Reduction = "mean",
+    axis: int | str = -1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""`BoxIoULoss` in three dimensions.
+
+    See `xploss.torch.BoxIoU3DLoss`.
+    """
+    return evaluate(
+        "BoxIoU3DLoss",
+        (input, target),
+        sample_weight,
+        where,
+        kind=kind,
+        eps=eps,
+        reduction=reduction,
+        axis=axis,
     )
 
 
@@ -586,6 +615,8 @@ def cox_loss(
     input: Tensor,
     time: Array,
     event: Array,
+    strata: Array | None = None,
+    entry: Array | None = None,
     *,
     ties_method: Literal["efron", "breslow"] = "efron",
     reduction: Reduction = "mean",
@@ -599,7 +630,7 @@ def cox_loss(
     """
     return evaluate(
         "CoxLoss",
-        (input, time, event),
+        (input, time, event, strata, entry),
         sample_weight,
         where,
         ties_method=ties_method,
@@ -1366,6 +1397,7 @@ def lovasz_softmax_loss(
     batch: bool = False,
     ignore_index: int | None = None,
     class_axis: int | str = 1,
+    classes: Literal["all", "present"] = "all",
     sample_weight: Array | None = None,
     where: Array | None = None,
 ) -> Tensor:
@@ -1386,6 +1418,7 @@ def lovasz_softmax_loss(
         batch=batch,
         ignore_index=ignore_index,
         class_axis=class_axis,
+        classes=classes,
     )
 
 
@@ -1837,7 +1870,7 @@ def poisson_nll_loss(
     input: Tensor,
     target: Array,
     log_input: bool = True,
-    full: bool = False,
+    full: bool | Literal["exact"] = False,
     size_average: bool | None = None,
     eps: Param = 1e-08,
     reduce: bool | None = None,
@@ -1946,6 +1979,35 @@ def rmse_loss(
     """
     return evaluate(
         "RMSELoss", (input, target), sample_weight, where, reduction=reduction, axis=axis
+    )
+
+
+def ssim_loss(
+    input: Tensor,
+    target: Array,
+    *,
+    data_range: Param = 1.0,
+    window: int = 11,
+    sigma: float = 1.5,
+    reduction: Reduction = "mean",
+    channel_axis: int | str | None = 1,
+    sample_weight: Array | None = None,
+    where: Array | None = None,
+) -> Tensor:
+    r"""One minus the structural similarity of two images or volumes.
+
+    See `xploss.torch.SSIMLoss`.
+    """
+    return evaluate(
+        "SSIMLoss",
+        (input, target),
+        sample_weight,
+        where,
+        data_range=data_range,
+        window=window,
+        sigma=sigma,
+        reduction=reduction,
+        channel_axis=channel_axis,
     )
 
 

@@ -112,6 +112,12 @@ class JaxLibrary(Library):
     def times(self, grad: Array, right: Array) -> Array:
         return _matmul(grad.astype(right.dtype), right, grad.dtype)
 
+    def materialised(self, x: Array) -> Array:
+        if self.on_gpu:
+            return jax.lax.optimization_barrier(x)
+        # On the CPU, XLA drops a barrier before it fuses, but it cannot fuse across a branch.
+        return jax.lax.cond(jax.lax.optimization_barrier(True), lambda: x, lambda: x + x)
+
     def scan(self, step: Step, totals: Arrays, rows: Arrays, size: int) -> tuple[Arrays, Arrays]:
         count = next(iter(rows.values())).shape[0]
         if not isinstance(count, int):

@@ -62,11 +62,13 @@ def run_blocks(spec: Any, request: Request, operands: Operands, run: Any) -> tup
     of_classes = [name for name in arrays if axes.get(name, ())[:1] == ("classes",)]
     if not (of_classes and isinstance(first, DTensor) and isinstance(weight, DTensor)):
         name = next(name for name, x in arrays.items() if isinstance(x, DTensor))
+        of_a_head = (
+            "That needs a weight that is sharded by classes, beside a replicated DTensor of hidden "
+            "states. Under FSDP, where each rank has other tokens, use xploss.torch.fuse_head. "
+        )
         raise TypeError(
-            f"{spec.name}: {name} is a DTensor. That needs a weight that is sharded by classes, "
-            "beside a replicated DTensor of hidden states. Under FSDP, where each rank has other "
-            "tokens, use xploss.torch.fuse_head. For rows that are sharded, give their "
-            ".to_local() to xploss.torch.across_ranks."
+            f"{spec.name}: {name} is a DTensor. {of_a_head * bool(of_classes)}For rows that are "
+            "sharded, give their .to_local() to xploss.torch.across_ranks."
         )
     mesh, placements = weight.device_mesh, weight.placements
     cuts = [index for index, p in enumerate(placements) if p != Replicate()]

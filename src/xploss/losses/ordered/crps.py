@@ -16,7 +16,8 @@ class EnsembleCRPSLoss(Rowwise):
 
     $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
 
-    Equal members are ranked in their order, so the gradient can part them.
+    Equal members are ranked in their order, so the gradient can part them. A `where` of the
+    prediction's shape leaves out missing members.
 
     Args:
         fair: Whether M(M − 1) replaces M², so that a small ensemble gains nothing by being narrow.
@@ -34,22 +35,25 @@ class EnsembleCRPSLoss(Rowwise):
     fair: bool = option(default=False, choices=(False, True))
 
     inputs: ClassVar[tuple[Input, ...]] = (Input("pred"), Input("target", per_row=True))
+    takes_weight: ClassVar[bool] = True
 
-    def formula(self, xp: Namespace, pred: Array, target: Array) -> Array:
+    def formula(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
         # Each member's slope has the sign of its error, so no terms cancel.
-        return row_sum(xp, times(xp, self.derivative(xp, pred, target), pred - target))
+        return row_sum(xp, times(xp, self.derivative(xp, pred, target, weight), pred - target))
 
-    def derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        size = xp.ones_like(target) * pred.shape[-1]
+    def derivative(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
+        size = xp.ones_like(target) * row_sum(xp, weight)
         others = xp.where(size > 1, size - 1, 1.0) if self.fair else size
-        below_less_above = 2 * xp.astype(rank(xp, pred), pred.dtype) - (size - 1)
-        return (xp.sign(pred - target) * others - below_less_above) / (size * others)
+        # Missing members come last, even after an infinite one.
+        keys = xp.where(weight > 0, xp.clip(pred, max=float(xp.finfo(pred.dtype).max)), xp.inf)
+        below_less_above = 2 * xp.astype(rank(xp, keys), pred.dtype) - (size - 1)
+        return weight * (xp.sign(pred - target) * others - below_less_above) / (size * others)
 
-    def derivative_target(self, xp: Namespace, pred: Array, target: Array) -> Array:
-        return xp.mean(xp.sign(target - pred), axis=-1, keepdims=True)
+    def derivative_target(self, xp: Namespace, pred: Array, target: Array, weight: Array) -> Array:
+        return row_sum(xp, weight * xp.sign(target - pred)) / row_sum(xp, weight)
 
-    def second_derivative(self, xp: Namespace, pred: Array, target: Array) -> Array:
+    def second_derivative(self, xp: Namespace, pred: Array, *_: Array) -> Array:
         return xp.zeros_like(pred)
 
-    def hessian_product(self, xp: Namespace, pred: Array, target: Array, vector: Array) -> Array:
+    def hessian_product(self, xp: Namespace, pred: Array, *_: Array) -> Array:
         return xp.zeros_like(pred)

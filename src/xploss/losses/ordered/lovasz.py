@@ -1,10 +1,10 @@
 """The Lovász extension of the Jaccard loss, which sorts each class's errors."""
 
 from collections.abc import Mapping
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from xploss._graph.ordered import map_over, previous, put, rank, running_sum, take
-from xploss._loss import Domain, Input, param
+from xploss._loss import Domain, Input, option, param
 from xploss.losses.segmentation import _FromLogits, _Pixels
 from xploss.special import row_sum
 from xploss.typing import Array, Namespace, Param
@@ -20,10 +20,11 @@ class LovaszSoftmaxLoss(_FromLogits):
     $$ \ell = \frac1C \sum_c w_c \sum_i e_{c,i} \left(J_c(i) - J_c(i-1)\right) $$
 
     Its inputs are those of `Segmentation`, except that a mask for each class holds only 0 and 1. A
-    class that a sample lacks costs its largest probability there.
+    class that a sample lacks costs its largest probability there, unless `classes="present"`.
 
     Args:
         class_weight: The weight w of each class, the background included.
+        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.
@@ -40,6 +41,9 @@ class LovaszSoftmaxLoss(_FromLogits):
     """
 
     class_weight: Param | None = param(default=None, ge=0, per_class=True)
+    classes: Literal["all", "present"] = option(
+        default="all", choices=("all", "present"), kw_only=True
+    )
 
     inputs: ClassVar[tuple[Input, ...]] = (
         Input("pred"),
@@ -49,16 +53,19 @@ class LovaszSoftmaxLoss(_FromLogits):
 
     def formula(self, xp: Namespace, *inputs: Array) -> Array:
         pixels, error, slope = self._errors(xp, *inputs)
-        value = pixels.of_pixel(pixels.class_shares() * pixels.of_class(error * slope))
+        value = pixels.of_pixel(self._shares(pixels) * pixels.of_class(error * slope))
         return xp.max(value, axis=-1, keepdims=True)  # each element has the sample's value
 
     def derivative(self, xp: Namespace, *inputs: Array) -> Array:
         pixels, _, slope = self._errors(xp, *inputs)
-        return pixels.to_logits(pixels.class_shares() * xp.where(pixels.target > 0, -slope, slope))
+        return pixels.to_logits(self._shares(pixels) * xp.where(pixels.target > 0, -slope, slope))
 
     def second_derivative(self, xp: Namespace, *inputs: Array) -> Array:
         pixels = _Pixels(xp, self, *inputs)  # the loss is piecewise linear in p
         return (pixels.complement - pixels.p) * self.derivative(xp, *inputs)
+
+    def _shares(self, pixels: _Pixels) -> Array:
+        return pixels.class_shares(pixels.target if self.classes == "present" else 1)
 
     def _errors(self, xp: Namespace, *inputs: Array) -> tuple[_Pixels, Array, Array]:
         """The pixels, each element's error, and the slope of its class's loss for that error."""

@@ -1,9 +1,12 @@
 """The likelihood of an order, in which each element is drawn by a softmax from those still left."""
 
+import math
 from typing import ClassVar, Literal
 
 from xploss._graph.ordered import (
+    add_at,
     count,
+    halvings,
     places,
     previous,
     put,
@@ -22,11 +25,25 @@ def _below(xp: Namespace, x: Array, peak: Array) -> Array:
     return xp.where((x == peak) & xp.isinf(peak), 0.0, x - peak)
 
 
+def _ends(xp: Namespace, starts: Array) -> Array:
+    """For each element, the place of the last one before the next that `starts` a run."""
+    ends = previous(xp, starts, True, reverse=True)
+    return -running_max(xp, xp.where(ends, -places(xp, starts), 1 - 2**31), reverse=True)
+
+
+def _rank_within(xp: Namespace, x: Array, groups: Array | None) -> Array:
+    """The ranks by group, and within each group by `x`."""
+    ranks = rank(xp, x)
+    return ranks if groups is None else take(xp, rank(xp, put(xp, groups, ranks)), ranks)
+
+
 class _RiskSets:
     """A row in the order of `ranks`, where each element is drawn from itself and those before it.
 
     Elements with equal `time` share one set. `events` is the weight of each draw, or 0 for an
     element that is never drawn. Each set's terms are measured from its own largest score.
+
+    A set has only elements of its own stratum, and only those whose `entry` is before its time.
     """
 
     def __init__(
@@ -38,18 +55,35 @@ class _RiskSets:
         events: Array,
         time: Array | None = None,
         efron: bool = False,
+        strata: Array | None = None,
+        entry: Array | None = None,
     ) -> None:
         self._xp, self._ranks, self._tied, self._efron = xp, ranks, time is not None, efron
+        if entry is not None:  # an element that never enters cannot have an event
+            events = xp.where((entry >= time) & (events > 0), xp.nan, events)
+            weight = xp.where(entry < time, weight, 0.0)
         x = put(xp, xp.where(weight > 0, scores, -xp.inf), ranks)
         self._events = self._draws = put(xp, events, ranks)
+        opens = places(xp, x) == 0
+        if strata is not None:
+            strata = put(xp, strata, ranks)
+            opens = opens | (strata != previous(xp, strata, 0))
         if time is not None:
-            time, place = put(xp, time, ranks), places(xp, x)
-            self._starts = (time != previous(xp, time, 0)) | (place == 0)
-            ends = previous(xp, self._starts, True, reverse=True)
-            self._first = running_max(xp, xp.where(self._starts, place, 0))
-            self._last = -running_max(xp, xp.where(ends, -place, 1 - 2**31), reverse=True)
-        peak = self._at_last(running_max(xp, x))
+            time = put(xp, time, ranks)
+            self._starts = (time != previous(xp, time, 0)) | opens
+            self._first = running_max(xp, xp.where(self._starts, places(xp, x), 0))
+            self._last = _ends(xp, self._starts)
+        if strata is None:
+            peak = running_max(xp, x)
+        else:  # the strata rise, so the highest rank so far is always in the current one
+            by_score = _rank_within(xp, x, strata)
+            peak = take(xp, put(xp, x, by_score), running_max(xp, by_score))
+        peak = self._at_last(peak)
         self._decay = xp.exp(_below(xp, previous(xp, peak, -xp.inf), peak))
+        self._decay = self._decay if strata is None else xp.where(opens, 0.0, self._decay)
+        self._exit: Array = None
+        if entry is not None:
+            self._find_exits(put(xp, entry, ranks), time, _ends(xp, opens), peak)
         self._below_peak = _below(xp, x, peak)
         self._terms = put(xp, weight, ranks) * xp.exp(self._below_peak)
         self._is_event = self._events > 0
@@ -61,7 +95,22 @@ class _RiskSets:
             self._draws = drawn * self._at_last(self._running_in_tie(self._events)) / size
         total = self._over_set(self._terms)
         self._total = xp.where(self._is_event & (total > 0), total, 1.0)
+        if entry is not None:  # those who have left are subtracted, which may leave no digits
+            gross = self._at_last(recurrence(xp, self._decay, self._terms))
+            is_lost = self._is_event & (total < 64 * float(xp.finfo(x.dtype).eps) * gross)
+            self._total = xp.where(is_lost, xp.nan, self._total)
         self._hazard = self._draws / self._total
+
+    def _find_exits(self, entry: Array, time: Array, end: Array, peak: Array) -> None:
+        """For each element, the first set that it is too late for, and its term's factor there."""
+        xp, last = self._xp, places(self._xp, time)
+        for step in halvings(xp, time):  # a binary search for the last set that has it
+            trial = last + xp.where(end - last < step, end - last, step)
+            last = xp.where(take(xp, time, trial) > entry, trial, last)
+        self._exit = xp.where(last < end, last + 1, last)
+        self._at_exit = xp.where(
+            last < end, xp.exp(_below(xp, peak, take(xp, peak, self._exit))), 0.0
+        )
 
     def loss(self) -> Array:
         xp = self._xp
@@ -86,7 +135,8 @@ class _RiskSets:
     def _over_set(self, x: Array) -> Array:
         """For each draw, the sum of `x` over its set."""
         xp = self._xp
-        total = self._at_last(recurrence(xp, self._decay, x))
+        net = x if self._exit is None else x - add_at(xp, x * self._at_exit, self._exit, x)
+        total = self._at_last(recurrence(xp, self._decay, net))
         if not self._efron:
             return total
         of_tie = self._at_last(self._running_in_tie(xp.where(self._is_event, x, 0.0)))
@@ -97,7 +147,10 @@ class _RiskSets:
         xp = self._xp
         decay = previous(xp, self._decay, 0.0, reverse=True)
         total = recurrence(xp, decay * decay if squared else decay, x, reverse=True)
+        if self._exit is not None:
+            missed = take(xp, total, self._exit) * self._at_exit ** (1 + squared)
         total = take(xp, total, self._first) if self._tied else total
+        total = total if self._exit is None else total - missed
         if not self._efron:
             return total
         gone = self._gone * (2 - self._gone) if squared else self._gone
@@ -139,7 +192,11 @@ class CoxLoss(_OfRiskSets):
 
     $$ \ell = \sum_{i:\ \text{event}} \Big(\log \sum_{j:\ t_j \ge t_i} e^{x_j} - x_i\Big) $$
 
-    `sample_weight` and `where` weigh and remove subjects, in the inner sum too.
+    `sample_weight` and `where` weigh and remove subjects, in the inner sum too. Two inputs are
+    optional. With `strata`, which are integer ids, a subject is compared only with those of its own
+    stratum. With `entry`, it is at risk only after that time. Those who have not yet entered are
+    subtracted from each sum, so use float64 if their hazards dwarf the others'. The result is NaN
+    if that leaves no digits, or if an event is not after its entry.
 
     Args:
         ties_method: How events at the same time share their sum. Efron's way is nearer to exact.
@@ -160,17 +217,19 @@ class CoxLoss(_OfRiskSets):
         Input("pred"),
         Input("time", ordinal=True),
         Input("event", Domain.FLAG),
+        Input("strata", integer=True, optional=True, padding=0),
+        Input("entry", ordinal=True, optional=True, padding=-math.inf),
     )
     weights_inside: ClassVar[bool] = True
     pools_samples: ClassVar[bool] = True
 
-    def denominator(self, xp: Namespace, time: Array, event: Array, weight: Array) -> Array:
-        return row_sum(xp, weight * event)
+    def denominator(self, xp: Namespace, time: Array, event: Array, *others: Array) -> Array:
+        return row_sum(xp, others[-1] * event)
 
     def _sets(self, xp: Namespace, *inputs: Array) -> _RiskSets:
-        pred, time, event, weight = inputs
-        efron = self.ties_method == "efron"
-        return _RiskSets(xp, rank(xp, -time), pred, weight, weight * event, time, efron)
+        pred, time, event, strata, entry, weight = inputs
+        ranks, efron = _rank_within(xp, -time, strata), self.ties_method == "efron"
+        return _RiskSets(xp, ranks, pred, weight, weight * event, time, efron, strata, entry)
 
 
 class ListMLELoss(_OfRiskSets):
