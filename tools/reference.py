@@ -32,7 +32,7 @@ API = {
     "Boosting": "boosting.LGBMRegressor boosting.LGBMClassifier boosting.XGBRegressor "
     "boosting.XGBClassifier boosting.lightgbm boosting.xgboost",
     "Writing a loss": "Residual Agreement Pointwise Rowwise Multiclass Pooled ClassTarget "
-    "Components AllPairs Pairs Comparison param option nested Input Domain "
+    "Components AllPairs Pairs Comparison Windowed Moments param option nested Input Domain "
     "testing.check_loss plot",
     "Stable functions for formulas": " ".join(f"special.{x}" for x in xploss.special.__all__),
 }

@@ -150,7 +150,7 @@ def test_mypy_sees_the_real_signatures(tmp_path):
         xploss.jax.huber_loss([0], [1], delta=0.5, reduction="sum")
         xploss.torch.HuberLoss(beta=0.5)  # call-arg
         xploss.torch.HuberLoss(reduction="average")  # arg-type
-        xploss.torch.FocalLoss(axis="last")  # arg-type
+        xploss.torch.FocalLoss(axis=0.5)  # arg-type
         xploss.torch.GaussianNLLLoss().forward([0], [1])  # call-arg
         criterion.reduction = "average"  # assignment
         xploss.jax.huber_loss([0], [1], beta=0.5)  # call-arg
