@@ -123,18 +123,6 @@ def by_route(results):
     return "\n\n".join(parts)
 
 
-def _slower_cases(results):
-    """A row for each route and kind of case."""
-    listed = (x for x in results if _is_large(x) or x.section in NUMPY_SECTIONS)
-    lost = sorted((x for x in listed if x.ratio < 1), key=lambda x: x.ratio)
-    groups = _grouped(lost, lambda x: (x.route, _kind(x)))
-    rows = [
-        [*key, ", ".join(f"{x.loss.replace('Loss', '')} {x.ratio:.2f}" for x in groups[key])]
-        for key in sorted(groups, key=lambda key: MAIN_ROUTES.index(key[0]))
-    ]
-    return table(["Route", "Case", "Losses, with their ratios"], rows)
-
-
 def _machine():
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
@@ -171,7 +159,7 @@ def write(results):
     save(DATA, results)
     results, page = load(DATA), PAGE.read_text("utf-8")
     _chart(results)
-    parts = {"figures": by_route(results), "slower": _slower_cases(results), "machine": _machine()}
+    parts = {"figures": by_route(results), "machine": _machine()}
     for name, text in parts.items():
         start, end = f"<!-- measured: {name} -->\n", "<!-- end -->"
         before, rest = page.split(start)

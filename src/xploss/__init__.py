@@ -7,7 +7,7 @@ from xploss._loss import *
 from xploss.losses import *
 from xploss.plotting import plot
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = ["LinearHead", "TokenStatistics", "boosting", "plot", "special", "testing", "use_kernels"]
 __all__ += _loss.__all__

@@ -13,6 +13,7 @@ from xploss._backends import backend_of
 from xploss._backends.host import as_numpy
 from xploss._kernels.switch import use_kernels
 from xploss._loss.loss import Loss
+from xploss._loss.shapes import Rowwise
 from xploss._loss.tools import require_plain_inputs
 from xploss._plan import HESSIAN, HVP, VALUE, ArrayInfo, Domain, Layout, Request, Shape, gradient_of
 from xploss.typing import Array
@@ -66,10 +67,32 @@ def _check_term(loss: Loss, inputs: Sequence[Array]) -> None:
             samples += [first, *(_Sample(loss, draw, rng, first.floor) for draw in draws[1:])]
         for sample in samples:
             sample.check_derivatives()
+        _check_row_mask(loss, series[0][0])
         for runner in _runners():
             with runner.context():
                 for sample in samples:
                     sample.check_on(runner)
+
+
+def _check_row_mask(loss: Loss, inputs: Sequence[Array]) -> None:
+    """Checks that masking the last element of each row is the same as leaving it out."""
+    if not (isinstance(loss, Rowwise) and loss._masks_elements) or _host_parameters(loss):
+        return
+    arrays = [np.asarray(x) for x in inputs]
+    shape, (axis,) = arrays[0].shape, loss._row_axes(arrays[0].ndim) or ()
+    if shape[axis] < 3 or any(item.classes or item.components for item in loss.inputs):
+        return
+    kept = np.ones(shape, bool)
+    np.moveaxis(kept, axis, 0)[-1] = False
+    masked = loss(*arrays, where=kept)
+    short = loss(*(np.delete(x, -1, axis) if x.ndim == len(shape) else x for x in arrays))
+    if not np.allclose(masked, short, rtol=_SLOPE_TOLERANCE, atol=_NOISE, equal_nan=True):
+        worst = np.nan_to_num(abs(masked - short), nan=math.inf).argmax()
+        raise AssertionError(
+            f"{type(loss).__name__}.formula gives {masked.flat[worst]:.6g} for a row whose last "
+            f"element is masked, but {short.flat[worst]:.6g} without that element. A `padding` "
+            "must add nothing to its row, and a mean must divide by the row's total `weight`."
+        )
 
 
 def _host_parameters(loss: Loss) -> dict[str, Any]:

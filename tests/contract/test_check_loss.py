@@ -245,3 +245,14 @@ def test_any_subgradient_passes_at_a_kink():
 def test_a_class_is_not_a_loss():
     with pytest.raises(TypeError, match="needs a loss, such as"):
         check_loss(CauchyLoss)
+
+
+def test_a_padding_that_changes_its_row_is_caught():
+    class PaddedMeanLoss(xploss.Rowwise):
+        inputs = (xploss.Input("pred", padding=0), xploss.Input("target", padding=0))
+
+        def formula(self, xp, pred, target):
+            return xp.mean((pred - target) ** 2, axis=-1, keepdims=True)
+
+    with pytest.raises(AssertionError, match=r"gives 2 for a row .* but 3 without"):
+        check_loss(PaddedMeanLoss(), [[2.0, 2.0**0.5, 7.0]], [[0.0, 0.0, 0.0]])

@@ -17,7 +17,8 @@ import xploss.torch
 from tests.support import samples
 from tests.support.samples import STORED
 
-FIRST, SECOND = STORED / "0.1.0", STORED / "0.2.0"
+FIRST, SECOND, THIRD = (STORED / f"0.{minor}.0" for minor in (1, 2, 3))
+SINCE_SECOND = pytest.mark.parametrize("folder", [SECOND, THIRD], ids=lambda path: path.name)
 
 
 def opened(path):
@@ -44,12 +45,13 @@ def test_the_first_torch_checkpoints():
     torch.testing.assert_close(stored["cross_entropy"](logits, labels), theirs(logits, labels))
 
 
-def test_losses_of_every_kind():
-    stored, made = opened(SECOND / "losses.pkl"), samples.losses()
-    assert len(stored["defaults"]) == 91
+@SINCE_SECOND
+def test_losses_of_every_kind(folder):
+    stored, made = opened(folder / "losses.pkl"), samples.losses()
+    assert len(stored["defaults"]) == {SECOND: 91, THIRD: 95}[folder]
     made["defaults"] = {name: made["defaults"][name] for name in stored["defaults"]}
-    # That was its default axis then.
-    made["defaults"]["LovaszSoftmaxLoss"] = xploss.LovaszSoftmaxLoss(class_axis=1)
+    if folder == SECOND:  # that was its default axis then
+        made["defaults"]["LovaszSoftmaxLoss"] = xploss.LovaszSoftmaxLoss(class_axis=1)
     assert stored == {name: made[name] for name in stored}
 
 
@@ -69,16 +71,18 @@ def test_what_has_since_been_renamed():
     ]
 
 
-def test_functions_and_scorers():
-    stored, made = opened(SECOND / "adapters.pkl"), samples.adapters()
+@SINCE_SECOND
+def test_functions_and_scorers(folder):
+    stored, made = opened(folder / "adapters.pkl"), samples.adapters()
     assert [x.loss for x in stored["jax"]] == [x.loss for x in made["jax"]]
     assert stored["functions"] == made["functions"]
     assert stored["scorer"].loss == made["scorer"].loss
     assert stored["scorer"].get_metadata_routing().score.requests["sample_weight"] == "weights"
 
 
-def test_modules_of_every_kind():
-    stored, made = opened(SECOND / "modules.pt"), samples.modules()
+@SINCE_SECOND
+def test_modules_of_every_kind(folder):
+    stored, made = opened(folder / "modules.pt"), samples.modules()
     for name, module in stored.items():
         assert (type(module), repr(module)) == (type(made[name]), repr(made[name]))
     for name in ("sum", "head", "segmentation", "ctc", "dice"):
@@ -90,7 +94,17 @@ def test_modules_of_every_kind():
     torch.testing.assert_close(stored["trained"](x, x + 1), xploss.CLIPLoss(0.25)(x, x + 1))
 
 
-@pytest.mark.parametrize("folder", [FIRST, SECOND], ids=lambda path: path.name)
+def test_a_fused_layer_and_a_loss_across_ranks():
+    stored, x, labels = opened(THIRD / "modules.pt"), torch.eye(3), torch.arange(3)
+    layer, cross_entropy = stored["fused"], torch.nn.functional.cross_entropy
+    want = cross_entropy(layer.weight.T + layer.bias, labels)
+    torch.testing.assert_close(cross_entropy(layer(x), labels), want)
+    assert layer.statistics["tokens"] == 3
+    assert stored["ranks"](x, x + 1) == xploss.InfoNCELoss(0.5)(x, x + 1)
+    assert stored["ssim"].loss == xploss.SSIMLoss(2.0, channel_axis=1)
+
+
+@pytest.mark.parametrize("folder", [FIRST, SECOND, THIRD], ids=lambda path: path.name)
 def test_objectives_keep_their_side_data(folder):
     stored, raw, loss = (
         opened(folder / "objectives.pkl"),
@@ -108,19 +122,41 @@ def test_objectives_keep_their_side_data(folder):
 # The other libraries warn of any pickle from another of their own versions.
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
 @pytest.mark.filterwarnings("ignore:(?s).*loading a serialized model:UserWarning")
-def test_fitted_estimators_predict_as_they_did():
-    for model, predicted, raw in opened(SECOND / "estimators.pkl").values():
+@SINCE_SECOND
+def test_fitted_estimators_predict_as_they_did(folder):
+    for model, predicted, raw in opened(folder / "estimators.pkl").values():
         np.testing.assert_allclose(model.predict(samples.X, raw_score=True), raw, rtol=1e-6)
-        assert model.predict(samples.X).tolist() == pytest.approx(predicted.tolist())
+        assert model.predict(samples.X).ravel().tolist() == pytest.approx(
+            predicted.ravel().tolist()
+        )
+
+
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.InconsistentVersionWarning")
+@pytest.mark.filterwarnings("ignore:(?s).*loading a serialized model:UserWarning")
+@pytest.mark.parametrize(
+    "name", ["XGBRegressor-AFTLoss", "XGBRegressor-NormalNLLLoss", "XGBClassifier-FocalLoss"]
+)
+def test_xgboosts_own_files_predict_as_they_did(name):
+    pickled, predicted, _ = opened(THIRD / "estimators.pkl")[name]
+    model = type(pickled)()
+    model.load_model(THIRD / f"{name}.ubj")
+    assert model.loss == pickled.loss
+    assert model.predict(samples.X).ravel().tolist() == pytest.approx(predicted.ravel().tolist())
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation:DeprecationWarning")  # in Keras
-def test_a_keras_model_has_its_loss():
+@SINCE_SECOND
+def test_a_keras_model_has_its_loss(folder):
     import keras
 
-    import xploss.keras  # noqa: F401
+    import xploss.keras
 
-    assert keras.models.load_model(SECOND / "model.keras").loss.loss == samples.losses()["sum"]
+    model = keras.models.load_model(folder / "model.keras")
+    assert model.loss.loss == samples.losses()["sum"]
+    if folder != SECOND:
+        scores = model.evaluate(samples.X, np.arange(40) % 3, verbose=0)
+        want = xploss.FocalLoss(gamma=1.5)(model.predict(samples.X, verbose=0), np.arange(40) % 3)
+        assert scores[1] == pytest.approx(want, rel=1e-5)
 
 
 @pytest.mark.parametrize("kind", ["losses", "adapters", "modules", "objectives", "estimators"])

@@ -335,7 +335,11 @@ def test_a_scorer_tells_a_hazard_ratio_from_its_logarithm():
     )
 
 
-@pytest.mark.parametrize("columns", [["time", "event", "ward"], ["event", "duration"]], ids=str)
+@pytest.mark.parametrize(
+    "columns",
+    [["time", "event", "ward"], ["event", "duration"], ["T", "E", "entry"], ["T", "E", "start"]],
+    ids=str,
+)
 def test_an_unknown_or_misplaced_column_of_the_target_is_refused(columns):
     y = pd.DataFrame(np.ones((len(IRIS), len(columns))), columns=columns)
     with pytest.raises(ValueError, match=columns[-1]):

@@ -170,3 +170,8 @@ def test_an_event_that_is_not_after_its_entry_gives_nan():
     loss, x, time = xploss.CoxLoss(), [0.0, 1, 2], [1.0, 2, 3]
     assert np.isnan(loss(x, time, [1, 1, 1], entry=[0, 2, 0]))
     assert loss(x, time, [1, 0, 1], entry=[0, 2, 0]) == loss(x[::2], time[::2], [1, 1])
+
+
+def test_cox_refuses_subjects_that_are_each_alone():
+    with pytest.raises(ValueError, match="drop the last axis"):
+        xploss.CoxLoss(axis=-1)(np.zeros((3, 1)), np.c_[[1, 2, 3]], np.ones((3, 1)))

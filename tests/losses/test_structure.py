@@ -72,3 +72,40 @@ def test_it_adds_to_the_absolute_error():
 def test_a_wrong_layout_is_named(shape, message):
     with pytest.raises(ValueError, match=message):
         xploss.SSIMLoss()(*pictures(*shape))
+
+
+class Gaps(xploss.Moments):
+    scale: float = xploss.param(default=1.0)
+
+    def formula(self, xp, total, gap, total_square, gap_square, centre):
+        return self.scale * gap_square * (total + centre) ** 2
+
+
+class Fixed(xploss.Windowed):
+    local = Gaps(3.0)
+
+    def taps(self):
+        return np.array([6, 3, 1])
+
+
+class Nested(Fixed):
+    local: xploss.Moments = xploss.nested(default=Gaps(3.0))
+
+
+class Overriding(Fixed):
+    local = Gaps()
+    scale: float = xploss.param(default=3.0)
+
+
+@pytest.mark.parametrize("cls", [Fixed, Nested, Overriding])
+def test_a_window_of_ones_own_may_be_lopsided_and_have_parameters(cls):
+    pred, target = (torch.tensor(x, requires_grad=True) for x in pictures(2, 9, 8))
+    taps = torch.tensor([0.6, 0.3, 0.1], dtype=torch.float64)
+
+    def mean(x):
+        return torch.nn.functional.conv2d(x[:, None], taps.outer(taps)[None, None])
+
+    want = (3 * mean((pred - target) ** 2) * mean(pred + target) ** 2).mean()
+    got = cls(channel_axis=None)(pred, target)
+    torch.testing.assert_close(got, want)
+    torch.testing.assert_close(*(torch.autograd.grad(x, (pred, target)) for x in (got, want)))

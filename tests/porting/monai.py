@@ -42,10 +42,10 @@ ROWS = [
 
 PEER = Peer(
     "MONAI",
-    "The modules of `xploss.torch` have `class_axis=1` by default. `BoxGIoULoss` is `BoxIoULoss`, "
-    "for boxes in two dimensions.",
+    "The modules of `xploss.torch` have `class_axis=1` by default. `BoxGIoULoss` is `BoxIoULoss` "
+    "or `BoxIoU3DLoss`, and `SSIMLoss` is `SSIMLoss(channel_axis=1)`.",
     ROWS,
-    lacking=("HausdorffDTLoss", "SoftclDiceLoss", "GeneralizedWassersteinDiceLoss", "SSIMLoss"),
+    lacking=("HausdorffDTLoss", "SoftclDiceLoss", "GeneralizedWassersteinDiceLoss"),
     namespace=namespace,
     asarray=torch.as_tensor,
     dtypes=("float32",),

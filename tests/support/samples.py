@@ -37,6 +37,11 @@ def losses():
         "ctc": xploss.CTCLoss(blank=2, zero_infinity=True),
         "labelled": xploss.HuberLoss(pd.Series([0.5, 2.0], ["a", "b"])),
         "statistics": xploss.TokenStatistics(1.0, 2.0, 3.0, 4),
+        "taught": xploss.LinearHead(both, teacher_loss=0.5 * xploss.DistillationLoss(softcap=30)),
+        "overlaps": xploss.Segmentation(xploss.DiceLoss() + 2 * xploss.JaccardLoss()),
+        "restoring": 0.75 * xploss.SSIMLoss(255, 7, channel_axis="band") + 0.25 * xploss.L1Loss(),
+        "present": xploss.LovaszSoftmaxLoss(classes="present"),
+        "exact": xploss.PoissonNLLLoss(full="exact"),
     }
 
 
@@ -57,6 +62,9 @@ def modules():
         "ctc": xploss.torch.CTCLoss(2),
         "dice": xploss.torch.DiceCELoss(lambda_ce=0.5),
         "linear": xploss.torch.LinearCrossEntropyLoss(3, 4, label_smoothing=0.25),
+        "ssim": xploss.torch.SSIMLoss(2.0),
+        "fused": xploss.torch.fuse_head(torch.nn.Linear(3, 4), statistics=True),
+        "ranks": xploss.torch.across_ranks(xploss.torch.InfoNCELoss(0.5)),
     }
 
 
@@ -76,10 +84,12 @@ def estimators():
         for kind, loss, y in [
             ("Regressor", xploss.AFTLoss(), BOUNDS),
             ("Classifier", xploss.FocalLoss(), NAMES),
+            ("Regressor", xploss.NormalNLLLoss(), TIMES),
         ]:
             cls = getattr(xploss.boosting, prefix + kind)
             model = cls(loss=loss, n_estimators=2, max_depth=2, n_jobs=1, **settings).fit(X, y)
-            made[prefix + kind] = model, model.predict(X), model.predict(X, raw_score=True)
+            name = f"{cls.__name__}-{type(loss).__name__}"
+            made[name] = model, model.predict(X), model.predict(X, raw_score=True)
     return made
 
 
@@ -89,7 +99,8 @@ def keras_model():
     import xploss.keras
 
     model = keras.Sequential([keras.Input((3,)), keras.layers.Dense(3)])
-    model.compile("sgd", xploss.keras.loss(losses()["sum"]))
+    metrics = [xploss.keras.metric(xploss.FocalLoss(gamma=1.5))]
+    model.compile("sgd", xploss.keras.loss(losses()["sum"]), metrics=metrics)
     return model
 
 
@@ -97,6 +108,9 @@ def main():
     (folder := STORED / xploss.__version__).mkdir()  # a release's files are never rewritten
     for make in (losses, adapters, objectives, estimators):
         (folder / f"{make.__name__}.pkl").write_bytes(pickle.dumps(make()))
+    for name, (model, *_) in pickle.loads((folder / "estimators.pkl").read_bytes()).items():
+        if name.startswith("XGB"):
+            model.save_model(folder / f"{name}.ubj")
     torch.save(modules(), folder / "modules.pt")
     keras_model().save(folder / "model.keras")
 

@@ -37,7 +37,7 @@ def as_numpy(x: Any, label: str) -> np.ndarray:
     if array.dtype.kind not in "biuf" and "float" not in array.dtype.name:
         raise TypeError(
             f"{label} must hold numbers, but has dtype {array.dtype}. "
-            "Encode text as numbers, and fill missing values or make them NaN."
+            "Encode text and dates as numbers, and fill missing values or make them NaN."
         )
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 

@@ -10,7 +10,6 @@ import numpy as np
 
 from xploss._backends.blocks import BlockLoop, BlockSpec, Product, Rewrite, Term
 from xploss._backends.library import Arrays, Library
-from xploss._cache import cached
 from xploss._locking import cached_property
 from xploss._loss.fields import at_least_one, option, param
 from xploss._loss.loss import Loss
@@ -120,7 +119,7 @@ class Pairs:
         xp, (loss, *sides), owner = self._xp, comparison[:3], self._spec.name
         if not isinstance(loss, Multiclass):
             raise TypeError(f"{owner}: a Comparison takes a Multiclass loss object, not {loss!r}.")
-        spec = _with_reduction(loss._spec, reduction)
+        spec = loss._spec.with_reduction(reduction)
         unknown = {*sides} - {*self.scaled} or {*comparison.operands} - {*spec.operand_names}
         if unknown:
             raise ValueError(f"{owner}: a Comparison names {min(unknown)!r}, which does not exist.")
@@ -182,11 +181,6 @@ class Pairs:
         if type(x) in (int, float):
             return float(x)
         return self._xp.astype(self._xp.reshape(x, ()), self.dtype)
-
-
-@cached(100)
-def _with_reduction(spec: Spec, reduction: str) -> Spec:
-    return Spec.of(spec.cls, tuple({**spec.options, "reduction": reduction}.values()))
 
 
 class _Unreadable:

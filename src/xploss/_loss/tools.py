@@ -26,7 +26,8 @@ def require_plain_inputs(tool: str, loss: Any) -> None:
         name = loss._summed_losses[0]._spec.name
         raise TypeError(
             f"{tool} does not take {name}, whose inputs may differ in shape. For a LinearHead or a "
-            "loss over pairs, give it the loss of one row of scores."
+            "loss over pairs, give it the loss of one row of scores, and for a windowed one "
+            "its `local`."
         )
 
 
@@ -38,11 +39,13 @@ def columns_for(loss: Loss, y: Array) -> tuple[Array, ...]:
     names = [item.name for item in loss.inputs[1:] if not item.optional]
     fields = getattr(getattr(y, "dtype", None), "names", None)
     labels = [*(fields or getattr(y, "column_names", None) or getattr(y, "columns", ()))]
-    if not {*names}.isdisjoint(labels):
-        known = [item.name for item in loss.inputs[1:]]
+    known = [item.name for item in loss.inputs[1:]]
+    # Only its name can say which of the optional inputs a further column is.
+    has_further = any(isinstance(x, str) for x in labels[len(names) :])
+    if has_further or not {*known}.isdisjoint(labels):
         if {*names} <= {*labels} <= {*known}:
             return tuple(y[name] if name in labels else None for name in known)
-        is_misplaced = any(x in names and x != name for x, name in zip(labels, names, strict=False))
+        is_misplaced = any(x in known and x != name for x, name in zip(labels, names, strict=False))
         if is_misplaced or len(labels) != len(names):
             raise ValueError(
                 f"{type(loss).__name__}: y has the columns {labels}, but takes only {known}."

@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from xploss._backends.blocks import BlockSpec
 from xploss._backends.library import Arrays, Library
+from xploss._locking import cached_property
 from xploss._loss.fields import as_axis, option
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise
@@ -26,7 +27,8 @@ class Moments(Pointwise):
     """A loss of each window, from the means of s, d, s² and d² in it.
 
     There d = pred − target, and s = pred + target − `centre`. A variance is a difference of two
-    such means, which loses fewer digits if they are about the image's own centre.
+    such means, which loses fewer digits if they are about the image's own centre. The
+    loss must be the same for any centre, so add it back wherever the level of s matters.
     """
 
     inputs: ClassVar[tuple[Input, ...]] = (
@@ -89,6 +91,13 @@ class _WindowSpec(BlockSpec):
 
     differentiable = closed_forms
 
+    @cached_property
+    def _taps(self) -> tuple[float, ...]:
+        taps = [*map(float, self.template.taps())]
+        if not 0 < (total := math.fsum(taps)) < math.inf:
+            raise ValueError(f"{self.name}: the taps are {taps}, but need a positive sum.")
+        return tuple(x / total for x in taps)
+
     def unit_axes(self, ndim: int) -> tuple[int, ...]:
         return (0,)
 
@@ -116,7 +125,7 @@ class _WindowSpec(BlockSpec):
     def _step(
         self, library: Library, arrays: Arrays, wanted: Sequence[str], totals: Arrays, rows: Arrays
     ) -> tuple[Arrays, Arrays]:
-        xp, taps, axes = library.xp, self.template.taps(), self._axes(rows["pred"].ndim)
+        xp, taps, axes = library.xp, self._taps, self._axes(rows["pred"].ndim)
         dtype, rest = library.working_dtype(rows["pred"]), tuple(range(1, rows["pred"].ndim))
 
         def by_sample(x: Array) -> Array:
@@ -126,7 +135,7 @@ class _WindowSpec(BlockSpec):
             operands = spec.ordered(dict(zip(spec.input_names, inputs, strict=True)) | others)
             return library.evaluate(spec, request, operands)
 
-        def filtered(x: Array, power: int = 1) -> Array:
+        def filtered(x: Array, taps: tuple[float, ...], power: int = 1) -> Array:
             for axis in axes:
                 count, before = x.shape[axis] - len(taps) + 1, (slice(None),) * axis
                 views = [x[(*before, slice(i, i + count), ...)] for i in range(len(taps))]
@@ -143,16 +152,22 @@ class _WindowSpec(BlockSpec):
         total, gap = pred + target, pred - target
         centre = _typical(xp, total if library.detach is None else library.detach(total), axes)
         total = total - centre
-        means = [filtered(x, power) for power in (1, 2) for x in (total, gap)]
-        local, count = self.template.local._spec, math.prod(means[0].shape[1:])
-        settings = {name: arrays[name] for name in local.parameters}
+        means = [filtered(x, taps, power) for power in (1, 2) for x in (total, gap)]
+        local, count = (
+            self.template.local._spec.with_reduction("none"),
+            math.prod(means[0].shape[1:]),
+        )
+        settings = dict(zip(local.parameters, self.template.local._effective, strict=True))
+        for name in local.parameters:
+            for own in {name, f"local.{name}"}.intersection(self.parameters):
+                settings[name] = arrays.get(own)
         request = VALUE, *map(gradient_of, local.input_names[: 4 * bool(wanted)])
         values, *grads = run(local, request, *means, centre, **settings)
         found = {VALUE: xp.sum(values, axis=rest) / count}
         if wanted:
-            # The taps are symmetric, so the filter's transpose is itself, on a padded array.
+            # The filter's transpose has its taps in reverse, on a padded array.
             back = [
-                filtered(library.materialised(library.padded(x, axes, len(taps) - 1)))
+                filtered(library.materialised(library.padded(x, axes, len(taps) - 1)), taps[::-1])
                 for x in grads
             ]
             (by_total,), (by_gap,) = (
@@ -182,7 +197,7 @@ class _WindowSpec(BlockSpec):
     def _check(self, library: Library, arrays: Arrays) -> None:
         super()._check(library, arrays)
         shape, other = (tuple(getattr(arrays[name], "shape", ())) for name in self.input_names)
-        channels, width, rank = self.template.channel_axis, len(self.template.taps()), len(shape)
+        channels, width, rank = self.template.channel_axis, len(self._taps), len(shape)
         has_channels = isinstance(channels, int) and 0 < abs(channels) < rank
         if shape != other:
             problem = f"but target has shape {other}. They must match"
@@ -197,7 +212,7 @@ class _WindowSpec(BlockSpec):
         elif sizes := [name for name in self.parameters if getattr(arrays[name], "shape", ())]:
             problem = f"and {sizes[0]} must be one number"
         elif unfit := [x for x in (WEIGHT, MASK) if getattr(arrays.get(x), "ndim", 0) > 1]:
-            problem = f"so {unfit[0]} needs one number for each sample"
+            problem = f"so {unfit[0]} needs the shape {shape[:1]}"
         else:
             return
         raise ValueError(f"{self.name}: pred has shape {shape}, {problem}.")
@@ -213,10 +228,10 @@ class Windowed(Loss):
     channel_axis: int | str | None = option(default=-1, convert=_channel_axis, kw_only=True)
 
     local: ClassVar[Moments]
-    """The loss of one window, with `reduction="none"`. It gets this loss's parameters by name."""
+    """The loss of one window. A parameter of this loss takes the place of its own of that name."""
     named_axes: ClassVar[tuple[str, ...]] = ("channel_axis",)
     _spec_class: ClassVar[type[Spec]] = _WindowSpec
 
-    def taps(self) -> tuple[float, ...]:
-        """The window's weights along each axis. They are symmetric, and add up to 1."""
+    def taps(self) -> Sequence[float]:
+        """The window's weights along each axis, in any scale. They may depend on options only."""
         raise NotImplementedError

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 from typing import Any
 from weakref import WeakValueDictionary
 
+from xploss._cache import cached
 from xploss._internals.dynamo import constant, torch_is_compiling
 from xploss._locking import cached_property, lock
 from xploss._plan.declarations import Parameter, Span
@@ -119,6 +120,10 @@ class Spec:
     def summing(self) -> "Spec":
         """The spec that gives the numerator of this one's mean."""
         return self if self._summing is None else self._summing
+
+    @cached(100)
+    def with_reduction(self, reduction: str | None) -> "Spec":
+        return Spec.of(self.cls, tuple({**self.options, "reduction": reduction}.values()))
 
     @staticmethod
     def find(key: str) -> "Spec":

@@ -303,7 +303,8 @@ def box_iou_3d_loss(
 
     Args:
         kind: `"iou"`, `"giou"` or `"diou"`, as in `BoxIoULoss`, with volumes in place of areas.
-        eps: What is added to each denominator.
+        eps: What is added to each denominator. Make it smaller than your smallest volume, as for
+            coordinates from 0 to 1.
         axis: The axis of the six coordinates.
     """
     loss = losses.BoxIoU3DLoss(kind=kind, eps=eps, reduction=reduction, axis=axis)
@@ -1019,7 +1020,7 @@ def ensemble_crps_loss(
     r"""The continuous ranked probability score of M samples from a forecast.
 
     Use it for an ensemble, or any model that draws samples. It is least when they are spread as
-    the target is, and for one member it is the absolute error. It takes M log M time.
+    the target is, and for one member it is the absolute error, fair or not. It takes M log M time.
 
     $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
 
@@ -1608,7 +1609,8 @@ def lovasz_softmax_loss(
 
     Args:
         class_weight: The weight w of each class, the background included.
-        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target.
+        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target. A
+            sample with none of them has a loss of 0.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.
@@ -2293,7 +2295,9 @@ def ssim_loss(
 
     Args:
         data_range: The distance from the least to the greatest possible value: 255 for bytes.
-        window: The window's width in pixels, which is odd.
+            In float32 the variances lose their digits if the pixels span far more than this.
+        window: The window's width in pixels, which is odd. scikit-image takes
+            `2 * int(3.5 * sigma + 0.5) + 1`.
         sigma: The standard deviation of its weights, in pixels.
         channel_axis: The axis of the channels, or None if there is none.
     """

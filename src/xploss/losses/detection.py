@@ -206,7 +206,8 @@ class BoxIoU3DLoss(BoxIoULoss):
 
     Args:
         kind: `"iou"`, `"giou"` or `"diou"`, as in `BoxIoULoss`, with volumes in place of areas.
-        eps: What is added to each denominator.
+        eps: What is added to each denominator. Make it smaller than your smallest volume, as for
+            coordinates from 0 to 1.
         axis: The axis of the six coordinates.
 
     Examples:

@@ -50,7 +50,9 @@ class SSIMLoss(Windowed):
 
     Args:
         data_range: The distance from the least to the greatest possible value: 255 for bytes.
-        window: The window's width in pixels, which is odd.
+            In float32 the variances lose their digits if the pixels span far more than this.
+        window: The window's width in pixels, which is odd. scikit-image takes
+            `2 * int(3.5 * sigma + 0.5) + 1`.
         sigma: The standard deviation of its weights, in pixels.
         channel_axis: The axis of the channels, or None if there is none.
 
@@ -69,11 +71,9 @@ class SSIMLoss(Windowed):
     window: int = option(default=11, convert=_odd)
     sigma: float = option(default=1.5, convert=_positive)
 
-    local: ClassVar[Moments] = _Dissimilarity(reduction="none")
+    local: ClassVar[Moments] = _Dissimilarity()
 
-    def taps(self) -> tuple[float, ...]:
+    def taps(self) -> list[float]:
         """A Gaussian."""
-        bell = [
-            math.exp(-(((i - self.window // 2) / self.sigma) ** 2) / 2) for i in range(self.window)
-        ]
-        return tuple(x / sum(bell) for x in bell)
+        half = self.window // 2
+        return [math.exp(-((i / self.sigma) ** 2) / 2) for i in range(-half, half + 1)]

@@ -12,7 +12,7 @@ class EnsembleCRPSLoss(Rowwise):
     r"""The continuous ranked probability score of M samples from a forecast.
 
     Use it for an ensemble, or any model that draws samples. It is least when they are spread as
-    the target is, and for one member it is the absolute error. It takes M log M time.
+    the target is, and for one member it is the absolute error, fair or not. It takes M log M time.
 
     $$ \ell = \frac1M \sum_i |x_i - y| - \frac1{2M^2} \sum_{i,j} |x_i - x_j| $$
 

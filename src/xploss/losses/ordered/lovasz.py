@@ -24,7 +24,8 @@ class LovaszSoftmaxLoss(_FromLogits):
 
     Args:
         class_weight: The weight w of each class, the background included.
-        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target.
+        classes: Whether the mean is over `"all"`, or those `"present"` in a sample's target. A
+            sample with none of them has a loss of 0.
         axis: The axes of the pixels. By default all but the first and the classes'.
         sigmoid: Whether σ(x) takes the softmax's place, for classes that may overlap or just one.
         include_background: Whether class 0 is among the C classes. It is always in the softmax.

@@ -222,6 +222,7 @@ class CoxLoss(_OfRiskSets):
     )
     weights_inside: ClassVar[bool] = True
     pools_samples: ClassVar[bool] = True
+    compares_items: ClassVar[bool] = True
 
     def denominator(self, xp: Namespace, time: Array, event: Array, *others: Array) -> Array:
         return row_sum(xp, others[-1] * event)
