@@ -431,4 +431,4 @@ def test_each_backend_runs_kernels_or_formulas_as_it_claims(xp):
     loss, inputs = xploss.MSELoss(), [np.ones((3, 7), "float32")] * 2
     with compiled_signatures() as signatures:
         xp.run(loss, "grad", *inputs)
-    assert bool(signatures) == (xp.kernels and not isinstance(xp, CuPy | CudaTorch))
+    assert bool(signatures) == (xp.runs_kernels and not isinstance(xp, CuPy | CudaTorch))

@@ -161,7 +161,7 @@ def test_a_formula_alone_is_a_whole_loss(xp):
         with xploss.use_kernels(False):
             want = getattr(loss, method)(PRED, LABELS, **keywords)
         np.testing.assert_allclose(xp.run(loss, method, pred, LABELS, **keywords), want, atol=1e-6)
-    assert ("fused" in loss.explain(xp.asarray(pred), LABELS)) == xp.kernels
+    assert ("fused" in loss.explain(xp.asarray(pred), LABELS)) == xp.runs_kernels
 
 
 @pytest.mark.parametrize(

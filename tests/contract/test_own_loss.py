@@ -18,7 +18,7 @@ def test_a_residual_loss(xp):
     slope = 2 * r / (4 + r**2)
     got = xp.run(loss, "value_and_grad", PRED, TARGET, wrt=("pred", "target"))
     assert_close(got, (np.log1p(r**2 / 4), (slope, -slope)))
-    assert ("fused" in loss.explain(xp.asarray(PRED), TARGET)) == xp.kernels
+    assert ("fused" in loss.explain(xp.asarray(PRED), TARGET)) == xp.runs_kernels
 
 
 def test_the_core_restores_a_nan_that_a_formula_swallows(xp):
@@ -47,7 +47,7 @@ def test_a_hook_that_cannot_be_derived_is_named(xp):
 
 def test_a_formula_that_cannot_be_traced_runs_as_plain_code(xp):
     assert xp.run(MedianGapLoss(), "__call__", PRED, TARGET) == (1 + 2) / 2
-    if xp.kernels:
+    if xp.runs_kernels:
         assert "xp.sort" in MedianGapLoss().explain(xp.asarray(PRED), TARGET)
 
 

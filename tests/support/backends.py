@@ -40,6 +40,10 @@ class Backend:
         self.name = name
         self.kernels = kernels
 
+    @property
+    def runs_kernels(self):
+        return self.kernels
+
     @contextlib.contextmanager
     def activate(self, *, float64):
         with xploss.use_kernels(self.kernels):
@@ -198,6 +202,7 @@ class JaxPasses(JittedJax):
     """The program for an accelerator."""
 
     is_route = True
+    runs_kernels = False  # with kernels on, XLA gets the rewritten formulas
 
     @contextlib.contextmanager
     def activate(self, *, float64):
