@@ -51,7 +51,7 @@ def run(chosen, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", help="such as Huber, hvp, 16M or first-call")
-    parser.add_argument("--seed", type=int, default=21, help="draws the shapes and variants")
+    parser.add_argument("--seed", type=int, default=37, help="draws the shapes and variants")
     parser.add_argument("--variants", type=int, default=2, help="the most for each loss")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--skip", nargs="+", default=[], choices=cases.ROUTES, metavar="ROUTE")
