@@ -219,7 +219,7 @@ def bounds_table():
         for name in xploss.__all__
         if re.fullmatch(r"\w+Loss|LinearHead", name) and getattr(xploss, name) not in swept
     )
-    none = "None in these units: it has a matrix product, a scan or a sort"
+    none = "None in these units: it has a matrix product, a scan, a sort or a window"
     return table(
         ("Loss", "Value", "Gradient and Hessian"), [*rows, (", ".join(others), none, "None")]
     )
