@@ -64,6 +64,7 @@ formula. The figures below are in units of whichever of a result's bounds is wid
   model** come from differentiating a formula, and can lose digits where terms cancel. `hvp` and
   `grad_and_hessian` keep the bound.
 - **At rare points** in float32, `TripletMarginLoss(p=16)` and `TweedieLoss(3.3)` reach about 11.
+  The Hessian of `BoxIoU3DLoss("diou")` reaches 8.4 in float64.
   `NegativeBinomialNLLLoss` may be off by a fraction of eps, however small its value is, for
   a count far below 1 that is not 0.
   The gradient of a softmax loss can cancel for a dense target with several ones in a row.
