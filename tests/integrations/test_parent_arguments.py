@@ -46,9 +46,13 @@ def worst_error(y, pred):
 
 
 CATEGORIES = With(feature_types=[*"cqq"], enable_categorical=True)
+# Under a custom objective, LightGBM's draws for DART depend on uninitialised memory, so every tree
+# is dropped. There is no start, since only its own objectives drop that with the first tree.
+DART = With(boosting_type="dart", skip_drop=0, drop_rate=1, uniform_drop=True)
+DART |= {"boost_from_average": False}
 LIGHTGBM = {
     "__init__": {
-        "boosting_type": "dart", "num_leaves": 3, "max_depth": 1, "learning_rate": 0.5,
+        "boosting_type": DART, "num_leaves": 3, "max_depth": 1, "learning_rate": 0.5,
         "n_estimators": 2, "subsample_for_bin": 50, "objective": Raises("huber"),
         "class_weight": {1: 3}, "min_split_gain": 5.0, "min_child_weight": 30.0,
         "min_child_samples": 90, "subsample": With(subsample=0.5, subsample_freq=1),
