@@ -432,3 +432,9 @@ def test_each_backend_runs_kernels_or_formulas_as_it_claims(xp):
     with compiled_signatures() as signatures:
         xp.run(loss, "grad", *inputs)
     assert bool(signatures) == (xp.runs_kernels and not isinstance(xp, CuPy | CudaTorch))
+
+
+def test_a_nan_in_a_dense_target_spares_the_gradient_for_that_target(xp):
+    pred, target = np.float32([[1, 2, 0]]), np.float32([[0.25, np.nan, 0.5]])
+    got = xp.run(xploss.CrossEntropyLoss(), "grad", pred, target, wrt="target")
+    np.testing.assert_allclose(got, np.log(np.exp(pred).sum()) - pred, rtol=1e-6)

@@ -147,7 +147,8 @@ class Draw:
         return tuple(1 if self.chance(0.25) else n for n in size)
 
     def _input(self, loss, item):
-        size, is_first = list(self.units if item.per_row else self.shape), item is loss.inputs[0]
+        size = list(self.units if item.per_row else self.shape)
+        is_first = item.name == loss.inputs[0].name
         if item.classes and self.labels and size:
             count = size.pop(self.class_axis)
             return self._labels(count + item.ordered, size, loss.ignore_index)

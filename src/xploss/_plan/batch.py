@@ -284,10 +284,11 @@ class Batch:
 
         found = [reached(x, self._xp.isnan(operands[x])) for x in self._floats if not is_carried(x)]
         found += itertools.starmap(reached, self._outside.items())
-        found += [
-            x.outside if ways.get(x.name) == "element" else self._units_with(x)
-            for x in self._violations
-        ]
+        for x in self._violations:
+            if (way := ways.get(x.name, "row")) is None:  # `_units_with` might flag a NaN too
+                found.append(self._per_unit(x.name, x.outside))
+            else:
+                found.append(x.outside if way == "element" else self._units_with(x))
         invalid = any_of(found)
         return None if invalid is None else all_of([invalid, self.active])
 
