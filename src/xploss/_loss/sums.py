@@ -259,7 +259,8 @@ def has_one_denominator(loss: Loss, ndim: int, masked_alike: Loss | None = None)
         if not spec.has_plan or any(x is not None for x in counted):
             return index
         ignored = (term if index < len(own) else own[0]).ignore_index
-        # A row loss that takes no mask of elements raises for one, so rows always count alike.
+        # Each `Rowwise` loss counts the rows that have any element left, or else refuses a mask of
+        # elements. So two of them never count differently.
         by_element = term._masks_elements and not isinstance(term, Rowwise)
         masks = ignored, by_element, term.weights_inside
         return term.reduction, term._row_axes(ndim), masks

@@ -109,8 +109,8 @@ class _WindowSpec(BlockSpec):
     ) -> tuple[Array, Arrays]:
         xp, pred = library.xp, arrays["pred"]
         rows = {name: arrays[name] for name in self.input_names}
-        counted = self._reduce(library, gradient_of("pred"), {**arrays, UPSTREAM: None}) != 0
         if MASK in arrays or WEIGHT in arrays:
+            counted = self._reduce(library, gradient_of("pred"), {**arrays, UPSTREAM: None}) != 0
             # Autodiff needs the loss of a sample of weight 0, if it has one.
             finite = [xp.all(xp.isfinite(x), axis=tuple(range(1, x.ndim))) for x in rows.values()]
             rows[MASK] = counted | (finite[0] & finite[1])
@@ -153,10 +153,8 @@ class _WindowSpec(BlockSpec):
         centre = _typical(xp, total if library.detach is None else library.detach(total), axes)
         total = total - centre
         means = [filtered(x, taps, power) for power in (1, 2) for x in (total, gap)]
-        local, count = (
-            self.template.local._spec.with_reduction("none"),
-            math.prod(means[0].shape[1:]),
-        )
+        local = self.template.local._spec.with_reduction("none")
+        count = math.prod(means[0].shape[1:])
         settings = dict(zip(local.parameters, self.template.local._effective, strict=True))
         for name in local.parameters:
             for own in {name, f"local.{name}"}.intersection(self.parameters):

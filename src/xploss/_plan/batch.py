@@ -285,7 +285,9 @@ class Batch:
         found = [reached(x, self._xp.isnan(operands[x])) for x in self._floats if not is_carried(x)]
         found += itertools.starmap(reached, self._outside.items())
         for x in self._violations:
-            if (way := ways.get(x.name, "row")) is None:  # `_units_with` might flag a NaN too
+            if (way := ways.get(x.name, "row")) is None:
+                # The output does not depend on this input, so a NaN there must not reach it.
+                # `_units_with` may take a NaN for a value outside the domain.
                 found.append(self._per_unit(x.name, x.outside))
             else:
                 found.append(x.outside if way == "element" else self._units_with(x))

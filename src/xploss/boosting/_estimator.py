@@ -263,8 +263,9 @@ class Estimator:
         if isinstance(owner, Objective) and (owner.loss == self.loss_ or classifies(self.loss_)):
             return y, raw
         pred = self._response(self._scores(raw, None))
-        is_ours = isinstance(owner, Objective)
-        return y, raw_scores_for(owner.loss, pred, "the model predicts") if is_ours else pred  # type: ignore[union-attr]
+        if isinstance(owner, Objective):
+            return y, raw_scores_for(owner.loss, pred, "the model predicts")
+        return y, pred
 
     def _adopt(self, fitted: Any, settings: Iterable[str]) -> Self:
         """Takes over what the booster's estimator has learnt, and none of its settings."""

@@ -73,9 +73,8 @@ class Objective:
         keeps them, and the label only numbers their rows, so it means nothing to any other.
         """
         inputs = self.loss.inputs[1:]
-        if not self._has_side_data or not sum(not x.optional for x in inputs) <= len(
-            columns
-        ) <= len(inputs):
+        needed = sum(not item.optional for item in inputs)
+        if not self._has_side_data or not needed <= len(columns) <= len(inputs):
             names = ", ".join(item.name for item in inputs)
             raise TypeError(f"{self._name} takes {names}. Use label for several columns only.")
         count = max(index for index, x in enumerate(columns, 1) if x is not None)
