@@ -227,3 +227,10 @@ def test_the_program_for_an_accelerator_takes_every_transform(classes):
         assert "one kernel of each pass" in loss.explain(x, target)
         got = jax.jit(transformed)(x, target)
     jax.tree.map(functools.partial(np.testing.assert_allclose, rtol=2e-4, atol=2e-6), got, want)
+
+
+def test_the_program_for_an_accelerator_keeps_the_digits_of_a_long_row_on_the_cpu():
+    pred, target = np.full((1, 2**22 + 3), 0.25, "float32"), np.full((1, 2**22 + 3), 0.9, "float32")
+    with as_on_an_accelerator():
+        value = jax.jit(xploss.DiceLoss(smooth=0))(pred, target)
+    assert value == pytest.approx(1 - 2 * 0.25 * 0.9 / (0.25 + 0.9), rel=1e-6)

@@ -26,6 +26,7 @@ from xploss._graph.symbolic import Symbol, SymbolicNamespace
 from xploss.typing import Array
 
 _LONGEST_UNROLLED_ROW = 4
+_LONGEST_RUN = 8
 
 
 class _Fold(NamedTuple):
@@ -219,7 +220,26 @@ def _fold_all(folds: Sequence[_Fold], *terms: Array) -> list[list[Array]]:
     starts = jax.tree.map(
         lambda x, start: x.dtype.type(start), rows, [[*x.identity] for x in folds]
     )
-    states = jax.lax.reduce(rows, starts, merge, [rows[0][0].ndim - 1])
+
+    def at_once(rows: Any) -> Any:
+        return jax.lax.reduce(rows, starts, merge, [rows[0][0].ndim - 1])
+
+    def in_runs(rows: Any) -> Any:
+        while isinstance(length := rows[0][0].shape[-1], int) and length > _LONGEST_RUN:
+            rows = at_once(jax.tree.map(_as_runs, rows, starts))
+        return at_once(rows)
+
+    # A machine with an accelerator may still run this on its CPU. There XLA adds one term after
+    # another, which loses a long row's digits.
+    states = jax.lax.platform_dependent(rows, cpu=in_runs, default=at_once)
     # Without the barrier, the forward and the backward pass would each drop the folds that they do
     # not use. Their reductions would then differ, and both would run.
     return jax.tree.map(lambda x: x[..., None], jax.lax.optimization_barrier(states))
+
+
+def _as_runs(x: Array, identity: Array) -> Array:
+    """Each row as several short ones, of which the last is filled up with `identity`."""
+    *units, length = x.shape
+    count = math.ceil(length / _LONGEST_RUN)
+    padding = [*[(0, 0, 0)] * len(units), (0, count * _LONGEST_RUN - length, 0)]
+    return jax.lax.pad(x, identity, padding).reshape(*units, count, _LONGEST_RUN)
