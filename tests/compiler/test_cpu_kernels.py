@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 import tracemalloc
+from unittest import mock
 
 import llvmlite.binding as llvm
 import ml_dtypes
@@ -19,6 +20,7 @@ from tests.support.cpu import X86_TARGETS, compiled_signatures, compiling_for
 from tests.support.sweep import vector_for
 from xploss._kernels.cpu import jit
 from xploss._kernels.cpu.emit import emit
+from xploss._kernels.cpu.guessing import find_guess
 from xploss._kernels.cpu.ir import module_text
 from xploss._kernels.cpu.tiles import block_width
 
@@ -83,6 +85,31 @@ def test_a_row_does_not_depend_on_the_rows_beside_it(length):
             for got, want in zip(together, alone, strict=True):
                 np.testing.assert_array_equal(got[[row]], want)
         assert_kernel_equals_formula(loss(reduction="none"), pred[21:], other[21:])
+
+
+@pytest.mark.parametrize(("length", "axis"), [(9, 1), (300, 1), (9, 0)])
+@pytest.mark.parametrize(
+    "loss",
+    [xploss.CosineLoss, xploss.RMSELoss, xploss.TripletMarginLoss],
+    ids=lambda cls: cls.__name__,
+)
+@pytest.mark.matrix(unless=lambda loss, dtype, **_: loss is xploss.CosineLoss or dtype == "float32")
+@pytest.mark.second_tier
+def test_guessing_the_scale_of_a_norm_changes_no_bit(loss, length, axis, dtype):
+    # Neighbouring rows have like sizes, so that whole groups lie on each side of each limit.
+    reach = np.finfo(dtype).maxexp - 4
+    sizes = 2.0 ** np.linspace(-reach, reach, 3001)[:, None]
+    loss = loss(reduction="none", axis=axis)
+    inputs = (RNG.normal(size=(len(loss.inputs), 3001, length)) * sizes).astype(dtype)
+    inputs[0, 1500], inputs[0, 1600, 2], inputs[0, 1700, 3] = 0, np.inf, np.nan
+    inputs = inputs if axis else inputs.swapaxes(1, 2).copy()
+    with compiled_signatures() as signatures:
+        got = loss.value_and_grad(*inputs)
+    assert find_guess(signatures[-1].schedule)
+    with mock.patch("xploss._kernels.cpu.rows.find_guess", return_value=None), compiling_for(None):
+        want = loss.value_and_grad(*inputs)
+    for x, y in zip(got, want, strict=True):
+        np.testing.assert_array_equal(x, y)
 
 
 @pytest.mark.parametrize("shape", [(2, 2**19 + 77), (1, 3, 2**18 + 5), (2, 300, 2000)])

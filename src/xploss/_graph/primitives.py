@@ -19,6 +19,9 @@ the outputs, or None to keep the usual body."""
 ONE_PASS_BODIES: dict[str, Callable[..., Array]] = {}
 """What `primitive.one_pass` has decorated, by the primitive's name."""
 
+GUESSES: dict[str, Callable[..., tuple[Array, Array]]] = {}
+"""What `primitive.guess` has decorated, by the primitive's name."""
+
 _OWN_LEVEL = frozenset({*ROW_REDUCTIONS, *WHOLE_ROW, "pick", "call"})
 """The operations whose level is not that of their arguments."""
 
@@ -56,6 +59,13 @@ class primitive:
         never differentiated, and may use `xp.fold`.
         """
         ONE_PASS_BODIES[self.name] = body
+
+    def guess(self, body: Callable[..., tuple[Array, Array]]) -> None:
+        """Decorates a body that returns a guess at the one result, and the rows where it is exact.
+
+        A CPU kernel tries it first, if that saves a pass over the row. It is never differentiated.
+        """
+        GUESSES[self.name] = body
 
 
 class Output(NamedTuple):

@@ -151,20 +151,53 @@ class _Reduced(NamedTuple):
     zero: Array
 
 
-def _scaled(xp: Namespace, x: Array, weight: Array | None = None) -> tuple[Array, Array, Array]:
-    """The `peak`, `scale` and `rows` of `_Reduced`."""
-    info = xp.finfo(x.dtype)
-    size = xp.abs(x if weight is None else xp.where(weight == 0, 0.0, x))
-    peak = xp.max(size, axis=-1, keepdims=True)
+@primitive
+def _scale_for(xp: Namespace, peak: Array, *row: Array) -> Array:
+    """The `scale` of `_Reduced`. Give the `row` too, unless the peak leaves out some of it."""
+    info = xp.finfo(peak.dtype)
     scale, eighth = xp.ones_like(peak), math.frexp(info.max)[1] // 8
     for k in (1, 4):
         scale = xp.where(peak < 2.0 ** (-k * eighth), 2.0 ** ((k + 2) * eighth), scale)
     # No peak is brought below 1, where a component could underflow before its share does.
     for k in (2, 4, 6):
         scale = xp.where(peak > 2.0 ** (k * eighth), 2.0 ** (-k * eighth), scale)
-    scale = xp.where(peak == math.inf, float(info.smallest_normal), scale)
+    return xp.where(peak == math.inf, float(info.smallest_normal), scale)
+
+
+@_scale_for.guess
+def _(xp: Namespace, peak: Array, *row: Array) -> tuple[Array, Array]:
+    if not row:
+        return xp.ones_like(peak), _scale_for(xp, peak) == 1
+    # The sum of the squares is needed anyway, and it bounds the peak.
+    total, (low, high) = (
+        row_sum(xp, row[0] * row[0]),
+        (_power_of_two(xp, peak, n) for n in (-31, 63)),
+    )
+    return xp.ones_like(peak), (total > low * row[0].shape[-1]) & (total < high)
+
+
+def _clipped(xp: Namespace, x: Array, scale: Array) -> Array:
     limit = _power_of_two(xp, x, 40)  # above any finite peak, once it is scaled
-    return peak, scale, xp.clip(x * scale, -limit, limit)
+    return xp.clip(x * scale, -limit, limit)
+
+
+@primitive
+def _times_own_scale(xp: Namespace, x: Array, scale: Array) -> Array:
+    return _clipped(xp, x, scale)
+
+
+_times_own_scale.guess(lambda xp, x, scale: (x, scale == 1))
+
+
+def _scaled(xp: Namespace, x: Array, weight: Array | None = None) -> tuple[Array, Array, Array]:
+    """The `peak`, `scale` and `rows` of `_Reduced`."""
+    size = xp.abs(x if weight is None else xp.where(weight == 0, 0.0, x))
+    peak = xp.max(size, axis=-1, keepdims=True)
+    if weight is None:
+        scale = _scale_for(xp, peak, x)
+        return peak, scale, _times_own_scale(xp, x, scale)
+    scale = _scale_for(xp, peak)
+    return peak, scale, _clipped(xp, x, scale)
 
 
 def _power_of_two(xp: Namespace, like: Array, exponent: int) -> float:
@@ -261,6 +294,19 @@ def _(xp: Namespace, gap: Array, total: Array, x: Array, y: Array, unit: Array) 
 
 
 @primitive
+def _common_unit(xp: Namespace, peak: Array, unscaled: Array) -> Array:
+    """A size near the `peak` of two rows, or if neither needs a scale, the least that could be."""
+    info = xp.finfo(peak.dtype)
+    peak = xp.clip(peak, float(info.smallest_normal), float(info.max))
+    return xp.where(unscaled, _power_of_two(xp, peak, -16), peak)
+
+
+@_common_unit.guess
+def _(xp: Namespace, peak: Array, unscaled: Array) -> tuple[Array, Array]:
+    return xp.full_like(peak, _power_of_two(xp, peak, -16)), unscaled
+
+
+@primitive
 def _stretched(xp: Namespace, factor: Array, unit: Array, x: Array, length: Array) -> Array:
     large = (xp.abs(factor) > 2) & (length > 2) & (length < math.inf)
     return xp.where(large, x, unit) * (factor / xp.where(large, length, 1.0))
@@ -332,16 +378,16 @@ class Direction:
 
     def excess_over(self, other: Self, gap: Array) -> Array:
         """This length less the other, given this row less the other. It does not cancel."""
-        xp, info = self._xp, self._xp.finfo(gap.dtype)
+        xp = self._xp
         x, y = (_reduce(xp, side._x, side._weight) for side in (self, other))
-        # Σ (x − y)(x + y) / (‖x‖ + ‖y‖), with x and y in units of the higher peak.
-        peak = xp.clip(xp.maximum(x.peak, y.peak), float(info.smallest_normal), float(info.max))
-        a, b = 1 / (peak * x.scale), 1 / (peak * y.scale)
+        # Σ (x − y)(x + y) / (‖x‖ + ‖y‖), with x and y in a unit that keeps the terms in range.
+        unit = _common_unit(xp, xp.maximum(x.peak, y.peak), (x.scale == 1) & (y.scale == 1))
+        a, b = 1 / (unit * x.scale), 1 / (unit * y.scale)
         first, second = xp.where(x.zero, 0.0, x.root * a), xp.where(y.zero, 0.0, y.root * b)
         total = x.rows * a + y.rows * b
-        excess = _dot_with_sum(xp, self._weighted(gap), total, self._x, other._x, peak)
+        excess = _dot_with_sum(xp, self._weighted(gap), total, self._x, other._x, unit)
         excess = excess / xp.where(x.zero & y.zero, 1.0, first + second)
-        excess = xp.where(xp.isfinite(excess), excess, (first - second) * peak)
+        excess = xp.where(xp.isfinite(excess), excess, (first - second) * unit)
         return _equal_to(xp, excess, self.length - other.length)
 
 

@@ -13,9 +13,8 @@ from xploss._kernels.cpu.frame import Frame
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value
 from xploss._kernels.cpu.materialised import MaterialisedRows, buffers_of
 from xploss._kernels.cpu.reductions import Reductions
-from xploss._kernels.cpu.rows import UnitGroup, group_size
+from xploss._kernels.cpu.rows import UnitGroup, group_size, ways_for
 from xploss._kernels.cpu.signature import Signature
-from xploss._kernels.cpu.spilling import plan_spills
 
 KERNEL_NAME = "kernel"
 _DOUBLE = Type("float64")
@@ -23,7 +22,9 @@ _DOUBLE = Type("float64")
 
 def emit(signature: Signature, vector_bytes: int, *, has_float16: bool = False) -> Function:
     """A kernel for vector registers of this size."""
-    function = Function(KERNEL_NAME, ["block", "chunk", "worker"], has_float16=has_float16)
+    masks = None if vector_bytes == 64 else f"int{Type(signature.schedule.dtype).bits}"
+    arguments = ["block", "chunk", "worker"]
+    function = Function(KERNEL_NAME, arguments, has_float16=has_float16, mask_dtype=masks)
     address, chunk, worker = function.arguments
     frame = Frame(function, signature, address, vector_bytes)
     frame.load_arguments()
@@ -56,7 +57,7 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
     start = chunk * frame.words[frame.block.chunk_size]
     stop = (start + frame.words[frame.block.chunk_size]).at_most(count)
     totals = Reductions(function, schedule.totals, frame.lanes, lanes_apart=False)
-    spills = plan_spills(frame.signature)
+    ways = ways_for(frame)
 
     def emit_line(line: Value, state: Carried) -> Carried:
         indices, rest = [], line
@@ -66,8 +67,8 @@ def _emit_chunk(frame: Frame, chunk: Value) -> None:
         origins = frame.advance(frame.origins, [rest, *reversed(indices)], first_loop=0)
 
         def emit_units(index: Value, count: Value | None, state: Carried) -> Carried:
-            group = UnitGroup(frame, origins, index, count)
-            return totals.add(state, group.emit(spills), group.mask)
+            group = UnitGroup(ways[0], origins, index, count)
+            return totals.add(state, group.emit(*ways[1:]), group.mask)
 
         begin = (start - line * line_size).at_least(0)
         end = (stop - line * line_size).at_most(line_size)

@@ -13,6 +13,7 @@ from xploss._kernels.cpu.fast_paths import find_fast_path
 from xploss._kernels.cpu.ir import Carried, Function, Type, Value, Words
 from xploss._kernels.cpu.signature import Block, Signature
 from xploss._kernels.cpu.storage import Place
+from xploss._kernels.schedule import Schedule
 from xploss._plan.stage import ITEM_SIZES, SCALAR
 
 Addresses = Mapping[str, Value]
@@ -48,6 +49,13 @@ class Frame:
         """A copy of this frame for vectors of another width. The copy cannot use `uniforms`."""
         frame = copy.copy(self)
         frame.lanes = lanes
+        return frame
+
+    def with_schedule(self, schedule: Schedule) -> Self:
+        """A copy of this frame for another way to compute the same results."""
+        frame = copy.copy(self)
+        frame.signature, frame.uniforms = self.signature._replace(schedule=schedule), {}
+        frame.evaluate(schedule.uniforms, frame.uniforms, self._read_uniform)
         return frame
 
     def load_arguments(self) -> None:

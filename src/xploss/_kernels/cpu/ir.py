@@ -4,6 +4,7 @@ It writes text, in SSA form and with no fast-math flags. Every version of LLVM t
 shipped reads this text alike, and it needs no optimiser before code generation.
 """
 
+import operator
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -59,6 +60,8 @@ WORD = 8
 def _arithmetic(on_floats: str, on_integers: str, *, swap: bool = False) -> Callable[..., "Value"]:
     def method(self: "Value", other: Any) -> "Value":
         left, right = (self.like(other), self) if swap else (self, self.like(other))
+        if self.type.dtype == "bool" and (wide := left.as_mask()) is not left:
+            return method(wide, right.as_mask()).from_mask()
         instruction = on_floats if self.type.is_float else on_integers
         return self.function.emit(self.type, f"{instruction} {left}, {right.name}")
 
@@ -72,9 +75,25 @@ class Value:
         self.function = function
         self.type = type
         self.name = name
+        self._mask: Value | None = None
 
     def __str__(self) -> str:
         return f"{self.type} {self.name}"
+
+    def as_mask(self) -> "Value":
+        """Booleans in the form that the function combines and carries. See its `mask_dtype`."""
+        if not (self.type.lanes and self.function.mask_dtype):
+            return self
+        wide = self.type.of(self.function.mask_dtype)
+        return self._mask or self.function.emit(wide, f"sext {self} to {wide}")
+
+    def from_mask(self) -> "Value":
+        """The inverse of `as_mask`."""
+        if self.type.dtype == "bool":
+            return self
+        booleans = self < 0
+        booleans._mask = self
+        return booleans
 
     __add__ = __radd__ = _arithmetic("fadd", "add")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul")
@@ -192,10 +211,16 @@ class Value:
         return value.lane(0)
 
     def any(self) -> "Value":
-        return self.function.call(Type("bool"), f"llvm.vector.reduce.or.{self.type.suffix}", self)
+        return self._over_lanes("or", operator.or_)
 
     def all(self) -> "Value":
-        return self.function.call(Type("bool"), f"llvm.vector.reduce.and.{self.type.suffix}", self)
+        return self._over_lanes("and", operator.and_)
+
+    def _over_lanes(self, name: str, combine: Callable[["Value", "Value"], "Value"]) -> "Value":
+        x = self
+        if self.function.mask_dtype and self.type.lanes * Type(self.function.mask_dtype).bits > 256:
+            x = combine(*self.as_mask().halves()).from_mask()
+        return self.function.call(Type("bool"), f"llvm.vector.reduce.{name}.{x.type.suffix}", x)
 
 
 Carried = Sequence[Value]
@@ -204,8 +229,18 @@ Carried = Sequence[Value]
 class Function:
     """An LLVM function being written. Its arguments, its result and all addresses are `i64`."""
 
-    def __init__(self, name: str, arguments: Sequence[str], *, has_float16: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        *,
+        has_float16: bool = False,
+        mask_dtype: str | None = None,
+    ) -> None:
         self.name = name
+        self.mask_dtype = mask_dtype
+        """For a CPU with no registers for masks, the integer type in which a comparison leaves its
+        result. Booleans are combined in that type, or LLVM would pack and unpack them each time."""
         self.has_float16 = has_float16
         """Whether the CPU has instructions that convert to and from float16."""
         self.arguments = [Value(self, INDEX, f"%{argument}") for argument in arguments]

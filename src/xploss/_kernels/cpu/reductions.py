@@ -87,28 +87,31 @@ class _Maximum(_Reduction):
 
     def start(self, function: Function, lanes: int) -> list[Value]:
         lowest = function.constant(Type(self._dtype, lanes), -math.inf)
-        return [lowest, function.constant(Type("bool", lanes), False)]
+        return [lowest, function.constant(Type("bool", lanes), False).as_mask()]
 
     def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
         x = mask.select(x, -math.inf) if mask else x
-        return [state[0].at_least(x), state[1] | x.is_nan]
+        return [state[0].at_least(x), state[1] | x.is_nan.as_mask()]
 
     def combine(self, state: Carried) -> list[Value]:
-        return [state[0].fold(Value.at_least), state[1].any()]
+        return [state[0].fold(Value.at_least), state[1].from_mask().any()]
 
     def result(self, state: Carried) -> Value:
-        return state[1].select(math.nan, state[0])
+        return state[1].from_mask().select(math.nan, state[0])
 
 
 class _Any(_Reduction):
     def start(self, function: Function, lanes: int) -> list[Value]:
-        return [function.constant(Type("bool", lanes), False)]
+        return [function.constant(Type("bool", lanes), False).as_mask()]
 
     def add(self, state: Carried, x: Value, mask: Value | None) -> list[Value]:
-        return [state[0] | (x & mask if mask else x)]
+        return [state[0] | (x & mask if mask else x).as_mask()]
 
     def combine(self, state: Carried) -> list[Value]:
-        return [state[0].any()]
+        return [state[0].from_mask().any()]
+
+    def result(self, state: Carried) -> Value:
+        return state[0].from_mask()
 
 
 class Reductions:

@@ -1,16 +1,18 @@
 """Writes the code for the units that one vector holds: their row passes and their results."""
 
+import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 from xploss._graph.nodes import Level, Node, ancestry
 from xploss._kernels.cpu.frame import Addresses, Frame, Known
+from xploss._kernels.cpu.guessing import find_guess
 from xploss._kernels.cpu.ir import Carried, Type, Value
 from xploss._kernels.cpu.reductions import Reductions
 from xploss._kernels.cpu.signature import STACK_BUFFER_ELEMENTS, element_arrays
-from xploss._kernels.cpu.spilling import Spills, SpillSlot
+from xploss._kernels.cpu.spilling import Spills, SpillSlot, plan_spills
 from xploss._kernels.cpu.storage import Place
 from xploss._kernels.cpu.tiles import Tile
 from xploss._kernels.schedule import RowPass
@@ -199,19 +201,44 @@ def _for_each_run(
     return frame.function.loop(0, frame.row_sizes[axis], state, step)
 
 
+class Way(NamedTuple):
+    """One way to compute a group of units. The schedule is that of the frame."""
+
+    frame: Frame
+    spills: Sequence[Spills]
+    totals: Sequence[Node]
+    missed: Node | None = None
+    """For a way that guesses, whether it is wrong for a row."""
+
+
+def ways_for(frame: Frame) -> list[Way]:
+    """The way that is always right, and then any quicker one that guesses."""
+    ways = [Way(frame, plan_spills(frame.signature), frame.signature.schedule.totals)]
+    if guess := find_guess(frame.signature.schedule):
+        frame = frame.with_schedule(guess.schedule)
+        ways.append(Way(frame, plan_spills(frame.signature), guess.totals, guess.missed))
+    return ways
+
+
 class UnitGroup:
     """The units from `index` on in the innermost loop: `count` of them, or a full vector."""
 
-    def __init__(self, frame: Frame, line: Addresses, index: Value, count: Value | None) -> None:
-        self._frame = frame
-        self._schedule = frame.signature.schedule
+    def __init__(self, way: Way, line: Addresses, index: Value, count: Value | None) -> None:
+        frame = way.frame
         self._origins = frame.advance(line, [index], frame.unit_loop)
-        self._known: Known = dict(frame.uniforms)
         self._tiles: dict[str, Tile] = {}
         self.mask = None if count is None else frame.first_lanes(count, frame.lanes)
         self._units = Units(frame, self._origins, index, count, self.mask)
+        self._begin(way)
 
-    def emit(self, spills: Sequence[Spills]) -> list[Value]:
+    def _begin(self, way: Way) -> None:
+        self._way, self._frame, self._schedule = way, way.frame, way.frame.signature.schedule
+        self._known: Known = dict(way.frame.uniforms)
+        self._units = replace(self._units, frame=way.frame)
+        self._passes = list(zip(self._schedule.passes, way.spills, strict=True))
+        """Those that are still to be emitted."""
+
+    def emit(self, guessing: Way | None = None) -> list[Value]:
         """Emits all the work for these units, and returns what they add to each total."""
         schedule = self._schedule
         stored = [name for row_pass in schedule.passes for name in row_pass.stores]
@@ -220,20 +247,34 @@ class UnitGroup:
             for name in schedule.operands:
                 if name not in self._tiles:  # a CPU's own prefetcher may not follow masked loads
                     self._units.prefetch(name, self._origins)
-        for row_pass, spilled in zip(schedule.passes, spills, strict=True):
-            self._emit_pass(row_pass, spilled)
+        values = self._try(guessing) if guessing else self._finish()
         for name in stored:
             if name in self._tiles:
                 self._tiles[name].unload()
-
-        roots = [*schedule.unit_results.values(), *(total.args[0] for total in schedule.totals)]
-        if schedule.passes or schedule.picks or self.mask is not None:
-            values: Sequence[Value] = self._evaluate(roots)
-        else:
-            values = self._frame.evaluate_body(roots, self._known, self._read)
         for name, value in zip(schedule.unit_results, values, strict=False):
             self._place(name).write(value, None if schedule.passes else self._frame.streams)
         return list(values[len(schedule.unit_results) :])
+
+    def _try(self, guessing: Way) -> Carried:
+        """As `_finish`, by a way that guesses, until it turns out to be wrong for any row."""
+        assert guessing.missed is not None
+        attempt = copy.copy(self)
+        attempt._begin(guessing)
+        for _ in range(guessing.missed.depth):
+            attempt._emit_pass(*attempt._passes.pop(0))
+        (missed,) = attempt._evaluate([guessing.missed])
+        wrong = (missed & self.mask if self.mask else missed).any()
+        return self._frame.function.choose_many(~wrong, attempt._finish, self._finish)
+
+    def _finish(self) -> Carried:
+        """Emits the passes that are left. Returns the units' results, then the totals' terms."""
+        for row_pass, spills in self._passes:
+            self._emit_pass(row_pass, spills)
+        schedule = self._schedule
+        roots = [*schedule.unit_results.values(), *(total.args[0] for total in self._way.totals)]
+        if schedule.passes or schedule.picks or self.mask is not None:
+            return self._evaluate(roots)
+        return self._frame.evaluate_body(roots, self._known, self._read)
 
     def _read(self, node: Node) -> Value:
         return self._place(node.detail).read(node.dtype)
