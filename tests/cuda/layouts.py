@@ -122,7 +122,7 @@ def with_long_rows(case, length):
     parameters = {
         name: repeated(value, -1)
         for name, declared in case.loss._spec.parameters.items()
-        if isinstance(value := getattr(case.loss, name), np.ndarray)
+        if isinstance(value := getattr(case.loss, name, None), np.ndarray)
         and (declared.per_class or (axis == ndim - 1 and not case.loss._has_rows))
     }
     inputs = [repeated(x, axis) if x.shape == case.shape else x for x in inputs]
