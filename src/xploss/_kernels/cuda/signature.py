@@ -23,6 +23,7 @@ CUTTING = Cutting(fewest_units=MULTIPROCESSORS)
 LARGEST_FINISHING_BLOCK = 1024
 
 _LOAD_BYTES = 16
+_MOST_WIDE_ARRAYS = 8
 _LONGEST_ROW_OF_A_THREAD = 32
 _LONGEST_ROW_OF_A_WARP = 2048
 _ROWS_THAT_FILL_A_GPU = 8192
@@ -163,12 +164,13 @@ def _is_contiguous(loops: Loops, name: str, item_size: int) -> bool:
 def _width(walked: list[Access]) -> int:
     """How many elements a thread loads at once: 128 bits of the narrowest float dtype.
 
-    It is 1 if the first array is not contiguous.
+    It is 1 if the first array is not contiguous, and half as many if registers would run out.
     """
     if not walked or not walked[0].contiguous:
         return 1
     sizes = [ITEM_SIZES[a.storage] for a in walked if a.contiguous and "float" in a.storage]
-    return _LOAD_BYTES // min(sizes, default=ITEM_SIZES["float32"])
+    load = _LOAD_BYTES // 2 if len(walked) > _MOST_WIDE_ARRAYS else _LOAD_BYTES
+    return load // min(sizes, default=ITEM_SIZES["float32"])
 
 
 SOFTMAX_TERM = "softmax_term"
