@@ -12,6 +12,7 @@ from latex2mathml.converter import convert
 from mkdocs.structure.files import File
 
 import xploss
+from xploss._loss.tools import has_plain_inputs
 
 README = Path(__file__).parents[1] / "README.md"
 FORMULA = re.compile(r'<(div|span) class="arithmatex">\\[\[(](.*?)\\[\])]</\1>', re.DOTALL)
@@ -19,7 +20,7 @@ FUNCTION_NAME = re.compile(r"<mi>(log|exp|cosh|cos|tanh)</mi>")
 """The converter sets these with no space around them."""
 
 LOSSES = {name: getattr(xploss, name)() for name in xploss.losses.__all__}
-PLOTTED = [k for k, x in LOSSES.items() if x._spec.has_plan and not any(i.axes for i in x.inputs)]
+PLOTTED = [name for name, loss in LOSSES.items() if has_plain_inputs(loss)]
 
 
 def _curve(cls):

@@ -16,13 +16,15 @@ def require_loss(tool: str, loss: Any) -> None:
         raise TypeError(f"{tool} needs {not_a_loss(loss)}")
 
 
-def require_plain_inputs(tool: str, loss: Any) -> None:
-    """Raises unless `loss` is a loss whose inputs' shapes all follow from the first's.
+def has_plain_inputs(loss: Loss) -> bool:
+    """Whether its inputs' shapes all follow from the first's, so that a tool can make some up."""
+    has_plans = all(x._spec.has_plan for x in loss._summed_losses)
+    return has_plans and not any(x.axes for x in loss.inputs)
 
-    A tool that makes up its own inputs needs that.
-    """
+
+def require_plain_inputs(tool: str, loss: Any) -> None:
     require_loss(tool, loss)
-    if any(x.axes for x in loss.inputs) or not all(x._spec.has_plan for x in loss._summed_losses):
+    if not has_plain_inputs(loss):
         name = loss._summed_losses[0]._spec.name
         raise TypeError(
             f"{tool} does not take {name}, whose inputs may differ in shape. For a LinearHead or a "

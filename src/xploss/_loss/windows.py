@@ -16,7 +16,7 @@ from xploss._loss.fields import as_axis, option
 from xploss._loss.loss import Loss
 from xploss._loss.shapes import Pointwise
 from xploss._plan import MASK, TOTAL_WEIGHT, UPSTREAM, VALUE, WEIGHT, Input, Spec, gradient_of
-from xploss.special._elementwise import multiply_add
+from xploss.special._windows import moment, typical_pixel
 from xploss.typing import Array, Namespace
 
 _ELEMENTS_AT_ONCE = 2**19
@@ -57,31 +57,18 @@ class _Spread(Pointwise):
 
 @functools.cache
 def _filter(taps: tuple[float, ...], power: int) -> Spec:
-    """The weighted sum of a power of its inputs, which are shifted views of one array."""
+    """A `moment` as an elementwise loss of the views."""
 
     class Filter(Pointwise):
         inputs: ClassVar[tuple[Input, ...]] = tuple(Input(f"x{i}") for i in range(len(taps)))
 
         def formula(self, xp: Namespace, *views: Array) -> Array:
-            total = taps[0] * views[0] ** power
-            for tap, x in zip(taps[1:], views[1:], strict=True):
-                total = multiply_add(xp, xp.full_like(x, tap), x**power, total)
-            return total
+            return moment(xp, taps, views, power)
 
     return Filter(reduction="none")._spec
 
 
 _SPREAD = _Spread(reduction="none")._spec
-
-
-def _typical(xp: Namespace, x: Array, axes: Sequence[int]) -> Array:
-    """The median of a few evenly spaced pixels, which an outlier cannot move as it would a mean."""
-    steps = [max(n // 5, 1) if axis in axes else 1 for axis, n in enumerate(x.shape)]
-    x = x[tuple(slice(step // 2, None, step) for step in steps)]
-    for axis in axes:
-        middle = x.shape[axis] // 2
-        x = xp.sort(x, axis=axis)[(*(slice(None),) * axis, slice(middle, middle + 1), ...)]
-    return x
 
 
 class _WindowSpec(BlockSpec):
@@ -150,7 +137,7 @@ class _WindowSpec(BlockSpec):
         if MASK in rows:
             pred, target = (xp.where(by_sample(rows[MASK]), x, 0.0) for x in (pred, target))
         total, gap = pred + target, pred - target
-        centre = _typical(xp, total if library.detach is None else library.detach(total), axes)
+        centre = typical_pixel(xp, total if library.detach is None else library.detach(total), axes)
         total = total - centre
         means = [filtered(x, taps, power) for power in (1, 2) for x in (total, gap)]
         local = self.template.local._spec.with_reduction("none")
