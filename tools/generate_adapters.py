@@ -6,7 +6,6 @@ Run `nox -s adapters` after adding a loss or changing its fields or docstring.
 
 import ast
 import inspect
-import re
 import subprocess
 import sys
 import textwrap
@@ -17,6 +16,7 @@ from types import ModuleType
 
 import xploss
 from xploss._loss import fields
+from xploss._loss.tools import snake_case
 from xploss._plan.declarations import Parameter as Declared
 
 PACKAGE = Path(__file__).parents[1] / "src" / "xploss"
@@ -75,13 +75,6 @@ FUNCTIONS = {
 }
 # highFIS decides on one-hot targets by whether its criterion is an nn.MSELoss.
 TORCH_BASES = {"SumSquaredErrorLoss": "MSELoss", "HalfSumSquaredErrorLoss": "MSELoss"}
-# The function names that do not follow from where the capital letters are.
-SPELLED = {
-    "BoxIoU3DLoss": "box_iou_3d_loss",
-    "BoxIoULoss": "box_iou_loss",
-    "SigLIPLoss": "siglip_loss",
-    "StudentTNLLLoss": "student_t_nll_loss",
-}
 TORCH_BUFFERS = ("weight", "pos_weight")
 
 HEADER = '"""Written by tools/generate_adapters.py from the loss classes. Do not edit."""\n\n'
@@ -93,12 +86,6 @@ def load_conventions():
     module = ModuleType(__name__)
     exec((PACKAGE / "torch" / "_conventions.py").read_text(encoding="utf-8"), vars(module))
     return module
-
-
-def snake_case(name):
-    if name in SPELLED:
-        return SPELLED[name]
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name).lower()
 
 
 def annotation(cls, field):

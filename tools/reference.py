@@ -28,7 +28,7 @@ API = {
     "Every loss": "Loss Sum LinearHead TokenStatistics use_kernels",
     "Large models in torch": "torch.fuse_head torch.across_ranks torch.AcrossRanks",
     "Adapters": "torch.module torch.LinearHead torch.LinearCrossEntropyLoss jax.function "
-    "keras.loss sklearn.scorer cupy.kernel_source",
+    "keras.loss keras.metric sklearn.scorer cupy.kernel_source",
     "Boosting": "boosting.LGBMRegressor boosting.LGBMClassifier boosting.XGBRegressor "
     "boosting.XGBClassifier boosting.lightgbm boosting.xgboost",
     "Writing a loss": "Residual Agreement Pointwise Rowwise Multiclass Pooled ClassTarget "

@@ -3,12 +3,19 @@
 Do not give a bare loss to `compile`. Keras passes the target first, and a loss takes it second.
 """
 
-import re
 from typing import Any, NamedTuple
 
 from xploss._extras import require
 from xploss._loss import Loss, Sum
-from xploss._loss.tools import as_json, columns_for, from_json, has_side_data, require_loss
+from xploss._loss.sums import has_one_denominator
+from xploss._loss.tools import (
+    as_json,
+    columns_for,
+    from_json,
+    has_side_data,
+    require_loss,
+    snake_case,
+)
 from xploss.losses import CTCLoss
 from xploss.typing import Array
 
@@ -54,7 +61,16 @@ def _batch(loss: Loss, y_true: Array, y_pred: Array, weight: Array | None, dtype
         term._spec.has_plan and term._row_axes(pred.ndim) is None for term in terms
     )
     width = pred.shape[-1] if is_elementwise and inputs[0].ndim == pred.ndim > 1 else 1
-    return _Batch(inputs, weight, mask, width)
+    return _Batch(inputs, weight, _spread(terms[0], inputs[0], mask), width)
+
+
+def _spread(loss: Loss, pred: Array, mask: Array | None) -> Array | None:
+    """Keras's mask covers the first axes. If it cuts across the rows, it is one of elements."""
+    if mask is None or not loss._masks_elements or mask.shape != pred.shape[: mask.ndim]:
+        return mask
+    if not any(axis < mask.ndim for axis in loss._row_axes(pred.ndim) or ()):
+        return mask
+    return ops.broadcast_to(mask[(..., *[None] * (pred.ndim - mask.ndim))], pred.shape)
 
 
 def _evened(loss: Loss, pred: Array, targets: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -95,10 +111,6 @@ def _checked(tool: str, loss: Loss) -> Loss:
     return loss
 
 
-def _name_of(loss: Loss) -> str:
-    return re.sub("(?<=[a-z])(?=[A-Z])|(?=Loss$)", "_", type(loss).__name__).lower()
-
-
 def _adds_up_a_sample(loss: Loss) -> bool:
     """Whether a sample's loss is the sum along the last axis, as in Keras's KL, or the mean."""
     return loss.reduction in ("sum", "batchmean")
@@ -122,6 +134,42 @@ class _Stored:
         return cls(**{**config, "loss": loss})
 
 
+class _Part:
+    """A loss or one of its terms, with Keras's reductions."""
+
+    def __init__(self, loss: Loss) -> None:
+        self.loss, self._adds_up = loss, _adds_up_a_sample(loss)
+        self._reduced = {x: loss.replace(reduction=x) for x in ("mean", "sum", "none")}
+
+    def value(self, batch: _Batch, reduction: str | None) -> Array:
+        if reduction in (None, "none"):
+            return self._of_each_sample(batch)
+        if reduction == "sum":
+            return batch.of(self._reduced["sum"]) / (1 if self._adds_up else batch.width)
+        value = batch.of(mean := self._reduced["mean"]) * (batch.width if self._adds_up else 1)
+        if batch.weight is None or reduction == "mean_with_sample_weight" or mean._pools_the_batch:
+            return value
+        # Keras divides by the count, and not by the total weight.
+        first = mean._summed_losses[0]
+        totals = [batch.of(first.sum_and_weight, weighted=x)[1] for x in (True, False)]
+        return value * ops.divide_no_nan(*totals)
+
+    def sum_and_weight(self, batch: _Batch) -> tuple[Array, Array]:
+        total, weight = batch.of(self._reduced["mean"].sum_and_weight)
+        return total, weight / (batch.width if self._adds_up else 1)
+
+    def _of_each_sample(self, batch: _Batch) -> Array:
+        values, (pred, *_) = batch.of(self._reduced["none"]), batch.inputs
+        if values.ndim < 2 or values.shape != pred.shape or pred.shape[-1] != batch.width:
+            return values
+        return (ops.sum if self._adds_up else ops.mean)(values, axis=-1)
+
+
+def _terms_of(loss: Loss) -> tuple[tuple[Array, _Part], ...]:
+    coefficients = loss.coefficients if isinstance(loss, Sum) else [1.0]
+    return tuple(zip(coefficients, map(_Part, loss._summed_losses), strict=True))
+
+
 @keras.saving.register_keras_serializable(package="xploss")
 class KerasLoss(_Stored, keras.losses.Loss):  # type: ignore[misc]
     """A loss in the form that Keras calls. `loss(loss)` makes one."""
@@ -129,36 +177,31 @@ class KerasLoss(_Stored, keras.losses.Loss):  # type: ignore[misc]
     def __init__(self, loss: Loss, name: str | None = None, **kwargs: Any) -> None:
         usable = _checked("xploss.keras.loss", loss)
         own = loss.reduction if loss.reduction in ("sum", "none") else "sum_over_batch_size"
-        super().__init__(name or _name_of(loss), **{"reduction": own, **kwargs})
-        self.loss = loss
-        self._reduced = {x: usable.replace(reduction=x) for x in ("mean", "sum", "none")}
+        super().__init__(name or snake_case(type(loss).__name__), **{"reduction": own, **kwargs})
+        self.loss, self._whole, self._terms = loss, _Part(usable), _terms_of(usable)
 
     def __call__(self, y_true: Array, y_pred: Array, sample_weight: Array | None = None) -> Array:
         """The loss reduces by itself: Keras's mean would drop its denominator, and keep a NaN."""
-        batch = _batch(self.loss, y_true, y_pred, sample_weight, self.dtype)
-        if self.reduction in (None, "none"):
-            return self._of_each_sample(batch)
-        adds_up, mean = _adds_up_a_sample(self.loss), self._reduced["mean"]
-        if self.reduction == "sum":
-            return batch.of(self._reduced["sum"]) / (1 if adds_up else batch.width)
-        value = batch.of(mean) * (batch.width if adds_up else 1)
-        if batch.weight is None or self.reduction == "mean_with_sample_weight":
-            return value
-        if (first := mean._summed_losses[0])._pools_the_batch:
-            return value
-        # Keras divides by the count, and not by the total weight.
-        totals = [batch.of(first.sum_and_weight, weighted=x)[1] for x in (True, False)]
-        return value * ops.divide_no_nan(*totals)
+        return self._value(y_true, y_pred, sample_weight, self.reduction)
 
     def call(self, y_true: Array, y_pred: Array) -> Array:
         """The loss of each sample."""
-        return self._of_each_sample(_batch(self.loss, y_true, y_pred, None, self.dtype))
+        return self._value(y_true, y_pred, None, None)
 
-    def _of_each_sample(self, batch: _Batch) -> Array:
-        values, (pred, *_) = batch.of(self._reduced["none"]), batch.inputs
-        if values.ndim < 2 or values.shape != pred.shape or pred.shape[-1] != batch.width:
-            return values
-        return (ops.sum if _adds_up_a_sample(self.loss) else ops.mean)(values, axis=-1)
+    def _value(self, y_true: Array, y_pred: Array, weight: Array, reduction: str | None) -> Array:
+        def of(part: _Part) -> Array:
+            return part.value(_batch(part.loss, y_true, y_pred, weight, self.dtype), reduction)
+
+        # Terms that reduce alike stay in one call, where they may share a pass over the data.
+        if has_one_denominator(self._whole.loss, ops.ndim(y_pred)):
+            return of(self._whole)
+        values = [factor * of(part) for factor, part in self._terms]
+        if len(shapes := {tuple(x.shape) for x in values}) > 1:
+            raise ValueError(
+                f"With reduction=None, the terms of {self.loss} have the shapes {sorted(shapes)}. "
+                "Call each, and combine the results yourself."
+            )
+        return sum(values[1:], values[0])
 
 
 @keras.saving.register_keras_serializable(package="xploss")
@@ -166,16 +209,16 @@ class KerasMetric(_Stored, keras.metrics.Metric):  # type: ignore[misc]
     """The mean of a loss over all batches. `metric(loss)` makes one."""
 
     def __init__(self, loss: Loss, name: str | None = None, **kwargs: Any) -> None:
-        mean = _checked("xploss.keras.metric", loss).replace(reduction="mean")
-        if mean._pools_the_batch:
+        usable = _checked("xploss.keras.metric", loss)
+        if usable._pools_the_batch:
             raise ValueError(
                 f"{type(loss).__name__} pools the whole batch, so its batches do not give its "
                 "value for all the data. Evaluate it on the model's predictions."
             )
-        super().__init__(name=name or _name_of(loss), **kwargs)
-        self.loss, self._mean, self._direction = loss, mean, "down"
+        super().__init__(name=name or snake_case(type(loss).__name__), **kwargs)
+        self.loss, self._terms, self._direction = loss, _terms_of(usable), "down"
         # Each term of a sum has its own denominator.
-        shape = (len(mean._summed_losses),)
+        shape = (len(self._terms),)
         self._totals = self.add_variable(shape, "zeros", name="totals")
         self._weights = self.add_variable(shape, "zeros", name="weights")
 
@@ -183,19 +226,20 @@ class KerasMetric(_Stored, keras.metrics.Metric):  # type: ignore[misc]
         self, y_true: Array, y_pred: Array, sample_weight: Array | None = None
     ) -> None:
         """Adds a batch."""
-        batch = _batch(self.loss, y_true, y_pred, sample_weight, self.dtype)
-        sums = [batch.of(term.sum_and_weight) for term in self._mean._summed_losses]
+        sums = [
+            part.sum_and_weight(_batch(part.loss, y_true, y_pred, sample_weight, self.dtype))
+            for _, part in self._terms
+        ]
         totals, weights = (
             ops.stack([ops.cast(x, self.dtype) for x in xs]) for xs in zip(*sums, strict=True)
         )
         self._totals.assign_add(totals)
-        self._weights.assign_add(weights / (batch.width if _adds_up_a_sample(self.loss) else 1))
+        self._weights.assign_add(weights)
 
     def result(self) -> Array:
         """The mean so far."""
-        factors = self._mean.coefficients if isinstance(self._mean, Sum) else [1.0]
         means = ops.divide_no_nan(self._totals, self._weights)
-        return sum(factor * means[index] for index, factor in enumerate(factors))
+        return sum(factor * means[index] for index, (factor, _) in enumerate(self._terms))
 
 
 def loss(loss: Loss, **kwargs: Any) -> KerasLoss:
@@ -213,7 +257,8 @@ def loss(loss: Loss, **kwargs: Any) -> KerasLoss:
 def metric(loss: Loss, **kwargs: Any) -> KerasMetric:
     """Turns a loss into a `keras.metrics.Metric`, which takes Keras's `name` and `dtype`.
 
-    It is the exact mean over all batches, whatever their sizes, masks and weights.
+    It is the exact mean over all batches, whatever their sizes, masks and weights. During `fit`
+    on JAX, Keras gives no metric the mask.
 
     Examples:
         >>> float(xploss.keras.metric(xploss.QuantileLoss(0.75))([1.0], [[0.0]]))

@@ -21,7 +21,7 @@ from tests.support import user_losses
 from tests.support.compare import assert_close
 from tests.support.user_losses import PenaltyLoss
 from tools import generate_adapters
-from tools.generate_adapters import snake_case
+from xploss._loss.tools import snake_case
 
 every_name = pytest.mark.parametrize("name", xploss.losses.__all__)
 

@@ -126,6 +126,60 @@ def test_every_loss_that_keras_can_feed(case):
     assert_same(adapter(y_true, pred), loss(pred, *others))
 
 
+IMAGES = RNG.uniform(size=(2, 8, 12, 12, 3)).astype("float32")
+
+
+@pytest.mark.parametrize("reduction", ["sum_over_batch_size", "mean_with_sample_weight", "sum"])
+@pytest.mark.parametrize(
+    ("first", "second", "y_true", "y_pred"),
+    [
+        (xploss.SSIMLoss(), xploss.L1Loss(), *IMAGES),
+        (xploss.CrossEntropyLoss([1, 2, 5]), xploss.MSELoss(), P[:, 0], X),
+        (xploss.KLDivLoss(reduction="batchmean"), xploss.MSELoss(), P[:, 0], X),
+        (xploss.RMSELoss(), xploss.MSELoss(), Y, X),
+        (xploss.L1Loss(), xploss.MSELoss(), Y, X),
+    ],
+    ids=["windows", "rows", "added up", "pooled", "alike"],
+)
+def test_a_sum_is_the_sum_of_its_terms(first, second, y_true, y_pred, reduction):
+    whole = first + 0.5 * second
+    for weight in (None, WEIGHT):
+        a, b, both = (
+            xploss.keras.loss(x, reduction=reduction)(y_true, y_pred, weight)
+            for x in (first, second, whole)
+        )
+        assert_same(both, a + 0.5 * b)
+    if not whole._pools_the_batch:
+        a, b, both = (xploss.keras.metric(x)(y_true, y_pred) for x in (first, second, whole))
+        assert_same(both, a + 0.5 * b)
+
+
+def test_the_terms_of_each_sample_add_up_only_if_their_shapes_agree():
+    rows, elements = xploss.CosineLoss(), xploss.L1Loss()
+    a, b, both = (xploss.keras.loss(x, reduction=None) for x in (rows, elements, rows + elements))
+    assert_same(both(Y, X), a(Y, X) + b(Y, X))
+    with pytest.raises(ValueError, match="have the shapes"):
+        xploss.keras.loss(xploss.SSIMLoss() + elements, reduction=None)(*IMAGES)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y_true"),
+    [(xploss.EnsembleCRPSLoss(axis=1), Y[:, :1]), (xploss.RMSELoss(), Y[..., None])],
+)
+def test_a_models_mask_removes_elements_from_a_row(loss, y_true):
+    members = np.where(X > 1, np.float32(-999), X)[..., None]
+    model = keras.Sequential([keras.layers.Masking(-999.0)])
+    model.compile(loss=xploss.keras.loss(loss))
+    assert_same(model.test_on_batch(members, y_true), loss(members, y_true, where=members != -999))
+
+
+def test_optional_columns_and_names():
+    with pytest.raises(ValueError, match=r"event \(and then optionally strata, entry\).*5\)\.$"):
+        xploss.keras.loss(xploss.CoxLoss())(np.ones((8, 5)), X[:, :1])
+    assert xploss.keras.metric(xploss.BoxIoU3DLoss()).name == "box_iou_3d_loss"
+    assert xploss.keras.loss(xploss.BCEWithLogitsLoss()).name == "bce_with_logits_loss"
+
+
 def test_labels_as_a_column_and_a_loss_that_cannot_be_fed():
     loss = xploss.SupConLoss()
     assert_same(xploss.keras.loss(loss)(LABELS[:, None], X), loss(X, LABELS))

@@ -1,5 +1,6 @@
 """The embedding losses on their kinks, at zero and infinite vectors, and for each kind of norm."""
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -112,3 +113,19 @@ def test_a_swap_tells_tiny_distances_apart(xp, eps):
     loss = xploss.TripletMarginLoss(swap=True, eps=eps, reduction="sum")
     want = loss.grad(*inputs.astype(float), wrt="negative")
     np.testing.assert_allclose(xp.run(loss, "grad", *inputs, wrt="negative"), want, atol=1e-5)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1.0, 1e25])
+@pytest.mark.parametrize(
+    ("loss", "others"),
+    [
+        (xploss.CosineEmbeddingLoss(), lambda x: (-x, [-1])),
+        (xploss.ContrastiveLoss(0.0), lambda x: (-x, [0])),
+        (xploss.TripletMarginLoss(1e-30, eps=0.0), lambda x: (2 * x, -x)),
+    ],
+    ids=["cosine", "contrastive", "triplet"],
+)
+def test_forward_mode_finds_no_curvature_where_the_loss_is_flat(loss, others, scale):
+    x = np.float32([[3, 4]]) * np.float32(scale)
+    slope = jax.grad(lambda pred: loss(pred, *others(x)))
+    assert not np.asarray(jax.jvp(slope, (x,), (np.ones_like(x),))[1]).any()

@@ -130,6 +130,28 @@ def test_cox_tells_apart_times_that_float32_cannot(times, kernels):
         assert_close(xploss.CoxLoss()(x, times, events), xploss.CoxLoss()(x, [0, 1, 2, 3], events))
 
 
+@pytest.mark.parametrize("start", [1.7e9, 1_700_000_000, 1_700_000_000 * 10**9])
+@pytest.mark.parametrize("jitted", [False, True])
+def test_jax_without_x64_keeps_the_order_of_numpys_times(start, jitted):
+    x, time, event, strata, entry = in_a_cohort(300)
+    want = xploss.CoxLoss()(x, time, event, strata, entry)
+    time, entry = (start + each.astype(int) for each in (time, entry))
+
+    def value(x):
+        return xploss.CoxLoss()(x, time, event, strata, list(entry))
+
+    assert_close((jax.jit(value) if jitted else value)(jax.numpy.float32(x)), np.float32(want))
+
+
+def test_missing_and_infinite_times_stay_so_in_jax():
+    x, event = jax.numpy.arange(4.0), [1, 1, 1, 0]
+    time, entry = 1.7e9 + np.array([1, 2, np.nan, np.inf]), 1.7e9 + np.array([-np.inf, 1.5, 0, 0])
+    loss, kept = xploss.CoxLoss(), ~np.isnan(time)
+    assert np.isnan(loss(x, time, event, entry=entry))
+    want = loss(np.asarray(x), time, event, entry=entry, where=kept)
+    assert_close(loss(x, time, event, entry=entry, where=kept), want)
+
+
 def in_a_cohort(count, seed=0):
     """Scores, times with ties, events, strata of very different sizes, and entries."""
     rng = np.random.default_rng(seed)

@@ -17,7 +17,7 @@ import xploss.torch
 from tests.cases.products import pair_losses as plain
 from tests.frameworks.test_torch_head import compiled, step
 from tests.losses.test_linear_head import assert_alike
-from tools.generate_adapters import snake_case
+from xploss._loss.tools import snake_case
 from xploss.losses import pairs
 
 COUNT = 70

@@ -90,6 +90,7 @@ if __name__ == "__main__":
     check(xploss.torch.CrossEntropyLoss(weight), [logits, labels], sample_weight=weight)
     summed = xploss.CrossEntropyLoss(label_smoothing=0.1) + 0.5 * xploss.FocalLoss()
     check(summed, [logits, labels], where=[True, False, True])
+    check(xploss.CoxLoss(), [logits[0], 1.7e9 + np.arange(3), np.ones(3)])
     huber = xploss.HuberLoss(0.3)
     check(torch.compile(huber.__call__, backend="aot_eager", fullgraph=True), [logits, -logits])
     ours, theirs = (

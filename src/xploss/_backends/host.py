@@ -42,6 +42,20 @@ def as_numpy(x: Any, label: str) -> np.ndarray:
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
+def in_same_order(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    """Arrays that compare with each other in float32 as these do. Infinities and NaNs stay."""
+    joined = np.concatenate([x.ravel() for x in arrays])
+    with np.errstate(all="ignore"):
+        if np.array_equal(joined.astype(np.float32).astype(joined.dtype), joined, equal_nan=True):
+            return arrays
+        # Successive floats from 1 on hold far more ranks than float32's whole numbers do.
+        bits = np.unique(joined, return_inverse=True)[1] + np.float32(1).view(np.int32)
+        ranks = bits.astype(np.int32).view(np.float32)
+        ranks = np.where(np.isfinite(joined), ranks, joined.astype(np.float32))
+    parts = np.split(ranks, np.cumsum([x.size for x in arrays[:-1]], dtype=int))
+    return [part.reshape(x.shape) for part, x in zip(parts, arrays, strict=True)]
+
+
 def make_constant(x: np.ndarray) -> None:
     """Makes a loss's copy of a parameter read-only, and records it for `is_constant`.
 

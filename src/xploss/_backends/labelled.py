@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from xploss._backends.host import as_numpy
+from xploss._backends.host import as_numpy, in_same_order
 from xploss._plan import FRAMES, Input, Operands, Shape, Spec, described
+from xploss._plan.declarations import Domain
 from xploss._plan.layout import Layout, label_axes, spanned_axes
 
 _Axis = tuple[str, Any]
@@ -70,11 +71,27 @@ def axes_of(x: Any) -> list[_Axis]:
     return [("index", None), ("column", list(columns))]
 
 
-def converted(spec: Spec, operands: Operands, convert: Callable[[Any, str], Any]) -> Operands:
-    """The `paired` operands, with `convert(x, label)` in place of each but a Python float."""
+def converted(
+    spec: Spec,
+    operands: Operands,
+    convert: Callable[[Any, str], Any],
+    narrows: Callable[[Any], bool] | None = None,
+) -> Operands:
+    """The `paired` operands, with `convert(x, label)` in place of each but a Python float.
+
+    `narrows(x)` says whether that leaves only 32 bits, which must make no ties in ordinal inputs.
+    """
+    operands = paired(spec, operands)
+    if narrows is not None:
+        pairs = zip(spec.inputs, operands, strict=False)
+        given = {a.name: x for a, x in pairs if a.ordinal and a.domain is Domain.REAL}
+        given = {name: x for name, x in given.items() if x is not None}
+        if given and all(map(narrows, given.values())):
+            arrays = in_same_order([as_numpy(x, f"{spec.name}: {k}") for k, x in given.items()])
+            operands = spec.replacing(operands, dict(zip(given, arrays, strict=True)))
     return tuple(
         x if x is None or type(x) is float else convert(x, f"{spec.name}: {name}")
-        for name, x in zip(spec.operand_names, paired(spec, operands), strict=True)
+        for name, x in zip(spec.operand_names, operands, strict=True)
     )
 
 

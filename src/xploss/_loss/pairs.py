@@ -154,7 +154,7 @@ class Pairs:
             if self._library.concrete and not exact:
                 raise ValueError(
                     f"{self._spec.name}: key_ids must hold integers (in JAX, of 32 bits) or whole "
-                    "floats that are exact."
+                    "floats that are exact, as float32's are below 2**24."
                 )
 
         def exclude(block: Arrays) -> Array:

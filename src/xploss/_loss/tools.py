@@ -1,5 +1,6 @@
 """What the tools that are built on losses ask of them."""
 
+import re
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,20 @@ import numpy as np
 from xploss._loss.fields import not_a_loss
 from xploss._loss.loss import Loss
 from xploss.typing import Array
+
+# The names in snake case that do not follow from where the capital letters are.
+_SPELLED = {
+    "BoxIoU3DLoss": "box_iou_3d_loss",
+    "BoxIoULoss": "box_iou_loss",
+    "SigLIPLoss": "siglip_loss",
+    "StudentTNLLLoss": "student_t_nll_loss",
+}
+
+
+def snake_case(name: str) -> str:
+    """A loss class's name as that of a function or a metric."""
+    words = re.sub(r"(?<=[a-z0-9])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z])", "_", name)
+    return _SPELLED.get(name, words.lower())
 
 
 def require_loss(tool: str, loss: Any) -> None:
@@ -53,10 +68,14 @@ def columns_for(loss: Loss, y: Array) -> tuple[Array, ...]:
                 f"{type(loss).__name__}: y has the columns {labels}, but takes only {known}."
             )
     if fields or len(y.shape) < 2 or not len(names) <= y.shape[-1] < len(loss.inputs):
+        wanted = ", ".join(names)
+        further = f" (and then optionally {', '.join(known[len(names) :])})" * (known != names)
+        advice = f" For a booster's own interface, pass the objective's label({wanted})."
         raise ValueError(
-            f"{type(loss).__name__}: y needs the columns {', '.join(names)}, but has "
-            f"{f'the fields {fields}' if fields else f'shape {tuple(y.shape)}'}. For a booster's "
-            f"own interface, pass the objective's label({', '.join(names)})."
+            f"{type(loss).__name__}: y needs the columns {wanted}{further}, but has "
+            f"{f'the fields {fields}' if fields else f'shape {tuple(y.shape)}'}."
+            + advice
+            * (len(y.shape) < 2)
         )
     table = y.to_numpy() if hasattr(y, "columns") else y
     return tuple(table[..., index] for index in range(y.shape[-1]))

@@ -240,6 +240,7 @@ class Batch:
                 continue
             if name in integers and self._is_float(x):
                 rule = "it must hold integers (in JAX, of 32 bits) or whole floats that are exact"
+                rule += ", as float32's are below 2**24"
                 self._violations.append(_Violation(name, ~(self._is_whole(x) | xp.isnan(x)), rule))
             if FRAMES in self._template._extra_arguments and name in traits.spec.input_names:
                 continue  # the padding in a `Framed` loss's inputs may hold anything

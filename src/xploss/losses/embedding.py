@@ -40,7 +40,11 @@ class _Angle:
 
     def gradient(self, slope: Array) -> Array:
         """Of a function of the cosine that has this slope."""
-        return (self._other.unit - self.cosine * self._own.unit) * (slope * self._own.inverse)
+        rate = slope * self._own.inverse
+        if not isinstance(slope, int):
+            # At a tiny row the inverse's own derivative overflows, which 0 would turn into NaN.
+            rate = self._xp.where(slope == 0, 0.0, rate)
+        return (self._other.unit - self.cosine * self._own.unit) * rate
 
     def hessian(self, slope: Array, vector: Array | None = None) -> Array:
         """Its diagonal, or its product. The terms are summed before the last 1 / ‖x‖ enters."""

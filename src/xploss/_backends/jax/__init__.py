@@ -21,7 +21,7 @@ from xploss.typing import Array
 
 def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, ...]:
     spec = loss._spec
-    operands = converted(spec, operands, as_jax)
+    operands = converted(spec, operands, as_jax, _narrows)
     *outputs, fault = _run(spec, request, switch.enabled, operands)
     if _on_host(fault) and fault:
         # Running the call again on concrete values raises an error that names the bad value. JAX
@@ -34,7 +34,7 @@ def run(loss: Definition, request: Request, operands: Operands) -> tuple[Array, 
 
 
 def explain(loss: Definition, request: Request, operands: Operands) -> str:
-    spec, operands = loss._spec, converted(loss._spec, operands, as_jax)
+    spec, operands = loss._spec, converted(loss._spec, operands, as_jax, _narrows)
     autodiff.library().plan(spec, request, operands)
     if switch.enabled and autodiff.runs_in_passes(spec):
         return "jitted JAX code, arranged so that XLA makes one kernel of each pass over the data"
@@ -53,7 +53,7 @@ def as_jax(x: Any, label: str) -> Array:
     """`x` as a JAX array."""
     if isinstance(x, jax.Array):
         return x
-    if isinstance(x, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(x)):
+    if _lists_arrays(x):
         return jnp.asarray(x)
     array = as_numpy(x, label)
     if array.dtype.kind in "iu":
@@ -61,6 +61,14 @@ def as_jax(x: Any, label: str) -> Array:
         narrowed = array.astype(jax.dtypes.canonicalize_dtype(array.dtype))
         array = narrowed if np.array_equal(narrowed, array) else array.astype(float)
     return jnp.asarray(array)
+
+
+def _lists_arrays(x: Any) -> bool:
+    return isinstance(x, list | tuple) and any(isinstance(v, jax.Array) for v in jax.tree.leaves(x))
+
+
+def _narrows(x: Any) -> bool:
+    return not (isinstance(x, jax.Array) or jax.enable_x64.value or _lists_arrays(x))
 
 
 def _on_host(x: Array) -> bool:

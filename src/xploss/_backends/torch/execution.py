@@ -14,7 +14,7 @@ from xploss._backends.host import as_numpy
 from xploss._backends.labelled import converted, paired
 from xploss._backends.library import Library, dtype_name
 from xploss._backends.torch.memory import cpu_memory, holds_data, is_traced
-from xploss._backends.torch.namespace import eager_xp, on_device, xp
+from xploss._backends.torch.namespace import eager_xp, on_device, widest_float, xp
 from xploss._cache import cached
 from xploss._internals.torch import transforms_active
 from xploss._kernels.executable import Argument, Unfused
@@ -45,7 +45,12 @@ def as_tensors(spec: Spec, operands: Operands) -> Operands:
             array = array.copy(order="K")
         return on_device(torch.from_numpy(array), device)
 
-    return converted(spec, operands, convert)
+    narrows = widest_float(device) != torch.float64 and not is_traced()
+    return converted(spec, operands, convert, _is_foreign if narrows else None)
+
+
+def _is_foreign(x: Array) -> bool:
+    return not isinstance(x, Tensor)
 
 
 def memory_for(pred: Tensor) -> Memory | Unfused:
