@@ -110,7 +110,7 @@ _tests_run = itertools.count(1)
 
 def pytest_runtest_teardown():
     """Each compiled function maps memory, and the matrix would pass Linux's limit on mappings."""
-    if next(_tests_run) % 3000 == 0:
+    if next(_tests_run) % 1000 == 0:
         jax.clear_caches()
         gc.collect()
 

@@ -48,6 +48,11 @@ class WithFourInputs(WithLoss):
         return self.criterion(first, second, third, fourth)
 
 
+class WithFiveInputs(WithLoss):
+    def forward(self, first, second, third, fourth, fifth):
+        return self.criterion(first, second, third, fourth, fifth)
+
+
 @pytest.fixture(autouse=True)
 def _fresh_compiler():
     torch.compiler.reset()
@@ -70,9 +75,8 @@ def backward(f, pred, *others):
 
 def model_of(case):
     inputs = tuple(map(torch.tensor, case.sample()))
-    return {2: WithLoss, 3: WithThreeInputs, 4: WithFourInputs}[len(inputs)](
-        xploss.torch.module(case.loss)
-    ), inputs
+    models = {2: WithLoss, 3: WithThreeInputs, 4: WithFourInputs, 5: WithFiveInputs}
+    return models[len(inputs)](xploss.torch.module(case.loss)), inputs
 
 
 def squared(f):
@@ -235,11 +239,8 @@ def test_a_schedule_and_the_exact_mean_compile_once(case, monkeypatch):
     step = compiled(parts, dynamic=True)
     for number in range(3):
         for name in case.loss._declared:
-            if (
-                type(value := getattr(criterion, name)) is float
-                and name in case.loss._spec.parameters
-            ):
-                setattr(criterion, name, value * 0.99)
+            if name in case.loss._spec.parameters and type(x := getattr(criterion, name)) is float:
+                setattr(criterion, name, x * 0.99)
         with torch.compiler.set_stance("fail_on_recompile" if number else "default"):
             assert_close(step(*inputs), parts(*inputs))
 
@@ -248,9 +249,11 @@ def test_a_schedule_and_the_exact_mean_compile_once(case, monkeypatch):
 def test_rows_picked_by_a_mask_compile(case):
     model, inputs = model_of(case)
     keep = torch.arange(case.shape[0]) != 1
+    shared = [item.name in case.shared for item in case.inputs]
 
     def value(keep, *inputs):
-        return model(*(x[keep] for x in inputs))
+        pairs = zip(inputs, shared, strict=False)
+        return model(*(x if is_whole else x[keep] for x, is_whole in pairs))
 
     grads = (backward(partial(f, keep), *inputs) for f in (compiled(value), value))
     assert_close(*grads)

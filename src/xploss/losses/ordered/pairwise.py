@@ -107,14 +107,12 @@ class PairwiseLogisticLoss(Pooled):
             paired = wins | (relevance < other)
             lead = xp.where(paired, pred - take(xp, pred, i), 0.0)
             scale = math.prod(xp.abs(x - take(xp, x, i)) for x in factors)
+            # torch.jit cannot trace the `&` of a tensor and a Python bool.
+            counts = paired & (scale != 0) if factors else paired
             following: list[Array] = []
             for k, x in enumerate(terms(i, wins, xp.where(wins, -lead, lead))):
-                following += _add(
-                    xp,
-                    totals[2 * k],
-                    totals[2 * k + 1],
-                    xp.where(paired & (scale != 0), scale * x, 0.0),
-                )
+                term = xp.where(counts, scale * x, 0.0)
+                following += _add(xp, totals[2 * k], totals[2 * k + 1], term)
             return following, []
 
         start, real = [xp.zeros_like(pred)] * 2 * count, ~xp.isnan(relevance)
