@@ -69,14 +69,13 @@ def columns_for(loss: Loss, y: Array) -> tuple[Array, ...]:
             )
     if fields or len(y.shape) < 2 or not len(names) <= y.shape[-1] < len(loss.inputs):
         wanted = ", ".join(names)
-        further = f" (and then optionally {', '.join(known[len(names) :])})" * (known != names)
-        advice = f" For a booster's own interface, pass the objective's label({wanted})."
-        raise ValueError(
-            f"{type(loss).__name__}: y needs the columns {wanted}{further}, but has "
-            f"{f'the fields {fields}' if fields else f'shape {tuple(y.shape)}'}."
-            + advice
-            * (len(y.shape) < 2)
-        )
+        optional = ", ".join(known[len(names) :])
+        further = f" (and then optionally {optional})" if optional else ""
+        found = f"the fields {fields}" if fields else f"shape {tuple(y.shape)}"
+        message = f"{type(loss).__name__}: y needs the columns {wanted}{further}, but has {found}."
+        if len(y.shape) < 2:
+            message += f" For a booster's own interface, pass the objective's label({wanted})."
+        raise ValueError(message)
     table = y.to_numpy() if hasattr(y, "columns") else y
     return tuple(table[..., index] for index in range(y.shape[-1]))
 
