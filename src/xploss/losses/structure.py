@@ -1,10 +1,10 @@
 """Losses of the local structure of images."""
 
 import math
+from numbers import Integral
 from typing import Any, ClassVar
 
 from xploss._loss import Moments, Windowed, option, param
-from xploss._loss.fields import integer
 from xploss.typing import Array, Namespace, Param
 
 __all__ = ["SSIMLoss"]
@@ -24,9 +24,9 @@ class _Dissimilarity(Moments):
 
 
 def _odd(value: Any) -> int:
-    if integer(value) < 1 or value % 2 == 0:
+    if isinstance(value, bool) or not isinstance(value, Integral) or value < 1 or value % 2 == 0:
         raise ValueError("must be a positive odd number")
-    return integer(value)
+    return int(value)
 
 
 def _positive(value: Any) -> float:
