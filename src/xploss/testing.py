@@ -246,7 +246,7 @@ class _Sample:
         self._loss, self._name = loss, type(loss).__name__
         names = loss._spec.input_names
         pairs = zip(names, loss._all_inputs(tuple(inputs), {}), strict=True)
-        given = {name: as_numpy(x, f"{self._name}: {name}") for name, x in pairs}
+        given = {name: as_numpy(x, f"{self._name}: {name}") for name, x in pairs if x is not None}
         shapes = {**given, **_host_parameters(loss)}
         layout = Layout(loss, {k: ArrayInfo(x.shape, str(x.dtype)) for k, x in shapes.items()})
         self._space, self._rows = layout.space, layout.row_axes or ()
@@ -405,12 +405,12 @@ class _Sample:
         changes: dict[str, np.ndarray] | None = None,
         runner: _Runner = _Runner("plain NumPy"),  # noqa: B008
     ) -> dict[str, np.ndarray]:
-        inputs = tuple(
-            runner.asarray(x.reshape([x.shape[axis] for axis in self._axes[name]]))
+        inputs = {
+            name: runner.asarray(x.reshape([x.shape[axis] for axis in self._axes[name]]))
             for name, x in (self._inputs | (changes or {})).items()
-        )
+        }
         vector = runner.asarray(self._vector) if HVP in request else None
-        results = self._loss._run(request, self._loss._operands(inputs, {}, None, None, vector))
+        results = self._loss._run(request, self._loss._operands((), inputs, None, None, vector))
         return {
             output: self._expand(runner.to_numpy(x), self._axes[output])
             for output, x in zip(request, results, strict=True)

@@ -29,6 +29,11 @@ def test_every_builtin_loss_passes(case):
     check_loss(AFTByWidthLoss() if isinstance(case.loss, xploss.AFTLoss) else case.loss)
 
 
+def test_optional_inputs_may_be_left_out():
+    scores, time = np.linspace(-1, 1, 6), np.arange(1.0, 7)
+    check_loss(xploss.CoxLoss(), scores, time, np.ones(6), None, time - 2.5)
+
+
 class NaiveSoftplusLoss(xploss.Residual):
     """Right, though it loses every digit at one end and overflows at the other."""
 
