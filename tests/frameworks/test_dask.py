@@ -58,6 +58,16 @@ def test_every_loss_matches_numpy(case):
     assert_close(compute(got), want)
 
 
+def test_ctc_is_lazy_unless_its_targets_lie_end_to_end():
+    x, lengths = np.log(np.full((4, 2, 3), 1 / 3)), np.array([2, 1])
+    loss, padded, frames = xploss.CTCLoss(), np.array([[1, 2], [2, 0]]), np.array([4, 3])
+    want = loss(x, padded, frames, lengths)
+    assert_close(compute(loss(*map(cut, (x, padded, frames, lengths)))), want)
+    with dask.config.set(scheduler="sync"):
+        got = loss(*map(cut, (x, np.array([1, 2, 2]), frames, lengths)))
+    assert_close(compute(got), want)
+
+
 @over(case for case in CASES if case.typical or str(case) in UNUSUAL)
 @pytest.mark.second_tier
 def test_chunks_may_cut_every_axis(case):

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+import array_api_compat.dask.array
 import dask.array as da
 import numpy as np
 from dask.base import is_dask_collection
@@ -27,6 +28,8 @@ from xploss._plan.stage import SCALAR, ArrayInfo, Plan, Shape, Slot, Stage
 from xploss.typing import Array
 
 Chunks = tuple[Shape, ...]
+
+xp = array_api_compat.dask.array
 
 
 def run(loss: Any, request: Request, operands: Operands) -> tuple[Array, ...]:

@@ -26,11 +26,15 @@ def with_padded_targets(owner: str, scores: Array, *others: Any) -> tuple[Array,
         targets = targets[0, ...] if targets.shape[:-1] == (1,) else targets
         durations, lengths = (x[0] if x.shape == (1,) else x for x in (durations, lengths))
 
+    joined = (scores.ndim, targets.ndim, lengths.ndim) == (3, 1, 1)
+    if joined and hasattr(scores, "dask"):  # the shape of the rows depends on the lengths
+        targets, lengths = as_numpy(targets, owner), as_numpy(lengths, owner)
+
     xp = namespace_of(targets)
     # The spare column of zeros is an empty sum of the targets, so that it is sharded as they are.
     spare = xp.sum(targets[..., :0], axis=-1, dtype=targets.dtype, keepdims=True)
     targets = xp.concat([targets, spare], axis=-1)
-    if (scores.ndim, targets.ndim, lengths.ndim) == (3, 1, 1):
+    if joined:
         targets, lengths = _split(owner, targets, lengths, max(scores.shape[:2]))
     if hasattr(scores, "is_cuda"):  # torch takes them from the CPU too
         return scores, *(x.to(scores.device) for x in (targets, durations, lengths))
@@ -70,7 +74,8 @@ def _as_array(x: Any, scores: Array, label: str) -> Array:
         if isinstance(x, list | tuple | int):
             return torch.as_tensor(x, dtype=torch.int64 if x in ([], ()) else None)
         return torch.tensor(as_numpy(x, label).copy())
-    if backend_of(x) is not backend_of(None) and not hasattr(x, "dask"):
+    stays_lazy = hasattr(scores, "dask") and backend_of(x) is backend_of(scores)
+    if backend_of(x) is not backend_of(None) and (stays_lazy or not hasattr(x, "dask")):
         return x
     array = as_numpy(x, label)
     return array if array.size else array.astype(int)
