@@ -320,3 +320,15 @@ def _typical(distance: Array, target: Array, slope: Array, weight: Array) -> flo
 
 def _along_rows(x: Array, raw: Array) -> Array:
     return x[:, None] if x.ndim < raw.ndim else x
+
+
+def pull_on_width(loss: Any, raw: Array) -> Array:
+    """How hard each row pulls on a shared log scale, where a loss says what it expects.
+
+    A score in the target's units, such as the CRPS, would fit the width to its widest rows alone.
+    """
+    names = loss.inputs[0].components
+    if names[1] != "log_scale" or not loss._has_hook("expected_curvature", "formula"):
+        return 1.0
+    pred = Components(np, names, raw, np.arange(len(names)))
+    return pred._join(loss.expected_curvature(np, pred))[:, 1]

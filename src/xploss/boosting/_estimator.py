@@ -19,7 +19,7 @@ from xploss.boosting._best_constant import (
     best_shift,
     shape_of_scores,
 )
-from xploss.boosting._curvature import classifies, is_all
+from xploss.boosting._curvature import classifies, is_all, pull_on_width
 from xploss.boosting._objective import Objective
 from xploss.boosting._rows import Rows, hold_out
 from xploss.losses import (
@@ -182,7 +182,10 @@ class Estimator:
         raw = raw if held.offset is None else raw + held.offset
         starts, loss = self._starts(held), objective._summed
         # The start is given the same benefit of these rows.
-        before, shift = (best_shift(loss, targets, weight, x, index=1) for x in (starts, raw))
+        before, shift = (
+            best_shift(loss, targets, weight / pull_on_width(loss, x), x, index=1)
+            for x in (starts, raw)
+        )
         each = loss.replace(reduction="none")
         gains = each(starts + before, *targets) - each(raw + shift, *targets)
         gains, weight = gains[weight > 0], weight[weight > 0] / weight.sum()
