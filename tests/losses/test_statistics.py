@@ -180,9 +180,7 @@ def test_a_count_likelihood_where_both_outputs_are_extreme(xp, count):
 
     with mpmath.workdps(150):
         want = np.array([exact(*map(mpmath.mpf, row)) for row in pred.tolist()], float)
-    # XLA rounds apart the two terms of Stirling's formula that cancel at a count of 0.
-    by_xla = xp.name in ("jax", "jax-jit")
-    assert_allclose(value, want[:, 0], rtol=1e-3, atol=1e-9 if by_xla else 1e-30)
+    assert_allclose(value, want[:, 0], rtol=1e-3, atol=1e-30)
     floor = 1e-6 * np.maximum(abs(want[:, 1:2]), 1)  # the terms that cancel in the slope for r
     assert_allclose(grad / floor, want[:, 1:] / floor, rtol=1e-3, atol=1)
 

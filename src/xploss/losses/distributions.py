@@ -264,6 +264,15 @@ _times_difference.rule(0)(lambda xp, t, y, r, d, count: xp.where(count == 0, 0.0
 _times_difference.rule(1)(lambda xp, t, y, r, d, count: xp.where(count == 0, 0.0, r * t))
 
 
+@primitive
+def _vanishing(xp: Namespace, difference: Array, count: Array) -> Array:
+    """Such a difference in the value. At a count of 0 it is 0, and keeps its slope."""
+    return xp.where(count == 0, 0.0, difference)
+
+
+_vanishing.rule(0)(lambda xp, t, y, difference, count: t)
+
+
 class NegativeBinomialNLLLoss(Rowwise):
     r"""The negative log-likelihood of a count, with a predicted mean and dispersion.
 
@@ -303,7 +312,7 @@ class NegativeBinomialNLLLoss(Rowwise):
         errors = [stirling_error(xp, 1 / x)[0] for x in (1 + r, 1 + r + t, 1 + t, xp.ones_like(t))]
         ratio = xp.where(is_tiny, softplus(xp, count_odds), xp.log1p(t / divisor))
         gammas = ratio - (r + 0.5) * xp.log1p(t / (r + 1)) + xp.log1p(t) / 2
-        gammas = gammas + (errors[0] - errors[1]) + (errors[2] - errors[3])
+        gammas = gammas + _vanishing(xp, (errors[0] - errors[1]) + (errors[2] - errors[3]), t)
         expected = self._or_mean(xp, pred, excess, r * rise)
         return overflowed(xp, expected + times(xp, t, per_count) + gammas)
 

@@ -65,7 +65,13 @@ def times_exp(xp: Namespace, x: Array, y: Array) -> Array:
     return x * root * root
 
 
-times_exp.rule(0)(lambda xp, t, _, x, y: t * xp.exp(0.5 * y) * xp.exp(0.5 * y))
+@times_exp.rule(0)
+def _(xp: Namespace, t: Array, product: Array, x: Array, y: Array) -> Array:
+    # XLA would merge a bare exponential with the next, and round the sum of their arguments.
+    root = xp.where(y == -math.inf, 0.0, xp.exp(0.5 * y))
+    return t * root * root
+
+
 times_exp.rule(1)(lambda xp, t, product, x, y: product * t)
 
 

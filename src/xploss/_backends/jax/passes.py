@@ -206,6 +206,9 @@ def _joined(*columns: Array) -> Array:
 
 
 def _merged(fold: _Fold, *columns: Array) -> Array:
+    if fold is _FOLDS["sum"] and jnp.issubdtype(columns[0].dtype, jnp.floating):
+        # XLA would take a common factor such as 1/4 out of the sum, which could then overflow.
+        columns = tuple(_alias(0, False, x) for x in columns)
     return functools.reduce(lambda a, b: fold.merge(jnp, [a], [b])[0], columns)
 
 
