@@ -34,6 +34,9 @@ def long_row(case, length):
     loss = case.loss
     if isinstance(loss, xploss.Multiclass) and case.labels:
         inputs[1] = np.full_like(inputs[1], label)
+    elif case.labels and hasattr(loss, "class_axis"):
+        classes = loss.class_axis % len(case.shape)
+        inputs[1] = inputs[1].take(source, axis - (axis > classes))
     if getattr(loss, "class_weight", None) is not None:
         loss = loss.replace(class_weight=np.take(loss.class_weight, source, mode="wrap"))
     case = dataclasses.replace(case, loss=loss, shape=shape(length))

@@ -33,7 +33,8 @@ def step(xp, criterion, pred, *others, scale=3):
 @every_shape
 def test_backward_through_a_module(xp, case):
     inputs = case.sample()
-    route = "fused CUDA kernel" if case.can("kernel") else "a loop over blocks"
+    has_kernels = case.can("kernel") or isinstance(case.loss, xploss.Sum)
+    route = "fused CUDA kernel" if has_kernels else "a loop over blocks"
     assert route in case.loss.explain(*map(xp.asarray, inputs))
     module = xploss.torch.module(case.loss).to(xp.device)
     assert_close(step(xp, module, *inputs), plainly(case.loss, *inputs))
