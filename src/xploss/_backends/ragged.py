@@ -74,8 +74,9 @@ def _as_array(x: Any, scores: Array, label: str) -> Array:
         if isinstance(x, list | tuple | int):
             return torch.as_tensor(x, dtype=torch.int64 if x in ([], ()) else None)
         return torch.tensor(as_numpy(x, label).copy())
-    stays_lazy = hasattr(scores, "dask") and backend_of(x) is backend_of(scores)
-    if backend_of(x) is not backend_of(None) and (stays_lazy or not hasattr(x, "dask")):
+    # A Dask array stays lazy only beside lazy scores.
+    must_compute = hasattr(x, "dask") and backend_of(x) is not backend_of(scores)
+    if backend_of(x) is not backend_of(None) and not must_compute:
         return x
     array = as_numpy(x, label)
     return array if array.size else array.astype(int)

@@ -323,9 +323,10 @@ def _along_rows(x: Array, raw: Array) -> Array:
 
 
 def pull_on_width(loss: Any, raw: Array) -> Array:
-    """How hard each row pulls on a shared log scale, where a loss says what it expects.
+    """Each row's `expected_curvature` for its log scale, or 1 if the loss has none.
 
-    A score in the target's units, such as the CRPS, would fit the width to its widest rows alone.
+    Dividing the weights by it gives each row the same say in a common width. The CRPS grows with
+    the scale, so otherwise the widest rows would decide alone.
     """
     names = loss.inputs[0].components
     if names[1] != "log_scale" or not loss._has_hook("expected_curvature", "formula"):

@@ -266,7 +266,10 @@ _times_difference.rule(1)(lambda xp, t, y, r, d, count: xp.where(count == 0, 0.0
 
 @primitive
 def _vanishing(xp: Namespace, difference: Array, count: Array) -> Array:
-    """Such a difference in the value. At a count of 0 it is 0, and keeps its slope."""
+    """A difference whose terms are equal at a count of 0, where XLA may round them apart.
+
+    There it is exactly 0, but keeps the slope of the difference.
+    """
     return xp.where(count == 0, 0.0, difference)
 
 
